@@ -1,0 +1,1 @@
+"""Internal: the cache service. It knows which block is where, and what to evict."""

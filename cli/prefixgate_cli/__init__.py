@@ -1,0 +1,1 @@
+"""Internal: the `prefixgate` command. Its flags are public; these modules are not."""

@@ -1,0 +1,1 @@
+"""Internal: the gateway. It knows who asks, and turns text into tokens and back."""

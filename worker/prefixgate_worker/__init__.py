@@ -1,0 +1,1 @@
+"""Internal: the worker. It holds the KV blocks and runs the model."""
