@@ -1,0 +1,82 @@
+"""Names for namespaces and blocks. Changing any of this voids every cache."""
+
+import struct
+import sys
+from array import array
+from collections.abc import Iterable
+from hashlib import blake2b
+
+HASH_BYTES = 16
+TOKEN_BYTES = 4
+DIGEST_MODULUS = 1 << 48
+
+# Public prefixes are the same for everyone, so their chain needs no secret. No namespace key can
+# equal this one: those are 32 bytes long.
+PUBLIC_KEY = b"prefixgate public prefix"
+
+_DIGEST_WORDS = struct.Struct("<HIH")
+
+
+def pack_tokens(token_ids: Iterable[int]) -> bytes:
+    """Returns the ids as little-endian uint32s, the form in which they are hashed and sent."""
+    packed = array("I", token_ids)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
+
+
+def unpack_tokens(packed: bytes) -> "array[int]":
+    token_ids = array("I", packed)
+    if sys.byteorder == "big":
+        token_ids.byteswap()
+    return token_ids
+
+
+def namespace_key(secret: bytes, tenant: str, scope: str, model: str, block_size: int) -> bytes:
+    key = blake2b(secret, digest_size=32).digest()  # BLAKE2b takes no key over 64 bytes.
+    fields = _frame(tenant, scope, model, str(block_size))
+    return blake2b(fields, key=key, digest_size=32, person=b"namespace").digest()
+
+
+def scope_id(tenant: str, scope: str) -> bytes:
+    """Names a scope to the workers. It omits the secret, so a purge works after that changes."""
+    return blake2b(_frame(tenant, scope), digest_size=HASH_BYTES, person=b"scope").digest()
+
+
+def chain(key: bytes, tokens: bytes, block_size: int, parent: bytes = b"") -> list[bytes]:
+    """Returns the hashes of the full blocks in packed `tokens`, which follow `parent`."""
+    keyed = blake2b(key=key, digest_size=HASH_BYTES).copy
+    stride = block_size * TOKEN_BYTES
+    hashes = []
+    for start in range(0, len(tokens) - stride + 1, stride):
+        state = keyed()
+        state.update(parent + tokens[start : start + stride])
+        parent = state.digest()
+        hashes.append(parent)
+    return hashes
+
+
+def request_chain(key: bytes, tokens: bytes, block_size: int, num_public: int) -> list[bytes]:
+    """Hashes `num_public` blocks under the public key, and goes on from there under `key`."""
+    split = num_public * block_size * TOKEN_BYTES
+    public = chain(PUBLIC_KEY, tokens[:split], block_size)
+    return public + chain(key, tokens[split:], block_size, public[-1] if public else b"")
+
+
+def reusable_blocks(num_tokens: int, block_size: int) -> int:
+    """The last token is always computed: its logits are what the first answer token comes from."""
+    return (num_tokens - 1) // block_size
+
+
+def digest_term(block_hash: bytes, block: int) -> int:
+    """One entry's part of a tenant's digest. The index's Lua computes the same, in doubles.
+
+    Multiplying by the block makes two entries that swap blocks change the sum.
+    """
+    factor, low, high = _DIGEST_WORDS.unpack_from(block_hash)
+    return int((factor + 1) * (block + 1) + low + (high << 32)) % DIGEST_MODULUS
+
+
+def _frame(*fields: str) -> bytes:
+    encoded = [field.encode() for field in fields]
+    return b"".join(len(field).to_bytes(4, "little") + field for field in encoded)

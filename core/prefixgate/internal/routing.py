@@ -1,0 +1,25 @@
+"""What gateway, cache service and worker must agree on to compare loads.
+
+Load is outstanding work, in prompt tokens.
+"""
+
+from collections.abc import Iterable
+from hashlib import blake2b
+
+# Routing takes the least `load + UNCACHED_WEIGHT * uncached tokens`. A weight over 1 accepts a
+# longer queue to avoid a second copy of a prefix, which would push other blocks out.
+UNCACHED_WEIGHT = 4
+
+# A generated token takes a step of its own, so it costs several prompt tokens.
+_OUTPUT_WEIGHT = 8
+# max_tokens is often far above what is generated.
+_OUTPUT_HORIZON = 128
+
+
+def load_tokens(num_uncomputed: int, num_to_generate: int) -> int:
+    return num_uncomputed + _OUTPUT_WEIGHT * min(num_to_generate, _OUTPUT_HORIZON)
+
+
+def rendezvous(key: bytes, pool_ids: Iterable[str]) -> list[str]:
+    """Orders pools by their affinity to `key`. One that joins or leaves moves only its own keys."""
+    return sorted(pool_ids, key=lambda pool: blake2b(key + pool.encode(), digest_size=8).digest())

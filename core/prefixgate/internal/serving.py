@@ -1,0 +1,159 @@
+"""The life of a service: its HTTP listeners, its health, its background tasks and its shutdown."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any
+
+import grpc
+import structlog
+import uvicorn
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from prometheus_client import CollectorRegistry, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.settings import ServiceSettings, join_address
+
+Job = Coroutine[Any, Any, Any]
+
+log = structlog.get_logger()
+
+
+def run_until_signalled(service: contextlib.AbstractAsyncContextManager[object]) -> None:
+    """Enters `service`, and leaves it, which drains it, at SIGTERM or SIGINT."""
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with service:
+            gc.freeze()  # Keeps the libraries' objects out of every later collection.
+            log.info("started")
+            await stop.wait()
+            log.info("draining")
+
+    uvloop.run(main())
+
+
+@contextlib.asynccontextmanager
+async def background(*jobs: Job) -> AsyncIterator[None]:
+    """Runs `jobs` during the block. One that fails ends the block: a half-dead service is worse."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+            yield
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as errors:
+        if len(errors.exceptions) == 1:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        raise
+
+
+class Detached:
+    """Tasks that nobody waits for. The event loop alone would not keep them alive."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, job: Job) -> "asyncio.Task[Any]":
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> bool:
+    """Returns whether the event was set in time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+class Health:
+    """Standard gRPC health for the whole server and for the named services."""
+
+    def __init__(self, server: grpc.aio.Server, *services: str) -> None:
+        self._servicer = health.aio.HealthServicer()
+        self._services = ("", *services)
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+
+    async def set(self, serving: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        for service in self._services:
+            await self._servicer.set(service, status.SERVING if serving else status.NOT_SERVING)
+
+
+def metrics_app(registry: CollectorRegistry, is_ready: Callable[[], bool]) -> ASGIApp:
+    """Metrics and probes. They run on the event loop, so a stuck loop fails /healthz."""
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    async def healthz(request: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def readyz(request: Request) -> Response:
+        return PlainTextResponse("ok\n") if is_ready() else PlainTextResponse("not ready\n", 503)
+
+    return Starlette(routes=[Route(f"/{f.__name__}", f) for f in (metrics, healthz, readyz)])
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to run_until_signalled.
+
+
+@contextlib.asynccontextmanager
+async def http_listener(
+    app: ASGIApp, settings: ServiceSettings, port: int, flag: str
+) -> AsyncIterator[Callable[[], None]]:
+    """Serves `app` during the block. Yields a function that starts the drain early."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (settings.host, port), family=family, dualstack_ipv6=settings.host == "::"
+        )
+    except OSError as error:
+        address = join_address(settings.host, port)
+        raise ConfigError(f"cannot listen on {address} ({flag}): {error.strerror}") from None
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=75,  # Longer than load balancers keep an idle connection.
+        timeout_graceful_shutdown=round(settings.drain_seconds),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    server = _HttpServer(config)
+    task = asyncio.create_task(server.serve([listener]))
+
+    def drain() -> None:
+        server.should_exit = True
+
+    try:
+        yield drain
+    finally:
+        drain()
+        await task
+        listener.close()

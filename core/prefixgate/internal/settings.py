@@ -1,0 +1,174 @@
+"""The services' options. The CLI makes a flag and a PREFIXGATE_* variable of each field."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FilePath, model_validator
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INTERNAL = "Internal."  # A description that starts so hides the flag, and promises nothing.
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _check_addresses(addresses: str) -> str:
+    for address in addresses.split(","):
+        split_address(address)
+    return addresses
+
+
+def _check_credential(value: str) -> str:
+    value = value.strip()  # A Secret made from a file often ends in a newline.
+    if len(value) < 16 or not (value.isascii() and value.isprintable()):
+        raise ValueError("must be at least 16 printable ASCII characters")
+    return value
+
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Positive = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(ge=0)]
+Addresses = Annotated[str, AfterValidator(_check_addresses)]
+Credential = Annotated[str, AfterValidator(_check_credential), Field(repr=False)]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+
+class ModelOptions(Options):
+    """What gateway and worker must be given alike."""
+
+    model: str = Field(DEFAULT_MODEL, description="Hugging Face model id, or a checkpoint folder.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    block_size: int = Field(16, ge=1, le=4096, description="Tokens per cache block.")
+
+
+class ComputeOptions(Options):
+    """How a worker uses its machine."""
+
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N. auto takes CUDA if present.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="auto is float32 on a CPU and bfloat16 on CUDA."
+    )
+    kv_blocks: Positive | None = Field(
+        None, description="Blocks in each worker's pool. By default, sized from free memory."
+    )
+    kv_memory_fraction: float | None = Field(
+        None, gt=0, le=1, description="Part of free memory for the pool, without --kv-blocks."
+    )
+    threads: Positive | None = Field(
+        None, description="CPU threads for the model. By default, the cores available."
+    )
+    step_tokens: Positive | None = Field(
+        None, description="Most tokens computed in one step. By default, chosen for the device."
+    )
+    max_running_requests: Positive = Field(64, description="Most requests in one batch.")
+    max_waiting_requests: Positive = Field(256, description="Longest queue of one tenant.")
+    protection_seconds: Seconds = Field(
+        300, description="How long a tenant's share protects a block that is not used."
+    )
+    scheduling: Literal["fair", "first-come"] = Field(
+        "fair", description=f"{INTERNAL} first-come is the benchmarks' baseline."
+    )
+    model_free: bool = Field(
+        False, description=f"{INTERNAL} Answers with checksums of the blocks; loads no weights."
+    )
+    model_free_step_seconds: Seconds = Field(0, description=f"{INTERNAL} Slows each such step.")
+
+
+class ServiceSettings(Options):
+    host: str = Field("127.0.0.1", description="Address that every listener binds to.")
+    grpc_port: Port
+    metrics_port: Port
+    internal_token: Credential = Field(
+        description="Shared by all three services, and sent with every call between them."
+    )
+    tls_cert: FilePath | None = Field(
+        None, description="PEM certificate chain. Turns on TLS on every listener."
+    )
+    tls_key: FilePath | None = Field(None, description="PEM private key of --tls-cert.")
+    internal_ca: FilePath | None = Field(
+        None, description="PEM roots that sign the other services. Turns on TLS towards them."
+    )
+    internal_tls_name: str | None = Field(
+        None, description="Name in the other services' certificates. By default, the host dialled."
+    )
+    mutual_tls: bool = Field(
+        False, description="Internal calls present, and require, a certificate from --internal-ca."
+    )
+    drain_seconds: Seconds = Field(30, description="How long requests may finish after SIGTERM.")
+    log_level: LogLevel = Field("info", description="Least severe level that is logged.")
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("--tls-cert and --tls-key go together")
+        if self.mutual_tls and not (self.tls_cert and self.internal_ca):
+            raise ValueError("--mutual-tls needs --tls-cert, --tls-key and --internal-ca")
+        return self
+
+
+class CacheSettings(ServiceSettings):
+    grpc_port: Port = Field(50052, description="Port for gateways and workers.")
+    metrics_port: Port = Field(9092, description="Port for /metrics, /healthz and /readyz.")
+    redis_url: str = Field(
+        "redis://127.0.0.1:6379",
+        repr=False,
+        description="redis://, redis+sentinel:// or redis+cluster://; rediss for TLS.",
+    )
+    redis_connections: Positive = Field(32, description="Most Redis commands in flight.")
+    lease_seconds: float = Field(
+        10, ge=5, description="How long a lease lasts when no worker renews it."
+    )
+
+
+class _TenantAwareSettings(ModelOptions, ServiceSettings):
+    tenants: Path = Field(description="The tenants file. Edits take effect within two seconds.")
+    cache_addresses: Addresses = Field(
+        "127.0.0.1:50052", description="Cache services, as HOST:PORT,... A name may stand for many."
+    )
+    max_tenant_labels: Positive = Field(
+        200, description="Tenants with their own metric series. The rest count as _other."
+    )
+
+
+class WorkerSettings(ComputeOptions, _TenantAwareSettings):
+    grpc_port: Port = Field(50053, description="Port for gateways.")
+    metrics_port: Port = Field(9093, description="Port for /metrics, /healthz and /readyz.")
+
+
+class GatewaySettings(_TenantAwareSettings):
+    grpc_port: Port = Field(50051, description="Port of the public gRPC API.")
+    http_port: Port = Field(8000, description="Port of the OpenAI-compatible API.")
+    metrics_port: Port = Field(9091, description="Port for /metrics, /healthz and /readyz.")
+    secret: Credential = Field(
+        description="Keys every block hash. The same on all gateways; changing it empties the cache."
+    )
+    model_name: str | None = Field(
+        None, description="What callers and metrics call the model. By default, --model."
+    )
+    worker_addresses: Addresses = Field(
+        "127.0.0.1:50053", description="Workers, as HOST:PORT,... A name may stand for many."
+    )
+    client_tls_cert: FilePath | None = Field(
+        None, description="Certificate presented under --mutual-tls. By default, --tls-cert."
+    )
+    client_tls_key: FilePath | None = Field(None, description="Private key of --client-tls-cert.")
+    index_timeout_seconds: float = Field(
+        0.25, gt=0, description="How long a request waits for the index before it goes without."
+    )
+    max_request_bytes: int = Field(
+        4 * 1024 * 1024, ge=1024, le=2**26, description="Largest gRPC message or HTTP body."
+    )

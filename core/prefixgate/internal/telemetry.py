@@ -1,0 +1,60 @@
+"""JSON logs, and what the services' metrics have in common."""
+
+import logging
+import sys
+
+import structlog
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+
+# Tenants' names cannot start with an underscore.
+OTHER_TENANTS = "_other"
+NO_TENANT = "_unknown"
+
+LATENCY_BUCKETS = (
+    *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1, 2.5, 5, 10, 30, 60),
+)
+
+
+def configure_logging(service: str, level: str) -> None:
+    """Sends one JSON object per line to stderr, for this package and for libraries."""
+    structlog.contextvars.bind_contextvars(service=service)
+    processors: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,  # Without local variables, which hold prompts.
+    ]
+    render = structlog.processors.JSONRenderer()
+    structlog.configure(
+        processors=[*processors, render],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processor=render, foreign_pre_chain=processors)
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+def new_registry() -> CollectorRegistry:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class TenantLabels:
+    """Caps the series per metric. A label is never taken back, so counters never fall."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._labelled: set[str] = set()
+
+    def __call__(self, tenant: str) -> str:
+        if len(self._labelled) < self._limit:
+            self._labelled.add(tenant)
+        return tenant if tenant in self._labelled else OTHER_TENANTS

@@ -1,0 +1,1 @@
+"""Internal: generated stubs of the calls between the services."""
