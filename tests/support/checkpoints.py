@@ -1,0 +1,100 @@
+"""Tiny random checkpoints of every supported family, made without a download."""
+
+import copy
+from pathlib import Path
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+BOS, IM_START, IM_END = "<|bos|>", "<|im_start|>", "<|im_end|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_SHAPE = {
+    "vocab_size": 259,  # the three special tokens, then the 256 bytes
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,  # short, so that short prompts feel the scaling
+}
+# Family: its model type, and how it differs from _SHAPE.
+_FAMILIES = {
+    "llama": ("llama", {}),
+    "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
+    "smollm2": (
+        "llama",
+        {"tie_word_embeddings": True, "hidden_size": 96, "num_attention_heads": 6},
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+}
+FAMILIES = tuple(_FAMILIES)
+
+
+def make_checkpoint(
+    folder: Path, family: str = "llama", *, seed: int = 0, sharded: bool = False, **config_overrides
+) -> Path:
+    """Writes a model and its tokenizer to `folder`, and returns `folder`.
+
+    The weights are bfloat16, as published ones are, unless `dtype` is among the overrides. The
+    tokenizer gives one token per byte, and adds no BOS by itself.
+    """
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, differences = _FAMILIES[family]
+    settings = copy.deepcopy(_SHAPE | differences | config_overrides)
+    dtype = getattr(torch, settings.pop("dtype", "bfloat16"))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(_scaled(name, torch.randn(parameter.shape, generator=generator)))
+    model.to(dtype).save_pretrained(folder, max_shard_size="50KB" if sharded else "5GB")
+    _tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _scaled(name, noise):
+    """With the usual small weights attention is a plain average, and wrong KV goes unnoticed."""
+    if "norm" in name:
+        return 1 + 0.2 * noise
+    if name.endswith("bias"):
+        return 0.3 * noise
+    gain = 2.0 if any(part in name for part in ("embed", "lm_head")) else 1.5
+    return gain * noise / noise.shape[1] ** 0.5
+
+
+def _tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = [BOS, IM_START, IM_END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([BOS, IM_START, IM_END])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=BOS,
+        eos_token=IM_END,
+        pad_token=IM_END,
+        unk_token=BOS,
+        chat_template=CHAT_TEMPLATE,
+    )

@@ -1,0 +1,24 @@
+import functools
+import shutil
+
+import pytest
+import torch
+
+from tests.support.checkpoints import make_checkpoint
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """Returns a family's checkpoint, which tests must not change."""
+    return functools.cache(lambda family: make_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def own_folder(folder_of, tmp_path):
+    """A Llama checkpoint that the test may change."""
+    return shutil.copytree(folder_of("llama"), tmp_path / "model")

@@ -1,0 +1,1 @@
+"""The model and its KV memory: the only package that imports torch."""

@@ -1,0 +1,79 @@
+"""Matrix products with fixed weights, in the fastest form that keeps their accuracy."""
+
+from collections.abc import Callable
+from functools import cache
+
+import structlog
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+log = structlog.get_logger()
+
+Linear = Callable[[Tensor], Tensor]  # [rows, inputs] -> [rows, outputs]
+_Packer = Callable[[Tensor, Tensor | None], Linear]
+
+# float16 holds bfloat16 weights exactly, apart from the tiniest. Rounding true float32 weights
+# would give 2e-4.
+_MAX_FLOAT16_ERROR = 1e-6
+# Packing needs float32 copies, so a large matrix is packed in parts of this many weights.
+_PART_WEIGHTS = 1 << 25
+
+
+def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+    """Returns the product with `weight`, [outputs, inputs], for activations of `dtype`."""
+    if weight.is_cuda or dtype != torch.float32:
+        return _plain(weight.to(dtype), None if bias is None else bias.to(dtype))
+    weights = weight.split(max(1, _PART_WEIGHTS // weight.shape[1]))
+    biases = [None] * len(weights) if bias is None else bias.float().split(len(weights[0]))
+    parts = [_pack(part.float(), bias) for part, bias in zip(weights, biases, strict=True)]
+    if len(parts) == 1:
+        return parts[0]
+    return lambda x: torch.cat([part(x) for part in parts], dim=1)
+
+
+def _pack(weight: Tensor, bias: Tensor | None) -> Linear:
+    if _fits_float16(weight) and _works(_fbgemm_float16):
+        return _fbgemm_float16(weight, bias)
+    if _works(_onednn_float32):
+        return _onednn_float32(weight, bias)
+    return _plain(weight, bias)
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    error = weight.half().float().sub_(weight).norm()
+    return bool(error <= _MAX_FLOAT16_ERROR * weight.norm())
+
+
+def _plain(weight: Tensor, bias: Tensor | None) -> Linear:
+    return lambda x: F.linear(x, weight, bias)
+
+
+def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Linear:
+    """float32 arithmetic on weights held as float16, which halves what a decode step reads."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    product = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: product(x, packed)
+
+
+def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, bias, "none", [], "")
+
+
+@cache
+def _works(packer: _Packer) -> bool:
+    """These operators are not public API, and some builds and processors lack them."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(72, 40, generator=generator).half().float()
+    bias = torch.randn(72, generator=generator)
+    x = torch.randn(19, 40, generator=generator)
+    try:
+        if torch.allclose(packer(weight, bias)(x), F.linear(x, weight, bias), atol=1e-4):
+            return True
+        reason = "it gave a wrong product"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        reason = str(error)
+    log.warning("packed weights unavailable", kind=packer.__name__.lstrip("_"), reason=reason)
+    return False

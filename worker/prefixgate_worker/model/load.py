@@ -1,0 +1,135 @@
+"""Builds a runner from a checkpoint and the operator's settings."""
+
+import hashlib
+import time
+
+import structlog
+import torch
+
+from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.errors import ConfigError
+from prefixgate_worker.model import host
+from prefixgate_worker.model.config import ModelConfig, parse_config
+from prefixgate_worker.model.decoder import Decoder
+from prefixgate_worker.model.pool import KVPool, block_bytes
+from prefixgate_worker.model.torch_runner import TorchRunner
+from prefixgate_worker.model.weights import CheckpointWeights
+
+log = structlog.get_logger()
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# The pool's part of the memory that is free once the weights are loaded. A GPU belongs to the
+# worker; main memory is shared with the other services.
+_MEMORY_FRACTIONS = {"cpu": 0.25, "cuda": 0.85}
+_GIB = 1 << 30
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    *,
+    block_size: int,
+    num_blocks: int | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    memory_fraction: float | None = None,
+    threads: int | None = None,
+) -> TorchRunner:
+    """Loads the model and allocates its pool. Call it on the thread that will call `step`."""
+    started = time.monotonic()
+    _check_settings(block_size, num_blocks, memory_fraction, threads)
+    torch_device = _pick_device(device)
+    torch_dtype = _pick_dtype(dtype, torch_device)
+    config = parse_config(checkpoint.read_json("config.json"))
+    weights = CheckpointWeights(checkpoint)
+    threads = threads or host.usable_cores()
+    torch.set_num_threads(threads)
+    try:
+        decoder = Decoder(config, weights, torch_dtype, torch_device)
+        pool = _allocate_pool(decoder, block_size, num_blocks, memory_fraction)
+        runner = TorchRunner(decoder, pool, _fingerprint(config, torch_dtype, weights, threads))
+    except torch.OutOfMemoryError as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"the model and its KV pool do not fit on {device}: {reason}") from None
+    log.info(
+        "model loaded",
+        device=str(torch_device),
+        dtype=str(torch_dtype).removeprefix("torch."),
+        threads=threads,
+        context_tokens=config.context_tokens,
+        num_blocks=pool.num_blocks,
+        pool_gib=round(pool.kv.nbytes / _GIB, 2),
+        seconds=round(time.monotonic() - started, 1),
+    )
+    return runner
+
+
+def _check_settings(
+    block_size: int, num_blocks: int | None, memory_fraction: float | None, threads: int | None
+) -> None:
+    counts = {"block size": block_size, "number of KV blocks": num_blocks, "thread count": threads}
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise ConfigError(f"the {name} must be at least 1, not {count}")
+    if memory_fraction is not None and not 0 < memory_fraction <= 1:
+        raise ConfigError(f"the memory fraction must be in (0, 1], not {memory_fraction}")
+
+
+def _pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = (name if ":" in name else f"{name}:0").partition(":")
+    if kind != "cuda" or not index.isdecimal():
+        raise ConfigError(f"device {name} is not one of auto, cpu, cuda and cuda:N")
+    if not torch.cuda.is_available():
+        raise ConfigError(f"device {name}: torch {torch.__version__} finds no CUDA device")
+    if int(index) >= torch.cuda.device_count():
+        raise ConfigError(f"device {name}: there are {torch.cuda.device_count()} CUDA devices")
+    # Triton and CUDA graphs use the calling thread's current device.
+    torch.cuda.set_device(int(index))
+    return torch.device("cuda", int(index))
+
+
+def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    if name not in _DTYPES:
+        raise ConfigError(f"dtype {name} is not one of auto, {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def _allocate_pool(
+    decoder: Decoder, block_size: int, num_blocks: int | None, memory_fraction: float | None
+) -> KVPool:
+    device = decoder.device
+    free = _free_bytes(device)
+    per_block = block_bytes(decoder.config, block_size, decoder.dtype)
+    if num_blocks is None:
+        fraction = memory_fraction or _MEMORY_FRACTIONS[device.type]
+        num_blocks = int(free * fraction) // per_block
+        if num_blocks == 0:
+            raise ConfigError(
+                f"a KV block of {per_block} bytes does not fit in a memory fraction of {fraction} "
+                f"of the {free / _GIB:.2f} GiB free on {device}"
+            )
+    if num_blocks * per_block > free:
+        raise ConfigError(
+            f"a KV pool of {num_blocks} blocks ({num_blocks * per_block / _GIB:.2f} GiB) "
+            f"does not fit in the {free / _GIB:.2f} GiB free on {device}"
+        )
+    return KVPool(decoder.config, num_blocks, block_size, decoder.dtype, device)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return host.free_memory_bytes()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _fingerprint(
+    config: ModelConfig, dtype: torch.dtype, weights: CheckpointWeights, threads: int
+) -> str:
+    described = f"{config} {dtype}".encode() + weights.digest(threads)
+    return hashlib.blake2b(described, digest_size=8).hexdigest()

@@ -1,0 +1,47 @@
+"""The paged KV memory."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from prefixgate_worker.model.config import ModelConfig
+
+
+class KVPool:
+    """One tensor, [layers, K and V, kv_heads, slots, head_size].
+
+    A slot is `block id * block_size + offset`. With heads outside slots, a run of consecutive
+    blocks is a plain matrix per head, which attention reads in place.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        num_blocks: int,
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.kv = torch.empty(_shape(config, num_blocks * block_size), dtype=dtype, device=device)
+        self._by_block: Tensor = self.kv.unflatten(3, (-1, block_size))
+
+    def block(self, block_id: int) -> Tensor:
+        return self._by_block[:, :, :, block_id]
+
+    def zero(self, blocks: Sequence[int]) -> None:
+        index = torch.tensor(blocks, dtype=torch.int64, device=self.kv.device)
+        self._by_block.index_fill_(3, index, 0)
+        if self.kv.is_cuda:
+            torch.cuda.synchronize(self.kv.device)
+
+
+def block_bytes(config: ModelConfig, block_size: int, dtype: torch.dtype) -> int:
+    return math.prod(_shape(config, block_size)) * dtype.itemsize
+
+
+def _shape(config: ModelConfig, num_slots: int) -> tuple[int, ...]:
+    return config.num_layers, 2, config.num_kv_heads, num_slots, config.head_size

@@ -1,0 +1,76 @@
+"""Turns logits into tokens. Nothing here keeps state."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from prefixgate_worker.runner import Sampled, Sampling
+
+# Below this, dividing by the temperature could overflow, and the result is greedy in any case.
+_MIN_TEMPERATURE = 1e-6
+# Bounds the [rows, vocab] temporaries of a draw.
+_MAX_DRAW_ELEMENTS = 1 << 22
+
+
+def sample(
+    logits: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]
+) -> list[Sampled]:
+    """Picks a token from each row of `logits`, [rows, vocab], for the given position."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    token_ids = logits.max(-1).indices
+    drawn = [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]
+    rows_at_once = max(1, _MAX_DRAW_ELEMENTS // logits.shape[1])
+    for first in range(0, len(drawn), rows_at_once):
+        rows = drawn[first : first + rows_at_once]
+        uniforms = [_uniform(samplings[row].seed, positions[row]) for row in rows]
+        token_ids[rows] = _draw(logprobs[rows], [samplings[row] for row in rows], uniforms)
+    chosen = logprobs.gather(1, token_ids[:, None])[:, 0]
+    return list(map(Sampled, token_ids.tolist(), chosen.tolist()))
+
+
+def _is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p <= 0
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A number in (0, 1] that depends on nothing else."""
+    digest = hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest()
+    return ((int.from_bytes(digest) >> 11) + 1) / (1 << 53)
+
+
+def _draw(logprobs: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float]) -> Tensor:
+    """Inverts each row's cumulative distribution at its uniform number."""
+    vocab_size = logprobs.shape[1]
+    settings = [
+        (sampling.temperature, sampling.top_p, min(sampling.top_k or vocab_size, vocab_size), u)
+        for sampling, u in zip(samplings, uniforms, strict=True)
+    ]
+    columns = torch.tensor(settings, dtype=torch.float64, device=logprobs.device).split(1, dim=1)
+    temperature, top_p, top_k, uniform = columns  # each [rows, 1]
+    weights = (logprobs / temperature.float()).softmax(-1)
+    if any(p < 1 or k < vocab_size for _, p, k, _ in settings):
+        weights = weights.where(weights >= _least_kept(weights, top_p, top_k.long()), 0)
+    # In order of token id: in order of weight, rounding could swap two near-equal tokens.
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    token_ids = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
+    return token_ids[:, 0].clamp(max=vocab_size - 1)
+
+
+def _least_kept(weights: Tensor, top_p: Tensor, top_k: Tensor) -> Tensor:
+    """The smallest weight of each row that passes top-k and then top-p, [rows, 1]."""
+    ranked = _descending(weights)
+    cumulative = ranked.cumsum(-1, dtype=torch.float64)
+    last = torch.searchsorted(cumulative, top_p * cumulative.gather(1, top_k - 1))
+    return ranked.gather(1, last.minimum(top_k - 1))
+
+
+def _descending(weights: Tensor) -> Tensor:
+    if weights.is_cuda:
+        return weights.sort(descending=True).values
+    # NumPy's sort is vectorised and computes no indices, which makes it many times faster.
+    negated = -weights
+    negated.numpy().sort()
+    return negated.neg_()
