@@ -1,6 +1,6 @@
 """The Llama family's forward pass: Llama, SmolLM2, Mistral, Qwen2 and Qwen3."""
 
-import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -9,16 +9,27 @@ from torch import Tensor
 
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.linear import Linear, make_linear
+from prefixgate_worker.model.norm import make_norm
+from prefixgate_worker.model.rope import Rope, pair_up
 from prefixgate_worker.model.weights import Weights
+
+Gate = Callable[[Tensor], Tensor]  # [rows, 2 * mlp_size] -> [rows, mlp_size]
 
 
 class Attention(Protocol):
-    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        """Stores the step's keys and values, and attends each row to all up to its position.
+    """One step's attention, which knows the rows' positions and blocks."""
 
-        q is [rows, heads, head_size], kv is [rows, 2 * kv_heads, head_size], and the result is
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+        """Rotates queries and keys, stores the KV, and attends each row to all up to its position.
+
+        qkv is [rows, heads + 2 * kv_heads, head_size], and may be overwritten. The result is
         [rows, heads * head_size].
         """
+
+
+def silu_gate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate).mul_(up)
 
 
 class Decoder:
@@ -26,7 +37,8 @@ class Decoder:
         self, config: ModelConfig, weights: Weights, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.config, self.dtype, self.device = config, dtype, device
-        load = _Loader(weights, dtype, device)
+        self.rope = Rope(config, device)
+        load = _Loader(config, weights, dtype, device)
         shape = config.vocab_size, config.hidden_size
         self._embedding = weights.read("model.embed_tokens.weight", *shape).to(device, copy=True)
         if config.tied_embeddings and "lm_head.weight" not in weights:
@@ -34,21 +46,17 @@ class Decoder:
         else:
             self._head = load.linear({"lm_head": config.vocab_size}, config.hidden_size, False)
         self._layers = [_Layer(config, load, index) for index in range(config.num_layers)]
-        self._norm = load.vector("model.norm.weight", config.hidden_size)
-        self._frequencies = rope_frequencies(config).to(device)
+        self._norm = load.norm("model.norm")
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def forward(self, token_ids: Tensor, attention: Attention, gate: Gate = silu_gate) -> Tensor:
         """Returns the last layer's output, [rows, hidden_size]."""
         x = F.embedding(token_ids, self._embedding).to(self.dtype)
-        angles = positions[:, None, None] * self._frequencies  # [rows, 1, head_size / 2]
-        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         for layer in self._layers:
-            layer.forward(x, cos, sin, attention)
+            layer.forward(x, attention, gate)
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._head(F.rms_norm(x, self._norm.shape, self._norm, self.config.norm_eps))
+        return self._head(self._norm(x))
 
 
 class _Layer:
@@ -56,9 +64,10 @@ class _Layer:
         self._config, self._index = config, index
         hidden, head, mlp = config.hidden_size, config.head_size, config.mlp_size
         q_size, kv_size = config.num_heads * head, config.num_kv_heads * head
+        self._qkv_shape = -1, config.num_heads + 2 * config.num_kv_heads, head
         name = f"model.layers.{index}"
         a, m = f"{name}.self_attn", f"{name}.mlp"
-        self._attention_norm = load.vector(f"{name}.input_layernorm.weight", hidden)
+        self._attention_norm = load.norm(f"{name}.input_layernorm")
         self._qkv = load.linear(
             {f"{a}.q_proj": q_size, f"{a}.k_proj": kv_size, f"{a}.v_proj": kv_size},
             hidden,
@@ -66,59 +75,45 @@ class _Layer:
         )
         self._qk_norm = None
         if config.qk_norm:
-            q_norm = load.vector(f"{a}.q_norm.weight", head).expand(config.num_heads, -1)
-            k_norm = load.vector(f"{a}.k_norm.weight", head).expand(config.num_kv_heads, -1)
+            q_norm = load.tensor(f"{a}.q_norm", "weight", head).expand(config.num_heads, -1)
+            k_norm = load.tensor(f"{a}.k_norm", "weight", head).expand(config.num_kv_heads, -1)
             self._qk_norm = torch.cat([q_norm, k_norm])
         self._output = load.linear({f"{a}.o_proj": hidden}, q_size, config.output_bias)
-        self._mlp_norm = load.vector(f"{name}.post_attention_layernorm.weight", hidden)
+        self._mlp_norm = load.norm(f"{name}.post_attention_layernorm")
         self._gate_up = load.linear(
             {f"{m}.gate_proj": mlp, f"{m}.up_proj": mlp}, hidden, config.mlp_bias
         )
         self._down = load.linear({f"{m}.down_proj": hidden}, mlp, config.mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> None:
-        c = self._config
-        qkv = self._qkv(F.rms_norm(x, (c.hidden_size,), self._attention_norm, c.norm_eps))
-        qkv = qkv.view(len(x), -1, c.head_size)
-        qk = qkv[:, : c.num_heads + c.num_kv_heads]
+    def forward(self, x: Tensor, attention: Attention, gate: Gate) -> None:
+        """Adds the layer's output to x, [rows, hidden_size]."""
+        qkv = self._qkv(self._attention_norm(x)).view(self._qkv_shape)
         if self._qk_norm is not None:
-            torch.mul(F.rms_norm(qk, (c.head_size,), None, c.norm_eps), self._qk_norm, out=qk)
-        swapped = qk.roll(c.head_size // 2, -1)
-        qk.mul_(cos).addcmul_(swapped, sin)
-        x += self._output(attention(self._index, qkv[:, : c.num_heads], qkv[:, c.num_heads :]))
-        normed = F.rms_norm(x, (c.hidden_size,), self._mlp_norm, c.norm_eps)
-        gate, up = self._gate_up(normed).chunk(2, dim=1)
-        x += self._down(F.silu(gate).mul_(up))
-
-
-def rope_frequencies(config: ModelConfig) -> Tensor:
-    """Radians per position for each pair of a head's dimensions, [head_size / 2]."""
-    exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32) / config.head_size
-    frequencies: Tensor = 1.0 / config.rope_theta**exponents
-    if (scaling := config.rope_scaling) is None:
-        return frequencies
-    # Llama 3 slows the pairs that turn few times in the original context, and blends in between.
-    turns = scaling.original_context_tokens * frequencies / (2 * math.pi)
-    low, high = scaling.low_freq_factor, scaling.high_freq_factor
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return (1 - kept) * frequencies / scaling.factor + kept * frequencies
+            qk = qkv[:, : len(self._qk_norm)]
+            normed = F.rms_norm(qk, qk.shape[-1:], eps=self._config.norm_eps)
+            torch.mul(normed, self._qk_norm, out=qk)
+        x.add_(self._output(attention(self._index, qkv)))
+        x.add_(self._down(gate(self._gate_up(self._mlp_norm(x)))))
 
 
 class _Loader:
-    def __init__(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
-        self._weights, self._dtype, self._device = weights, dtype, device
+    def __init__(
+        self, config: ModelConfig, weights: Weights, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._config, self._weights, self._dtype, self._device = config, weights, dtype, device
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._weights.read(name, size).to(self._device, self._dtype, copy=True)
+    def tensor(self, module: str, kind: str, *shape: int) -> Tensor:
+        tensor = self._weights.read(f"{module}.{kind}", *shape)
+        tensor = tensor.to(self._device, self._dtype, copy=True)
+        rotated = module.endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
+        return pair_up(tensor, self._config.head_size) if rotated else tensor
+
+    def norm(self, module: str) -> Callable[[Tensor], Tensor]:
+        weight = self.tensor(module, "weight", self._config.hidden_size)
+        return make_norm(weight, self._config.norm_eps)
 
     def linear(self, outputs: dict[str, int], inputs: int, biased: bool) -> Linear:
-        """Joins projections of one input into one product."""
-        read = self._weights.read
-        weight = torch.cat(
-            [
-                read(f"{name}.weight", size, inputs).to(self._device)
-                for name, size in outputs.items()
-            ]
-        )
-        biases = [self.vector(f"{name}.bias", size) for name, size in outputs.items() if biased]
+        """Joins the projections of one input, given with their sizes, into one product."""
+        weight = torch.cat([self.tensor(m, "weight", size, inputs) for m, size in outputs.items()])
+        biases = [self.tensor(m, "bias", size) for m, size in outputs.items() if biased]
         return make_linear(weight, torch.cat(biases) if biased else None, self._dtype)

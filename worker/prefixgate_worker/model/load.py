@@ -9,6 +9,7 @@ import torch
 from prefixgate.internal.checkpoint import Checkpoint
 from prefixgate.internal.errors import ConfigError
 from prefixgate_worker.model import host
+from prefixgate_worker.model.backends import pick_backend
 from prefixgate_worker.model.config import ModelConfig, parse_config
 from prefixgate_worker.model.decoder import Decoder
 from prefixgate_worker.model.pool import KVPool, block_bytes
@@ -46,21 +47,23 @@ def load_runner(
     try:
         decoder = Decoder(config, weights, torch_dtype, torch_device)
         pool = _allocate_pool(decoder, block_size, num_blocks, memory_fraction)
-        runner = TorchRunner(decoder, pool, _fingerprint(config, torch_dtype, weights, threads))
+        backend = pick_backend(decoder, pool)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV pool do not fit on {device}: {reason}") from None
+    fingerprint = _fingerprint(config, torch_dtype, weights, threads)
     log.info(
         "model loaded",
         device=str(torch_device),
         dtype=str(torch_dtype).removeprefix("torch."),
+        attention=backend.name,
         threads=threads,
         context_tokens=config.context_tokens,
         num_blocks=pool.num_blocks,
         pool_gib=round(pool.kv.nbytes / _GIB, 2),
         seconds=round(time.monotonic() - started, 1),
     )
-    return runner
+    return TorchRunner(decoder, pool, backend, fingerprint)
 
 
 def _check_settings(

@@ -32,6 +32,11 @@ class KVPool:
     def block(self, block_id: int) -> Tensor:
         return self._by_block[:, :, :, block_id]
 
+    def slots(self, blocks: Sequence[int]) -> Tensor:
+        ids = torch.tensor(blocks, dtype=torch.int64, device=self.kv.device)
+        offsets = torch.arange(self.block_size, device=self.kv.device)
+        return (ids[:, None] * self.block_size + offsets).flatten()
+
     def zero(self, blocks: Sequence[int]) -> None:
         index = torch.tensor(blocks, dtype=torch.int64, device=self.kv.device)
         self._by_block.index_fill_(3, index, 0)

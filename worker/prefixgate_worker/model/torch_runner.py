@@ -5,38 +5,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from prefixgate_worker.model.backends import Backend
 from prefixgate_worker.model.batch import Batch, end_of
 from prefixgate_worker.model.decoder import Decoder
 from prefixgate_worker.model.pool import KVPool
 from prefixgate_worker.model.sampling import sample
-from prefixgate_worker.model.sdpa import SdpaAttention
 from prefixgate_worker.runner import Chunk, Sampled
 
 
 class TorchRunner:
-    def __init__(self, decoder: Decoder, pool: KVPool, fingerprint: str) -> None:
+    def __init__(self, decoder: Decoder, pool: KVPool, backend: Backend, fingerprint: str) -> None:
         self._decoder, self._pool = decoder, pool
+        self.backend = backend
         self.num_blocks = pool.num_blocks
         self.context_tokens = decoder.config.context_tokens
         self.vocab_size = decoder.config.vocab_size
-        self.step_tokens = 2048 if pool.kv.is_cuda else 256
+        self.step_tokens = _step_tokens(decoder.device)
         self.fingerprint = fingerprint
 
-    @torch.inference_mode()
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
         if not chunks:
             return []
         batch = Batch.of(chunks, self._pool.block_size)
-        token_ids, positions = torch.tensor(
-            [batch.token_ids, batch.positions], device=self._decoder.device
-        )
-        x = self._decoder.forward(token_ids, positions, SdpaAttention(self._pool, batch))
-        if not batch.sampled_rows:
-            return [None] * len(chunks)
-        logits = self._decoder.logits(x[batch.sampled_rows])
-        samplings = [chunk.sampling for chunk in chunks if chunk.sampling]
-        tokens = iter(sample(logits, samplings, [end_of(c) for c in chunks if c.sampling]))
-        return [next(tokens) if chunk.sampling else None for chunk in chunks]
+        # Looking for __torch_function__ on a packed weight throws a C++ exception per product.
+        with torch.inference_mode(), torch._C.DisableTorchFunction():
+            tokens = self._sample(batch, self.backend.forward(batch))
+        return [tokens.get(index) for index in range(len(chunks))]
 
     def zero(self, blocks: Sequence[int]) -> None:
         self._pool.zero(blocks)
@@ -44,3 +38,24 @@ class TorchRunner:
     def block(self, block_id: int) -> Tensor:
         """A writable view of one block: [layers, K and V, kv_heads, block_size, head_size]."""
         return self._pool.block(block_id)
+
+    def _sample(self, batch: Batch, x: Tensor) -> dict[int, Sampled]:
+        """Returns a token for each chunk that wants one, by the caller's index."""
+        samplings = {i: chunk.sampling for i, chunk in enumerate(batch.chunks) if chunk.sampling}
+        if not samplings:
+            return {}
+        last_rows = [batch.first_rows[i + 1] - 1 for i in samplings]
+        if last_rows[-1] - last_rows[0] + 1 == len(last_rows):
+            x = x[last_rows[0] : last_rows[-1] + 1]  # Uploading an index would wait for a GPU.
+        else:
+            x = x[last_rows]
+        positions = [end_of(batch.chunks[i]) for i in samplings]
+        tokens = sample(self._decoder.logits(x), list(samplings.values()), positions)
+        return {batch.order[i]: token for i, token in zip(samplings, tokens, strict=True)}
+
+
+def _step_tokens(device: torch.device) -> int:
+    """About the fewest at which prefill runs at full speed, since decodes wait for each step."""
+    if device.type == "cuda":
+        return 2048
+    return min(max(64 * torch.get_num_threads(), 128), 512)

@@ -1,0 +1,133 @@
+"""Picks the fastest attention that works here. Each is checked against SDPA before it serves."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import structlog
+import torch
+from torch import Tensor
+
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.config import ModelConfig
+from prefixgate_worker.model.cpu.attention import CpuAttention
+from prefixgate_worker.model.cpu.single import SingleRowAttention
+from prefixgate_worker.model.decoder import Attention, Decoder
+from prefixgate_worker.model.pool import KVPool
+from prefixgate_worker.model.rope import Rope
+from prefixgate_worker.model.sdpa import SdpaAttention
+from prefixgate_worker.runner import Chunk
+
+log = structlog.get_logger()
+
+MakeAttention = Callable[[ModelConfig, KVPool, Batch, Tensor], Attention]
+
+# The largest error of any row, relative to that row.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# Steps of (tokens before the chunk, tokens in it) that reach every kernel.
+_TRIAL_STEPS = [[(300, 1)], [(0, 1), (200, 1), (333, 1)], [(290, 45), (0, 3), (260, 1)]]
+_LONG_TRIAL_STEP = [(70, 520), (9, 1)]
+_TRIAL_SHARED_TOKENS = 160
+
+
+class Backend(NamedTuple):
+    name: str
+    # The last layer's output, a row per token and perhaps padding. The next call may reuse it.
+    forward: Callable[[Batch], Tensor]
+
+
+def pick_backend(decoder: Decoder, pool: KVPool) -> Backend:
+    try:
+        if decoder.device.type == "cuda":
+            return triton_backend(decoder, pool)
+        if decoder.dtype == torch.float32:
+            return cpu_backend(decoder, pool)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Compilers and private operators fail in every way.
+        log.error(
+            "FAST ATTENTION IS OFF: falling back to SDPA, which is correct but much slower",
+            reason=f"{type(error).__name__}: {error}",
+        )
+    return sdpa_backend(decoder, pool)
+
+
+def sdpa_backend(decoder: Decoder, pool: KVPool) -> Backend:
+    return Backend("sdpa", partial(_forward, decoder, pool, _sdpa_attention))
+
+
+def cpu_backend(decoder: Decoder, pool: KVPool) -> Backend:
+    check_against_sdpa(_cpu_attention, decoder.config, pool, _TRIAL_STEPS)
+    return Backend("cpu", partial(_forward, decoder, pool, _cpu_attention))
+
+
+def triton_backend(decoder: Decoder, pool: KVPool, *, graphs: bool = True) -> Backend:
+    # Imported here because CPU builds of torch come without Triton.
+    from prefixgate_worker.model.cuda.attention import triton_attention
+    from prefixgate_worker.model.cuda.forward import TritonForward
+
+    check_against_sdpa(triton_attention, decoder.config, pool, [*_TRIAL_STEPS, _LONG_TRIAL_STEP])
+    forward = TritonForward(decoder, pool)
+    if graphs:
+        forward.capture_graphs()
+    return Backend("triton", forward)
+
+
+def check_against_sdpa(
+    make_attention: MakeAttention,
+    config: ModelConfig,
+    like: KVPool,
+    steps: list[list[tuple[int, int]]],
+) -> None:
+    """Raises unless the outputs and the stored KV agree on random steps. `like` is not changed."""
+    config = replace(config, num_layers=1)
+    device, dtype = like.kv.device, like.kv.dtype
+    generator = torch.Generator(device).manual_seed(0)
+    noise = partial(torch.randn, generator=generator, dtype=dtype, device=device)
+    for step in steps:
+        batch = Batch.of(list(_trial_chunks(step, like.block_size)), like.block_size)
+        num_blocks = 1 + max(max(chunk.blocks) for chunk in batch.chunks)
+        pool = KVPool(config, num_blocks, like.block_size, dtype, device)
+        before = torch.full_like(pool.kv, torch.nan)
+        for chunk in batch.chunks:
+            written = pool.slots(chunk.blocks)[: chunk.start]
+            before[:, :, :, written] = noise(before[:, :, :, written].shape)
+        qkv = noise(len(batch.slots), config.num_heads + 2 * config.num_kv_heads, config.head_size)
+        rotations = Rope(config, device).rotations(torch.tensor(batch.positions, device=device))
+        results = []
+        for make in (make_attention, _sdpa_attention):
+            pool.kv.copy_(before)
+            out = make(config, pool, batch, rotations)(0, qkv.clone())
+            results.append((out.float(), pool.kv.float().nan_to_num(1.0)))
+        for what, actual, expected in zip(("output", "stored KV"), *results, strict=True):
+            error = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+            if not error <= _TOLERANCES[dtype]:
+                raise ArithmeticError(f"its {what} differs from SDPA's by {error:.2g} on {step}")
+
+
+def _trial_chunks(step: list[tuple[int, int]], block_size: int) -> Iterator[Chunk]:
+    """Chunks on a common run of blocks, each followed by scattered ones of its own."""
+    num_shared = _TRIAL_SHARED_TOKENS // block_size
+    num_blocks = [-(-(start + length) // block_size) for start, length in step]
+    free = random.Random(0).sample(range(num_shared, num_shared + sum(num_blocks)), sum(num_blocks))
+    for (start, length), count in zip(step, num_blocks, strict=True):
+        shared = range(min(num_shared, start // block_size))
+        blocks = [*shared, *(free.pop() for _ in range(count - len(shared)))]
+        yield Chunk([0] * length, start, blocks, None)
+
+
+def _forward(decoder: Decoder, pool: KVPool, make: MakeAttention, batch: Batch) -> Tensor:
+    token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=decoder.device)
+    attention = make(decoder.config, pool, batch, decoder.rope.rotations(positions))
+    return decoder.forward(token_ids, attention)
+
+
+def _cpu_attention(config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> Attention:
+    kind = SingleRowAttention if len(batch.slots) == 1 else CpuAttention
+    return kind(config, pool, batch, rotations)
+
+
+def _sdpa_attention(_: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> Attention:
+    return SdpaAttention(pool, batch, rotations)

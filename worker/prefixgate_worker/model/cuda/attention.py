@@ -1,0 +1,122 @@
+"""Launches the Triton kernels for one step."""
+
+from functools import cache
+
+import torch
+import triton
+from torch import Tensor
+
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.config import ModelConfig
+from prefixgate_worker.model.cuda import kernels
+from prefixgate_worker.model.cuda.plan import Inputs, Shape, count_tiles
+from prefixgate_worker.model.pool import KVPool
+
+# Queries per program. Tensor cores need at least 16; more reuse each key better in a prefill.
+DECODE_QUERIES, SHORT_QUERIES, LONG_QUERIES = 16, 64, 128
+_SHORT_STEP_ROWS = 512
+_MAX_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 2
+_HEADS_AT_ONCE = 8
+_GATES_AT_ONCE = 1024
+
+
+class TritonAttention:
+    """Reads the block tables in place, and never waits for the device."""
+
+    def __init__(
+        self, config: ModelConfig, pool: KVPool, shape: Shape, inputs: Inputs, rotations: Tensor
+    ) -> None:
+        self._config, self._kv, self._shape, self._inputs = config, pool.kv, shape, inputs
+        self._rotations = torch.view_as_real(rotations)
+        self._sizes = head_sizes(config)
+        self._tiling = tiling(config, pool.block_size, shape.tile_rows, pool.kv.dtype)
+        self._num_splits = _num_splits(config, shape, pool.kv.device)
+
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+        rows, num_qkv_heads, head_size = qkv.shape
+        heads, splits, inputs = self._config.num_heads, self._num_splits, self._inputs
+        pool = self._kv[layer], self._kv.stride(2)
+        kernels.rotate_and_store[rows, -(-num_qkv_heads // _HEADS_AT_ONCE)](
+            qkv, self._rotations, inputs.slots, *pool, **self._sizes, HEADS_AT_ONCE=_HEADS_AT_ONCE
+        )
+        out = qkv.new_empty(rows, heads * head_size)
+        log_sums = qkv.new_empty(rows, heads, splits, dtype=torch.float32)
+        parts = out if splits == 1 else log_sums.new_empty(rows, heads, splits, head_size)
+        kernels.attend[self._shape.tiles * self._config.num_kv_heads, splits](
+            qkv, *pool, inputs.tiles, inputs.tables, parts, log_sums, splits, **self._tiling
+        )
+        if splits > 1:
+            kernels.merge_splits[(rows * heads,)](
+                parts, log_sums, out, splits, head_size, self._sizes["HEAD_PAD"], _MAX_SPLITS
+            )
+        return out
+
+
+def triton_attention(
+    config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor
+) -> TritonAttention:
+    shape = exact_shape(config, batch)
+    inputs = shape.unpack(shape.pack(batch, pool.block_size).to(pool.kv.device))
+    return TritonAttention(config, pool, shape, inputs, rotations)
+
+
+def silu_gate(gate_up: Tensor) -> Tensor:
+    rows, size = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, size)
+    kernels.silu_gate[rows, -(-size // _GATES_AT_ONCE)](gate_up, out, size, _GATES_AT_ONCE)
+    return out
+
+
+def exact_shape(config: ModelConfig, batch: Batch) -> Shape:
+    """The shape that holds `batch` with no padding."""
+    rows = len(batch.token_ids)
+    if rows == len(batch.chunks):
+        return Shape(rows, rows, 1)
+    queries = SHORT_QUERIES if rows <= _SHORT_STEP_ROWS else LONG_QUERIES
+    tile_rows = rows_per_tile(config, queries)
+    return Shape(rows, count_tiles(batch, tile_rows), tile_rows)
+
+
+def rows_per_tile(config: ModelConfig, queries: int) -> int:
+    return max(1, queries // config.group_size)
+
+
+def head_sizes(config: ModelConfig) -> dict[str, int]:
+    return {
+        "HEADS": config.num_heads,
+        "KV_HEADS": config.num_kv_heads,
+        "HEAD_SIZE": config.head_size,
+        "HEAD_PAD": max(16, triton.next_power_of_2(config.head_size)),
+    }
+
+
+def tiling(
+    config: ModelConfig, block_size: int, tile_rows: int, dtype: torch.dtype
+) -> dict[str, int]:
+    """The compile-time arguments and launch options of `kernels.attend`."""
+    sizes = head_sizes(config)
+    queries = max(DECODE_QUERIES, triton.next_power_of_2(tile_rows * config.group_size))
+    # Wider heads than this would overflow the shared memory of most cards.
+    narrow = sizes["HEAD_PAD"] * dtype.itemsize <= 256
+    return sizes | {
+        "BLOCK_SIZE": block_size,
+        "QUERIES": queries,
+        "KEYS": 64 if narrow else 16,
+        "num_warps": 8 if queries >= LONG_QUERIES else 4,
+        "num_stages": 3,
+        "enable_fp_fusion": True,
+    }
+
+
+def _num_splits(config: ModelConfig, shape: Shape, device: torch.device) -> int:
+    """Splits each context into as many parts as it takes to occupy the whole device."""
+    programs = -(-shape.rows // shape.tile_rows) * config.num_kv_heads
+    return min(max(_PROGRAMS_PER_PROCESSOR * _num_processors(device) // programs, 1), _MAX_SPLITS)
+
+
+@cache
+def _num_processors(device: torch.device) -> int:
+    if device.type != "cuda":  # Triton's interpreter
+        return 8
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
