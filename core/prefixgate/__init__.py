@@ -1,1 +1,21 @@
-"""The prefixgate client."""
+"""The prefixgate client.
+
+The names below and the stubs in `prefixgate.v1` are public. Everything else is internal.
+"""
+
+from prefixgate.async_client import AsyncClient
+from prefixgate.client import Client
+from prefixgate.errors import Error
+from prefixgate.results import CacheStatus, Chunk, Completion, GenerateOptions, Usage, Warmed
+
+__all__ = [
+    "AsyncClient",
+    "CacheStatus",
+    "Chunk",
+    "Client",
+    "Completion",
+    "Error",
+    "GenerateOptions",
+    "Usage",
+    "Warmed",
+]

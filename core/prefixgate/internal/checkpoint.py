@@ -37,6 +37,12 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise ConfigError(f"{path} is not a JSON object: {error}") from None
 
+    def vocab_size(self) -> int:
+        size = self.read_json("config.json").get("vocab_size")
+        if not isinstance(size, int):
+            raise ConfigError(f"{self.folder} is not a text model: config.json has no vocab_size")
+        return size
+
     def tokenizer_fingerprint(self) -> str:
         """Equal for two checkpoints only if a token id means the same in both."""
         digest = hashlib.blake2b(digest_size=8)

@@ -1,13 +1,15 @@
 """gRPC servers and channels, with TLS and the internal token."""
 
 import hmac
+import math
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 
+from prefixgate.errors import RETRY_HEADER
 from prefixgate.internal.errors import ConfigError
 from prefixgate.internal.settings import ServiceSettings, join_address
 
@@ -35,6 +37,13 @@ class Refusal(Exception):
         self.code = code
         self.message = message
         self.retry_seconds = retry_seconds
+
+
+async def abort(context: Context, refusal: Refusal) -> NoReturn:
+    hint: Metadata = ()
+    if refusal.retry_seconds is not None:
+        hint = ((RETRY_HEADER, str(math.ceil(refusal.retry_seconds * 1000))),)
+    await context.abort(refusal.code, refusal.message, hint)
 
 
 def public_server(settings: ServiceSettings, max_message_bytes: int) -> grpc.aio.Server:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import signal
-import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
@@ -20,8 +19,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.settings import ServiceSettings, join_address
+from prefixgate.internal.listen import listen
+from prefixgate.internal.settings import ServiceSettings
 
 Job = Coroutine[Any, Any, Any]
 
@@ -79,10 +78,18 @@ class Detached:
 
 async def wait_for(event: asyncio.Event, seconds: float) -> bool:
     """Returns whether the event was set in time."""
+    if event.is_set():
+        return True
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
+
+
+def is_cancelling() -> bool:
+    """gRPC raises CancelledError for a cancelled call too. This tells the two apart."""
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0
 
 
 class Health:
@@ -125,14 +132,7 @@ async def http_listener(
     app: ASGIApp, settings: ServiceSettings, port: int, flag: str
 ) -> AsyncIterator[Callable[[], None]]:
     """Serves `app` during the block. Yields a function that starts the drain early."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server(
-            (settings.host, port), family=family, dualstack_ipv6=settings.host == "::"
-        )
-    except OSError as error:
-        address = join_address(settings.host, port)
-        raise ConfigError(f"cannot listen on {address} ({flag}): {error.strerror}") from None
+    listener = listen(settings.host, port, flag)
     config = uvicorn.Config(
         app,
         lifespan="off",

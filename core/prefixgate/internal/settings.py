@@ -58,7 +58,9 @@ class ModelOptions(Options):
 class ComputeOptions(Options):
     """How a worker uses its machine."""
 
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N. auto takes CUDA if present.")
+    device: str = Field(
+        "auto", description="auto, cpu, cuda or cuda:N. auto takes CUDA if present."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="auto is float32 on a CPU and bfloat16 on CUDA."
     )
@@ -147,6 +149,9 @@ class _TenantAwareSettings(ModelOptions, ServiceSettings):
 class WorkerSettings(ComputeOptions, _TenantAwareSettings):
     grpc_port: Port = Field(50053, description="Port for gateways.")
     metrics_port: Port = Field(9093, description="Port for /metrics, /healthz and /readyz.")
+    colocated_workers: Positive = Field(
+        1, description="Workers on this machine. Each takes its part of the cores and the memory."
+    )
 
 
 class GatewaySettings(_TenantAwareSettings):
@@ -154,7 +159,7 @@ class GatewaySettings(_TenantAwareSettings):
     http_port: Port = Field(8000, description="Port of the OpenAI-compatible API.")
     metrics_port: Port = Field(9091, description="Port for /metrics, /healthz and /readyz.")
     secret: Credential = Field(
-        description="Keys every block hash. The same on all gateways; changing it empties the cache."
+        description="Keys every block hash. The same on all gateways; a new one empties the cache."
     )
     model_name: str | None = Field(
         None, description="What callers and metrics call the model. By default, --model."

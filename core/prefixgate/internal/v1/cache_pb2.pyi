@@ -409,7 +409,7 @@ class SyncResponse(google.protobuf.message.Message):
 
     DIFFERING_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
-    EVICTED_FIELD_NUMBER: builtins.int
+    EVICTIONS_FIELD_NUMBER: builtins.int
     @property
     def differing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Tenants whose digest differed. The worker sends their inventory."""
@@ -419,19 +419,43 @@ class SyncResponse(google.protobuf.message.Message):
         """Tenants whose Redis did not answer."""
 
     @property
-    def evicted(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entry]:
-        """Blocks that the index has evicted, children first; hash and block only."""
+    def evictions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evicted]:
+        """What the index has evicted, in order."""
 
     def __init__(
         self,
         *,
         differing: collections.abc.Iterable[builtins.str] | None = ...,
         failed: collections.abc.Iterable[builtins.str] | None = ...,
-        evicted: collections.abc.Iterable[global___Entry] | None = ...,
+        evictions: collections.abc.Iterable[global___Evicted] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["differing", b"differing", "evicted", b"evicted", "failed", b"failed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["differing", b"differing", "evictions", b"evictions", "failed", b"failed"]) -> None: ...
 
 global___SyncResponse = SyncResponse
+
+@typing.final
+class Evicted(google.protobuf.message.Message):
+    """Blocks of one tenant that the worker should drop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    ENTRIES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name."""
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entry]:
+        """Children first; hash and block only."""
+
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        entries: collections.abc.Iterable[global___Entry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "tenant", b"tenant"]) -> None: ...
+
+global___Evicted = Evicted
 
 @typing.final
 class InspectRequest(google.protobuf.message.Message):

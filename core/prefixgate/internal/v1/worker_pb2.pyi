@@ -7,12 +7,43 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import prefixgate.internal.v1.cache_pb2
 import prefixgate.v1.gateway_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _PublicState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PublicStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_PublicState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PUBLIC_STATE_UNSPECIFIED: _PublicState.ValueType  # 0
+    """It is still computing them."""
+    PUBLIC_STATE_HELD: _PublicState.ValueType  # 1
+    """It holds them all."""
+    PUBLIC_STATE_REFUSED: _PublicState.ValueType  # 2
+    """They do not fit."""
+
+class PublicState(_PublicState, metaclass=_PublicStateEnumTypeWrapper):
+    """Whether a worker holds a gateway's public prefixes."""
+
+PUBLIC_STATE_UNSPECIFIED: PublicState.ValueType  # 0
+"""It is still computing them."""
+PUBLIC_STATE_HELD: PublicState.ValueType  # 1
+"""It holds them all."""
+PUBLIC_STATE_REFUSED: PublicState.ValueType  # 2
+"""They do not fit."""
+global___PublicState = PublicState
 
 @typing.final
 class RunRequest(google.protobuf.message.Message):
@@ -103,7 +134,7 @@ global___RunRequest = RunRequest
 
 @typing.final
 class RunResponse(google.protobuf.message.Message):
-    """What is new. The first comes once the request has blocks."""
+    """What is new. The first follows the first step that the request takes part in."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -176,6 +207,7 @@ class WatchResponse(google.protobuf.message.Message):
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: builtins.int
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     LOAD_TOKENS_FIELD_NUMBER: builtins.int
+    PUBLIC_STATE_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start. It names the pool."""
     problem: builtins.str
@@ -190,6 +222,8 @@ class WatchResponse(google.protobuf.message.Message):
     """Of weights and dtype."""
     load_tokens: builtins.int
     """Outstanding work from the other gateways; each knows its own."""
+    public_state: global___PublicState.ValueType
+    """Of the prefixes in this call's request."""
     def __init__(
         self,
         *,
@@ -200,8 +234,9 @@ class WatchResponse(google.protobuf.message.Message):
         tokenizer_fingerprint: builtins.str = ...,
         weights_fingerprint: builtins.str = ...,
         load_tokens: builtins.int = ...,
+        public_state: global___PublicState.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "load_tokens", b"load_tokens", "problem", b"problem", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "load_tokens", b"load_tokens", "problem", b"problem", "public_state", b"public_state", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "worker_id", b"worker_id"]) -> None: ...
 
 global___WatchResponse = WatchResponse
 
