@@ -1,0 +1,105 @@
+"""Turns a URL into a client for standalone Redis, Sentinel or Cluster. Valkey is the same."""
+
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+
+from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.settings import split_address
+
+_SOCKET_TIMEOUT_SECONDS = 0.75
+_USES_TLS = {"redis": False, "valkey": False, "rediss": True, "valkeys": True}
+_TLS_PARAMETERS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_SENTINEL_PARAMETERS = ("sentinel_username", "sentinel_password")
+
+
+def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
+    """Returns a client that connects on first use. Errors never quote the URL's password."""
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        raise _bad_url("it is not a URL") from None
+    scheme, _, topology = parts.scheme.partition("+")
+    if scheme not in (*_USES_TLS, "unix") or topology not in ("", "sentinel", "cluster"):
+        raise _bad_url("it must start with redis[s][+sentinel|+cluster]:// or unix://")
+    query = dict(parse_qsl(parts.query))
+    transport = _transport(_USES_TLS.get(scheme, False), query)
+    sentinel_login = {
+        name.removeprefix("sentinel_"): query.pop(name)
+        for name in _SENTINEL_PARAMETERS
+        if topology == "sentinel" and name in query
+    }
+    if query:
+        raise _bad_url(f"the parameter {min(query)} does not apply to {parts.scheme}://")
+
+    options: dict[str, Any] = {
+        **transport,
+        "username": unquote(parts.username or "") or None,
+        "password": unquote(parts.password or "") or None,
+        "max_connections": max_connections,
+        # Once, for a connection that died while idle. Each script is safe to run twice.
+        "retry": Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,)),
+    }
+    path = [unquote(part) for part in parts.path.split("/") if part]
+    if scheme == "unix":
+        return Redis(unix_socket_path=unquote(parts.path), **options)
+    if topology == "sentinel":
+        if not path:
+            raise _bad_url("it must name the master, as in redis+sentinel://HOST:PORT/MASTER")
+        asking = {**transport, **sentinel_login, "retry": options["retry"]}
+        sentinel = Sentinel(_nodes(parts, 26379), sentinel_kwargs=asking)
+        master: Redis = sentinel.master_for(path[0], db=_database(path[1:]), **options)
+        return master
+    nodes = _nodes(parts, 6379)
+    if topology == "cluster":
+        if _database(path):
+            raise _bad_url("a cluster has only database 0")
+        return RedisCluster(
+            startup_nodes=[ClusterNode(host, port) for host, port in nodes],
+            require_full_coverage=False,  # A lost shard costs its own tenants' hits only.
+            dynamic_startup_nodes=False,  # The names given outlive the nodes' addresses.
+            **options,
+        )
+    if len(nodes) > 1:
+        raise _bad_url("several hosts need redis+sentinel:// or redis+cluster://")
+    return Redis(host=nodes[0][0], port=nodes[0][1], db=_database(path), **options)
+
+
+def _transport(tls: bool, query: dict[str, str]) -> dict[str, Any]:
+    """Takes the parameters that it uses out of `query`."""
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "socket_timeout": _SOCKET_TIMEOUT_SECONDS,
+        "socket_connect_timeout": _SOCKET_TIMEOUT_SECONDS,
+    }
+    if tls:
+        options |= {name: query.pop(name) for name in _TLS_PARAMETERS if name in query}
+        options["ssl_check_hostname"] = query.pop("ssl_check_hostname", "").lower() != "false"
+        options["ssl"] = True
+    return options
+
+
+def _nodes(parts: SplitResult, default_port: int) -> list[tuple[str, int]]:
+    nodes = parts.netloc.rpartition("@")[2].split(",")
+    try:
+        return [
+            split_address(node if ":" in node.rpartition("]")[2] else f"{node}:{default_port}")
+            for node in nodes
+        ]
+    except ValueError:
+        raise _bad_url("each host must be HOST[:PORT]; percent-encode the password") from None
+
+
+def _database(path: list[str]) -> int:
+    if len(path) > 1 or not all(part.isdecimal() for part in path):
+        raise _bad_url("the database must be a number")
+    return int(path[0]) if path else 0
+
+
+def _bad_url(reason: str) -> ConfigError:
+    return ConfigError(f"--redis-url cannot be used: {reason}")

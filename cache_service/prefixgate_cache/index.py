@@ -1,0 +1,165 @@
+"""The index in Redis. Each method is one atomic script on one tenant's shard; see lua/tree.lua."""
+
+import asyncio
+import contextlib
+import hashlib
+import struct
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from redis.exceptions import NoScriptError, RedisClusterException, RedisError
+
+from prefixgate.internal.routing import UNCACHED_WEIGHT
+from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate_cache.connection import connect
+
+# In every key. Raise it with any change to the keys or their content: the workers fill the new
+# keys, and the old ones expire.
+FORMAT_VERSION = 1
+POOL_TTL_SECONDS = 60
+MAX_EVICTED_PER_SCRIPT = 512
+
+_TREE_KEYS = ("entries", "leaves", "pins", "leases", "expiry")
+_CALL_TIMEOUT_SECONDS = 2
+_PUBLISH = struct.Struct("<cId16s")
+_EVICTED = struct.Struct("<16sI")
+
+
+class IndexAway(Exception):
+    """Redis did not answer. The script may or may not have run."""
+
+
+class Tree(NamedTuple):
+    """One tenant's entries in one pool, after a script."""
+
+    num_entries: int
+    digest: int
+    oldest_leaf: float | None
+    num_leases: int
+
+    @classmethod
+    def parse(cls, reply: Sequence[Any]) -> "Tree":
+        num_entries, digest, oldest, num_leases = reply
+        return cls(num_entries, digest, float(oldest) if oldest else None, num_leases)
+
+
+class _Script:
+    def __init__(self, name: str) -> None:
+        folder = files("prefixgate_cache") / "lua"
+        self.source = (folder / "tree.lua").read_text() + (folder / f"{name}.lua").read_text()
+        self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
+
+
+_ACQUIRE, _APPLY, _EVICT = _Script("acquire"), _Script("apply"), _Script("evict")
+
+
+def tree_keys(tenant: str, pool_id: str) -> list[str]:
+    """The braces put all of a tenant's keys on one Cluster shard."""
+    return [f"prefixgate:{FORMAT_VERSION}:{{{tenant}}}:{pool_id}:{name}" for name in _TREE_KEYS]
+
+
+class Index:
+    def __init__(
+        self,
+        url: str,
+        *,
+        lease_seconds: float = 10,
+        max_connections: int = 32,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.clock = clock
+        self._redis: Any = connect(url, max_connections)
+        self._lease_seconds = lease_seconds
+        self._connections = asyncio.Semaphore(
+            max_connections
+        )  # Callers wait; redis-py would raise.
+
+    async def acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse:
+        """Picks the cheapest candidate, and leases its longest match if it has one."""
+        candidates = request.candidates
+        number, num_blocks, last_block, longest = await self._run(
+            _ACQUIRE,
+            [key for each in candidates for key in tree_keys(request.tenant, each.pool_id)],
+            request.lease_id,
+            self.clock() + self._lease_seconds,
+            request.hashes,
+            UNCACHED_WEIGHT * request.block_size,
+            *(each.load_tokens for each in candidates),
+        )
+        return pb.AcquireResponse(
+            pool_id=candidates[number - 1].pool_id,
+            plan=pb.Plan(num_blocks=num_blocks, last_block=last_block),
+            longest_match=longest,
+        )
+
+    async def apply(self, tenant: str, pool_id: str, changes: Sequence[pb.Change]) -> Tree:
+        """Applies the changes in order, ends expired leases, and keeps the tree's keys alive."""
+        now = self.clock()
+        packed = [_pack(change, now) for change in changes]
+        keys = tree_keys(tenant, pool_id)
+        return Tree.parse(await self._run(_APPLY, keys, now + self._lease_seconds, *packed))
+
+    async def evict(
+        self, tenant: str, pool_id: str, num_blocks: int, not_after: float
+    ) -> tuple[list[pb.Entry], Tree]:
+        """Removes unleased leaves, least recently used first. It may take fewer than asked."""
+        limit = min(num_blocks, MAX_EVICTED_PER_SCRIPT)
+        tree, packed = await self._run(_EVICT, tree_keys(tenant, pool_id), limit, not_after)
+        evicted = [pb.Entry(hash=hash, block=block) for hash, block in _EVICTED.iter_unpack(packed)]
+        return evicted, Tree.parse(tree)
+
+    async def inspect(self, tenant: str, pool_id: str) -> AsyncIterator[pb.InspectResponse]:
+        """Yields the live leases, then the entries in pages. It is not a snapshot."""
+        entries, *_, expiry = tree_keys(tenant, pool_id)
+        async with self._connection():
+            lease_ids = await self._redis.zrangebyscore(expiry, self.clock(), "+inf")
+        yield pb.InspectResponse(lease_ids=lease_ids)
+        cursor = None
+        while cursor != 0:
+            async with self._connection():
+                cursor, page = await self._redis.hscan(entries, cursor or 0, count=1000)
+            page.pop(b"digest", None)
+            yield pb.InspectResponse(
+                entries=[
+                    pb.Entry(hash=hash, block=int.from_bytes(packed[:4], "little"))
+                    for hash, packed in page.items()
+                ]
+            )
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def _run(self, script: _Script, keys: list[str], *args: object) -> Any:
+        arguments = (len(keys), *keys, self.clock(), POOL_TTL_SECONDS * 1000, *args)
+        async with self._connection():
+            try:
+                return await self._redis.evalsha(script.sha, *arguments)
+            except NoScriptError:
+                return await self._redis.eval(script.source, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def _connection(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT_SECONDS), self._connections:
+                yield
+        except (RedisError, RedisClusterException, OSError) as error:
+            raise IndexAway(f"{type(error).__name__}: {error}") from error
+
+
+def _pack(change: pb.Change, now: float) -> bytes:
+    match change.WhichOneof("kind"):
+        case "publish":
+            entry = change.publish
+            used = now - entry.idle_seconds
+            return _PUBLISH.pack(b"P", entry.block, used, entry.hash) + entry.parent
+        case "drop":
+            return b"D" + change.drop
+        case "hold":
+            return b"H" + change.hold.hash + change.hold.lease_id
+        case "release":
+            return b"R" + change.release
+        case "reset":
+            return b"X"
+    raise ValueError("a change of an unknown kind; upgrade the cache service before the workers")

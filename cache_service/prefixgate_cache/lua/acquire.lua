@@ -1,0 +1,41 @@
+-- Picks the cheapest pool for a chain, and leases the deepest block that it has of it.
+-- KEYS: one tree per pool. ARGV from 3: lease id, lease deadline, the joined hashes, the cost of an
+-- uncached block, then each pool's load.
+-- Returns the pool's number, its match in blocks, the deepest block, and the longest match of all.
+
+local HASH_BYTES = 16
+local lease, deadline, hashes, block_cost = ARGV[3], ARGV[4], ARGV[5], tonumber(ARGV[6])
+local length = #hashes / HASH_BYTES
+
+local function hash_at(depth)
+  return hashes:sub((depth - 1) * HASH_BYTES + 1, depth * HASH_BYTES)
+end
+
+local function longest_match(tree)
+  if length == 0 or call('HEXISTS', tree.entries, hash_at(1)) == 0 then return 0 end
+  local low, high = 1, length
+  while low < high do
+    local middle = math.ceil((low + high) / 2)
+    if call('HEXISTS', tree.entries, hash_at(middle)) == 1 then low = middle else high = middle - 1 end
+  end
+  return low
+end
+
+local best
+local longest = 0
+for n = 1, #KEYS / KEYS_PER_TREE do
+  local tree = open_tree(n)
+  release(tree, lease) -- This may be a retry, which counts once even if it picks another pool.
+  local match = longest_match(tree)
+  local cost = tonumber(ARGV[6 + n]) + block_cost * (length - match)
+  longest = math.max(longest, match)
+  if not best or cost < best.cost then best = { n = n, tree = tree, match = match, cost = cost } end
+end
+if best.match == 0 then return { best.n, 0, 0, longest } end
+
+local tree, hash = best.tree, hash_at(best.match)
+hold(tree, lease, hash, deadline)
+for _, key in ipairs({ tree.pins, tree.leases, tree.expiry, tree.leaves }) do
+  call('PEXPIRE', key, key_ttl_ms, 'NX') -- Only a live worker extends its pool's life.
+end
+return { best.n, best.match, get(tree, hash).block, longest }

@@ -1,0 +1,47 @@
+-- Applies a worker's changes to one tree. Running it twice gives the same tree as running it once.
+-- ARGV from 3: the deadline of leases held, then one change each: a letter and its packed fields.
+
+local tree = open_tree(1)
+local deadline = ARGV[3]
+local apply = {}
+
+function apply.P(change) -- publish
+  local block, used, hash, rest = struct.unpack('<I4dc16', change, 2)
+  local entry = get(tree, hash)
+  if entry then
+    add_to_digest(tree, entry, -1)
+    entry.block, entry.used = block, math.max(entry.used, used)
+  else
+    entry = { hash = hash, block = block, children = 0, used = used, parent = change:sub(rest) }
+    if entry.parent ~= '' then
+      local parent = get(tree, entry.parent)
+      if not parent then return end -- The next digest will differ, and bring an inventory.
+      parent.children = parent.children + 1
+      put(tree, parent)
+    end
+  end
+  add_to_digest(tree, entry, 1)
+  put(tree, entry)
+end
+
+function apply.D(change) -- drop
+  local entry = get(tree, change:sub(2))
+  if entry and entry.children == 0 then remove_leaf(tree, entry) end
+end
+
+function apply.H(change) -- hold
+  hold(tree, change:sub(18), change:sub(2, 17), deadline)
+end
+
+function apply.R(change) -- release
+  release(tree, change:sub(2))
+end
+
+function apply.X() -- reset
+  call('UNLINK', tree.entries, tree.leaves) -- Freed in the background, however large.
+  tree.digest_change = 0
+end
+
+for i = 4, #ARGV do apply[ARGV[i]:sub(1, 1)](ARGV[i]) end
+reap_leases(tree)
+return close_tree(tree)

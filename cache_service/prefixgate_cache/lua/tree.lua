@@ -1,0 +1,121 @@
+-- One tenant's blocks in one pool. This file is put in front of each of the other scripts.
+--
+-- A block is cached only if its parent is, so the entries form a tree, and a lease on a block
+-- protects all its ancestors: a block with children is never a leaf.
+--
+--   entries  HASH  block hash -> block, number of children, last use, parent hash
+--                  'digest'   -> see add_to_digest
+--   leaves   ZSET  unpinned, childless block hashes, by last use
+--   pins     HASH  block hash -> number of leases. Apart from entries, so it survives an inventory.
+--   leases   HASH  lease id -> block hash
+--   expiry   ZSET  lease ids, by deadline
+
+local KEYS_PER_TREE = 5
+local ENTRY = '<I4I4d'
+local DIGEST_MODULUS = 2 ^ 48
+local MAX_REAPED = 128
+
+local call = redis.call
+local now = tonumber(ARGV[1])
+local key_ttl_ms = ARGV[2]
+
+local function open_tree(n)
+  local base = (n - 1) * KEYS_PER_TREE
+  return {
+    entries = KEYS[base + 1], leaves = KEYS[base + 2], pins = KEYS[base + 3],
+    leases = KEYS[base + 4], expiry = KEYS[base + 5], digest_change = 0,
+  }
+end
+
+local function get(tree, hash)
+  local packed = call('HGET', tree.entries, hash)
+  if not packed then return nil end
+  local block, children, used, rest = struct.unpack(ENTRY, packed)
+  return { hash = hash, block = block, children = children, used = used, parent = packed:sub(rest) }
+end
+
+-- Saves an entry, and keeps its place among the leaves right.
+local function put(tree, entry)
+  local packed = struct.pack(ENTRY, entry.block, entry.children, entry.used) .. entry.parent
+  call('HSET', tree.entries, entry.hash, packed)
+  if entry.children == 0 and call('HEXISTS', tree.pins, entry.hash) == 0 then
+    call('ZADD', tree.leaves, entry.used, entry.hash)
+  else
+    call('ZREM', tree.leaves, entry.hash)
+  end
+end
+
+-- Must equal prefixgate.internal.hashing.digest_term. Every value here is exact in a double.
+local function add_to_digest(tree, entry, sign)
+  local factor, addend = struct.unpack('<I2I6', entry.hash)
+  local term = (factor + 1) * (entry.block + 1) + addend
+  tree.digest_change = (tree.digest_change + sign * term) % DIGEST_MODULUS
+end
+
+local function remove_leaf(tree, entry)
+  call('HDEL', tree.entries, entry.hash)
+  call('ZREM', tree.leaves, entry.hash)
+  add_to_digest(tree, entry, -1)
+  local parent = entry.parent ~= '' and get(tree, entry.parent)
+  if parent then
+    parent.children = parent.children - 1
+    parent.used = math.max(parent.used, entry.used) -- Using a block uses its ancestors.
+    put(tree, parent)
+  end
+end
+
+local function add_pins(tree, hash, count)
+  if call('HINCRBY', tree.pins, hash, count) <= 0 then call('HDEL', tree.pins, hash) end
+  local entry = get(tree, hash)
+  if entry then
+    entry.used = math.max(entry.used, now)
+    put(tree, entry)
+  end
+end
+
+local function release(tree, lease)
+  local hash = call('HGET', tree.leases, lease)
+  if hash then
+    call('HDEL', tree.leases, lease)
+    call('ZREM', tree.expiry, lease)
+    add_pins(tree, hash, -1)
+  end
+end
+
+local function hold(tree, lease, hash, deadline)
+  if call('HGET', tree.leases, lease) ~= hash then
+    release(tree, lease)
+    call('HSET', tree.leases, lease, hash)
+    add_pins(tree, hash, 1)
+  end
+  call('ZADD', tree.expiry, deadline, lease)
+end
+
+local function reap_leases(tree)
+  local expired = call('ZRANGE', tree.expiry, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_REAPED)
+  for _, lease in ipairs(expired) do
+    release(tree, lease)
+    call('ZREM', tree.expiry, lease)
+  end
+end
+
+-- Ends a worker's script: saves the digest, keeps the keys alive, and describes the tree.
+local function close_tree(tree)
+  local digest = tonumber(call('HGET', tree.entries, 'digest') or 0)
+  digest = (digest + tree.digest_change) % DIGEST_MODULUS
+  local count = call('HLEN', tree.entries) - call('HEXISTS', tree.entries, 'digest')
+  if count == 0 then
+    digest = 0
+    call('DEL', tree.entries)
+  elseif tree.digest_change ~= 0 then
+    call('HSET', tree.entries, 'digest', digest)
+  end
+  for _, key in ipairs(KEYS) do call('PEXPIRE', key, key_ttl_ms) end
+
+  local oldest = call('ZRANGE', tree.leaves, 0, 0, 'WITHSCORES')[2] or ''
+  local num_leases = call('HLEN', tree.leases)
+  if count > 0 and oldest == '' and num_leases == 0 then
+    digest = -1 -- A tree has leaves. Redis lost a key, so make the worker resend.
+  end
+  return { count, digest, oldest, num_leases }
+end

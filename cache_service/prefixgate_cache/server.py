@@ -1,0 +1,93 @@
+"""The cache service's gRPC handlers, and its start and stop."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+
+from prefixgate.internal.rpc import Context, internal_server
+from prefixgate.internal.serving import Health, http_listener, metrics_app
+from prefixgate.internal.settings import CacheSettings
+from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate.internal.v1 import cache_pb2_grpc
+from prefixgate_cache.index import Index, IndexAway
+from prefixgate_cache.metrics import CacheMetrics
+from prefixgate_cache.sync import SyncSession
+
+_LOG_INTERVAL_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+class CacheService(cache_pb2_grpc.CacheServiceServicer):
+    def __init__(self, index: Index, metrics: CacheMetrics) -> None:
+        self._index = index
+        self._metrics = metrics
+        self._quiet_until = 0.0
+
+    async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
+        try:
+            with self._metrics.acquire_seconds.time():
+                return await self._index.acquire(request)
+        except IndexAway as error:
+            await self._abort(context, error)
+
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        release = pb.Change(release=request.lease_id)
+        try:
+            await self._index.apply(request.tenant, request.pool_id, [release])
+        except IndexAway as error:
+            await self._abort(context, error)
+        return pb.ReleaseResponse()
+
+    async def Sync(self, requests: Any, context: Context) -> None:  # type: ignore[override]
+        session = SyncSession(self._index)
+        with self._metrics.sync_streams.track_inprogress():
+            async for request in requests:
+                with self._metrics.sync_seconds.time():
+                    response = await session.handle(request)
+                if response.failed:
+                    self._report(session.last_error)
+                await context.write(response)
+
+    async def Inspect(self, request: pb.InspectRequest, context: Context) -> None:  # type: ignore[override]
+        try:
+            async for page in self._index.inspect(request.tenant, request.pool_id):
+                await context.write(page)
+        except IndexAway as error:
+            await self._abort(context, error)
+
+    async def _abort(self, context: Context, error: IndexAway) -> NoReturn:
+        self._report(str(error))
+        await context.abort(grpc.StatusCode.ABORTED, f"Redis did not answer: {error}")
+
+    def _report(self, error: str) -> None:
+        self._metrics.errors.inc()
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _LOG_INTERVAL_SECONDS
+            log.warning("redis did not answer", error=error)
+
+
+@contextlib.asynccontextmanager
+async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
+    """Serves during the block. It is ready without Redis: its callers know how to go without."""
+    metrics = CacheMetrics()
+    index = Index(
+        settings.redis_url,
+        lease_seconds=settings.lease_seconds,
+        max_connections=settings.redis_connections,
+    )
+    server = internal_server(settings)
+    cache_pb2_grpc.add_CacheServiceServicer_to_server(CacheService(index, metrics), server)
+    await Health(server).set(True)
+    await server.start()
+    app = metrics_app(metrics.registry, lambda: True)
+    try:
+        async with http_listener(app, settings, settings.metrics_port, "--metrics-port"):
+            yield index
+    finally:
+        await server.stop(grace=0.2)  # Sync streams never end; workers move to another replica.
+        await index.close()
