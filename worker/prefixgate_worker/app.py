@@ -1,0 +1,121 @@
+"""Starts and stops a worker."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+
+from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.rpc import Dialer, internal_server
+from prefixgate.internal.serving import Health, background, http_listener, metrics_app
+from prefixgate.internal.settings import WorkerSettings
+from prefixgate.internal.telemetry import new_registry
+from prefixgate.internal.tenants import TenantsFile
+from prefixgate.internal.v1 import worker_pb2_grpc
+from prefixgate_worker import erasure
+from prefixgate_worker.engine import Engine
+from prefixgate_worker.link import Link
+from prefixgate_worker.metrics import EngineCollector
+from prefixgate_worker.model_free import ModelFreeRunner
+from prefixgate_worker.runner import Runner
+from prefixgate_worker.service import WorkerService, new_worker_id
+
+_MODEL_FREE_BLOCKS = 4096
+_FIRST_SYNC_SECONDS = 1.0
+
+log = structlog.get_logger()
+
+
+@contextlib.asynccontextmanager
+async def run_worker(settings: WorkerSettings) -> AsyncIterator[Engine]:
+    """Serves during the block, and drains on leaving it."""
+    tenants = TenantsFile(settings.tenants)
+    worker_id = new_worker_id()
+    link = Link(settings.cache_addresses, Dialer(settings), worker_id)
+    service = WorkerService(worker_id, link)
+    registry = new_registry()
+    server = internal_server(settings)
+    worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
+    health = Health(server)
+    await health.set(False)
+
+    async with contextlib.AsyncExitStack() as stack:
+        # The model has one thread to itself, so its kernels' thread pool is made once.
+        model_thread = ThreadPoolExecutor(1, "model")
+        stack.callback(model_thread.shutdown, wait=False)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        app = metrics_app(registry, lambda: not service.problem)
+        await stack.enter_async_context(
+            http_listener(app, settings, settings.metrics_port, "--metrics-port")
+        )
+
+        loop = asyncio.get_running_loop()
+        runner, fingerprint = await loop.run_in_executor(model_thread, _load, settings)
+        instant = settings.model_free and not settings.model_free_step_seconds
+        engine = Engine(runner, settings.block_size, settings, None if instant else model_thread)
+        engine.quotas.set(tenants.current.tenants)
+        registry.register(EngineCollector(engine, settings.max_tenant_labels))
+        await stack.enter_async_context(
+            background(
+                engine.run(),
+                link.run(engine.outbox),
+                erasure.expire_periodically(engine),
+                _follow_tenants(engine, tenants),
+            )
+        )
+        await _until(lambda: engine.outbox.connected, _FIRST_SYNC_SECONDS)
+        service.engine, service.tokenizer_fingerprint, service.problem = engine, fingerprint, ""
+        await health.set(True)
+        log.info("ready", worker_id=worker_id, kv_blocks=runner.num_blocks)
+
+        yield engine
+
+        service.problem = "draining"
+        await health.set(False)
+        await _until(lambda: not service.num_streams, settings.drain_seconds)
+        await server.stop(grace=0.1)  # Gateways resume what is left on another worker.
+
+
+def _load(settings: WorkerSettings) -> tuple[Runner, str]:
+    log.info("loading the model", model=settings.model)
+    checkpoint = Checkpoint.find(settings.model, settings.revision, weights=not settings.model_free)
+    runner: Runner
+    if settings.model_free:
+        runner = ModelFreeRunner(
+            settings.kv_blocks or _MODEL_FREE_BLOCKS,
+            settings.block_size,
+            checkpoint.vocab_size(),
+            settings.model_free_step_seconds,
+        )
+    else:
+        from prefixgate_worker.model.load import load_runner
+
+        runner = load_runner(
+            checkpoint,
+            block_size=settings.block_size,
+            num_blocks=settings.kv_blocks,
+            device=settings.device,
+            dtype=settings.dtype,
+            memory_fraction=settings.kv_memory_fraction,
+            threads=settings.threads,
+        )
+    return runner, checkpoint.tokenizer_fingerprint()
+
+
+async def _follow_tenants(engine: Engine, tenants: TenantsFile) -> None:
+    async for edit in tenants.edits():
+        if isinstance(edit, ConfigError):
+            log.error("tenants file rejected", error=str(edit))
+        else:
+            await erasure.set_tenants(engine, edit.tenants)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)

@@ -1,0 +1,85 @@
+"""One request's state on the worker."""
+
+import asyncio
+
+from prefixgate.internal import hashing
+from prefixgate.internal.routing import load_tokens
+from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.v1.worker_pb2 import RunRequest
+from prefixgate.v1 import gateway_pb2 as public
+from prefixgate_worker.pool import Block
+from prefixgate_worker.runner import Sampled, Sampling
+
+
+class Request:
+    def __init__(self, spec: RunRequest, block_size: int) -> None:
+        self.spec = spec
+        self.tenant = spec.tenant
+        self.block_size = block_size
+        self.sampling = Sampling(spec.temperature, spec.top_p, spec.top_k, spec.seed)
+        self.stop_token_ids = frozenset(spec.stop_token_ids)
+
+        packed = spec.token_ids
+        self.tokens = hashing.unpack_tokens(packed)  # the input, then the answer
+        self.num_input = len(self.tokens)
+        self.logprobs: list[float] = []  # one per answer token
+        # The worker hashes for itself, so no plan can make it attend over the wrong block.
+        self.caches = bool(spec.namespace_key)
+        self.num_public = spec.num_public_blocks if self.caches else 0
+        self.hashes: list[bytes] = []
+        if self.caches:
+            self.hashes = hashing.request_chain(
+                spec.namespace_key, packed, block_size, self.num_public
+            )
+
+        self.blocks: list[Block] = []  # empty while it waits
+        self.table: list[int] = []  # their ids
+        self.num_computed = 0  # tokens whose KV is in `blocks`
+        self.num_published = 0  # leading blocks that have been offered for listing
+        self.has_listed = False
+
+        self.cached_tokens: int | None = None  # None until it first has blocks
+        self.miss_reason = public.MISS_REASON_UNSPECIFIED
+        self.finish_reason = public.FINISH_REASON_UNSPECIFIED
+        self.refusal: Refusal | None = None
+        self.done = False
+        self.changed = asyncio.Event()
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def num_blocks_needed(self) -> int:
+        """For the tokens so far, counting the blocks that it has."""
+        return -(-len(self.tokens) // self.block_size)
+
+    @property
+    def num_reusable(self) -> int:
+        if not self.spec.max_tokens:
+            return len(self.hashes)  # It only fills the cache, so it needs no logits.
+        return min(len(self.hashes), hashing.reusable_blocks(len(self.tokens), self.block_size))
+
+    @property
+    def load(self) -> int:
+        planned = 0 if self.blocks else self.num_public + self.spec.plan.num_blocks
+        uncomputed = max(0, self.num_uncomputed - planned * self.block_size)
+        return load_tokens(uncomputed, self.spec.max_tokens - len(self.logprobs))
+
+    async def ended(self) -> None:
+        while not self.done:
+            await self.changed.wait()
+            self.changed.clear()
+
+    def append(self, sampled: Sampled) -> None:
+        self.tokens.append(sampled.token_id)
+        self.logprobs.append(sampled.logprob)
+        if self.caches and len(self.tokens) % self.block_size == 0:
+            packed = hashing.pack_tokens(self.tokens[-self.block_size :])
+            parent = self.hashes[-1] if self.hashes else b""
+            self.hashes += hashing.chain(self.spec.namespace_key, packed, self.block_size, parent)
+        if sampled.token_id in self.stop_token_ids:
+            self.finish_reason = public.FINISH_REASON_STOP
+        elif len(self.logprobs) == self.spec.max_tokens:
+            self.finish_reason = public.FINISH_REASON_LENGTH
+        self.changed.set()
