@@ -1,0 +1,185 @@
+"""Runs a request on a worker, and on another if that one fails."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+import structlog
+
+from prefixgate.errors import retry_hint
+from prefixgate.internal.hashing import pack_tokens
+from prefixgate.internal.routing import load_tokens
+from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.serving import is_cancelling
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate.internal.v1.cache_pb2 import Plan
+from prefixgate.v1 import gateway_pb2 as public
+from prefixgate_gateway.access import OverLimit
+from prefixgate_gateway.fleet import Fleet, Worker
+from prefixgate_gateway.metrics import GatewayMetrics
+from prefixgate_gateway.prompts import Prompt
+from prefixgate_gateway.router import Route, Router
+
+_MAX_FAILURES = 4  # A request that crashes workers must not go on to crash them all.
+_REPLACEMENT_WAIT_SECONDS = 5.0
+_CALLERS_FAULT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED)
+
+# Takes a worker's message. Returns True to end the request there.
+Receiver = Callable[[pb.RunResponse], Awaitable[bool]]
+
+log = structlog.get_logger()
+
+
+@dataclass(eq=False)
+class Job:
+    """A request, as far as it has got."""
+
+    tenant: str
+    cache_scope: str
+    request_id: str
+    generated: list[int] = field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int | None = None  # None until a worker has taken it up
+    miss_reason: "public.MissReason.ValueType" = public.MISS_REASON_UNSPECIFIED
+    worker_id: str = ""
+    purged: bool = False  # A worker ends what it runs; this catches what is on its way to one.
+
+
+class _WorkerFailed(Exception):
+    pass
+
+
+class Dispatcher:
+    def __init__(
+        self, fleet: Fleet, router: Router, block_size: int, metrics: GatewayMetrics
+    ) -> None:
+        self._fleet = fleet
+        self._router = router
+        self._block_size = block_size
+        self._metrics = metrics
+
+    async def run(self, job: Job, prompt: Prompt, spec: pb.RunRequest, receive: Receiver) -> None:
+        """Completes `spec`, which has the sampling fields, and runs it. Raises Refusal."""
+        spec.request_id, spec.gateway_id = job.request_id, self._fleet.gateway_id
+        spec.tenant, spec.scope_id = job.tenant, prompt.scope_id
+        spec.namespace_key, spec.num_public_blocks = prompt.namespace_key, prompt.num_public_blocks
+        max_tokens = spec.max_tokens
+        avoided: set[str] = set()
+        num_failures = 0
+        while True:
+            route = await self._router.route(job.tenant, prompt, await self._candidates(avoided))
+            if job.purged:
+                self._router.release(job.tenant, route)
+                raise Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
+            # A resumed request's prompt ends with the tokens sent so far, so none is repeated.
+            spec.token_ids = prompt.tokens + pack_tokens(job.generated)
+            spec.max_tokens = max_tokens - len(job.generated)
+            spec.resumed = job.cached_tokens is not None
+            avoided.add(route.pool_id)
+            try:
+                await self._attempt(job, route, spec, receive)
+            except OverLimit:
+                if self._fleet.serving.keys() <= avoided:
+                    raise
+                continue
+            except _WorkerFailed as failure:
+                log.warning(
+                    "worker failed",
+                    request_id=job.request_id,
+                    tenant=job.tenant,
+                    worker_id=route.pool_id,
+                    error=str(failure),
+                )
+                if not _is_complete(job.generated, max_tokens, spec):
+                    if (num_failures := num_failures + 1) == _MAX_FAILURES:
+                        message = f"{num_failures} workers failed while running the request"
+                        raise Refusal(grpc.StatusCode.UNAVAILABLE, message) from None
+                    self._metrics.resumed.inc()
+                    continue
+            return
+
+    async def _candidates(self, avoided: set[str]) -> dict[str, Worker]:
+        deadline = time.monotonic() + (_REPLACEMENT_WAIT_SECONDS if avoided else 0)
+        while not (found := {i: w for i, w in self._fleet.serving.items() if i not in avoided}):
+            if time.monotonic() >= deadline:
+                raise Refusal(grpc.StatusCode.UNAVAILABLE, self._fleet.why_none_serve())
+            await asyncio.sleep(0.25)  # By then the fleet knows whether those workers are gone.
+            avoided.clear()
+        return found
+
+    async def _attempt(
+        self, job: Job, route: Route, spec: pb.RunRequest, receive: Receiver
+    ) -> None:
+        worker = route.worker
+        spec.lease_id = route.lease_id
+        spec.plan.CopyFrom(route.plan or Plan())
+        num_planned = (spec.num_public_blocks + spec.plan.num_blocks) * self._block_size
+        num_uncached = max(0, job.prompt_tokens + len(job.generated) - num_planned)
+        num_left = spec.max_tokens
+        load = load_tokens(num_uncached, num_left)
+        finished = False
+        call = worker.stub.Run(spec, metadata=self._fleet.metadata)
+        interrupt = call.cancel
+        worker.own_load += load
+        worker.on_lost.add(interrupt)
+        try:
+            while not finished:
+                message = await _read(worker, call)
+                finished = bool(message.finish_reason)
+                self._note(job, route, spec, message)
+                if message.token_ids:
+                    num_left -= len(message.token_ids)
+                    before, load = load, load_tokens(0, num_left)
+                    worker.own_load += load - before
+                if await receive(message):
+                    return
+        finally:
+            worker.own_load -= load
+            worker.on_lost.discard(interrupt)
+            call.cancel()
+            if not finished:
+                self._router.release(job.tenant, route)
+
+    def _note(self, job: Job, route: Route, spec: pb.RunRequest, message: pb.RunResponse) -> None:
+        job.worker_id = route.pool_id
+        if job.cached_tokens is not None:
+            # What any worker had to compute was not cached.
+            job.cached_tokens = min(job.cached_tokens, message.cached_tokens)
+            return
+        job.cached_tokens, job.miss_reason = message.cached_tokens, message.miss_reason
+        best = (spec.num_public_blocks + route.longest_match) * self._block_size
+        if route.longest_match > spec.plan.num_blocks and message.cached_tokens < best:
+            job.miss_reason = public.MISS_REASON_CACHED_ON_BUSIER_WORKER
+        may_be_elsewhere = route.index_away and len(self._fleet.serving) > 1
+        if may_be_elsewhere and job.miss_reason == public.MISS_REASON_NEW_CONTENT:
+            job.miss_reason = public.MISS_REASON_UNKNOWN
+
+
+async def _read(worker: Worker, call: Any) -> pb.RunResponse:
+    """Returns the worker's next message, or raises Refusal or _WorkerFailed."""
+    try:
+        message = await call.read()
+    except grpc.aio.AioRpcError as error:
+        details = str(error.details())
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            raise OverLimit("worker_full", details, retry_hint(error) or 1) from None
+        if error.code() in _CALLERS_FAULT:
+            raise Refusal(error.code(), details) from None
+        raise _WorkerFailed(details) from None
+    except asyncio.CancelledError:
+        if is_cancelling():
+            raise
+        raise _WorkerFailed(worker.status.problem) from None  # The fleet cancelled the call.
+    if not isinstance(message, pb.RunResponse):
+        raise _WorkerFailed("the stream ended early")
+    return message
+
+
+def _is_complete(generated: list[int], max_tokens: int, spec: pb.RunRequest) -> bool:
+    """Whether only the last message was lost."""
+    return bool(generated) and (
+        len(generated) == max_tokens or generated[-1] in spec.stop_token_ids
+    )

@@ -1,0 +1,170 @@
+"""The workers that this gateway can reach, and which of them may get traffic."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+
+import grpc
+import structlog
+
+from prefixgate.internal.discovery import discover
+from prefixgate.internal.rpc import Dialer
+from prefixgate.internal.serving import Detached
+from prefixgate.internal.stubs import WorkerStub
+from prefixgate.internal.v1 import worker_pb2 as pb
+
+SILENCE_SECONDS = 4.0  # Workers speak at least once a second.
+_RETRY_SECONDS = 0.1
+
+log = structlog.get_logger()
+
+
+class Worker:
+    def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
+        self.address = address
+        self.channel = channel
+        self.stub = WorkerStub(channel)
+        self.status = pb.WatchResponse(problem="not reached yet")
+        self.problem = self.status.problem  # why it gets no traffic; empty when it does
+        self.has_served = False
+        self.own_load = 0  # from this gateway's requests; `status` has the other gateways'
+        self.on_lost: set[Callable[[], object]] = set()  # one for each request that it is running
+        self.retired = False
+
+    @property
+    def id(self) -> str:
+        return self.status.worker_id
+
+    @property
+    def load(self) -> int:
+        return self.own_load + self.status.load_tokens
+
+
+class Fleet:
+    def __init__(
+        self, gateway_id: str, dialer: Dialer, block_size: int, tokenizer_fingerprint: str
+    ) -> None:
+        self.gateway_id = gateway_id
+        self.metadata = dialer.metadata
+        self.workers: dict[str, Worker] = {}  # by address
+        self.serving: dict[str, Worker] = {}  # by id
+        self.context_tokens = 0
+        self.public_prefixes: list[bytes] = []  # those that every serving worker holds
+        self.changed = asyncio.Event()
+        self._dialer = dialer
+        self._block_size = block_size
+        self._tokenizer_fingerprint = tokenizer_fingerprint
+        self._weights = ""
+        self._declared: list[bytes] = []
+        self._tasks = Detached()
+
+    async def run(self, addresses: str) -> None:
+        try:
+            async for replicas in discover(addresses):
+                for address in self.workers.keys() - replicas.keys():
+                    self.workers.pop(address).retired = True
+                for address in replicas.keys() - self.workers.keys():
+                    worker = Worker(address, self._dialer.open(address, replicas[address]))
+                    self.workers[address] = worker
+                    self._tasks.start(self._follow(worker))
+                self._review()
+        finally:
+            await self._tasks.close()
+
+    def declare_public(self, prefixes: list[bytes]) -> None:
+        """Has every worker compute `prefixes`. Requests use them once all have."""
+        if prefixes != self._declared:
+            self._declared = prefixes
+            for worker in self.workers.values():
+                worker.status.public_state = pb.PUBLIC_STATE_UNSPECIFIED
+
+    def why_none_serve(self) -> str:
+        """For callers, so without addresses."""
+        problems = {worker.problem.partition(":")[0] for worker in self.workers.values()}
+        return f"no worker is available ({', '.join(sorted(problems)) or 'none found'})"
+
+    async def _follow(self, worker: Worker) -> None:
+        """Watches a worker until it has left DNS and finished this gateway's requests."""
+        async with worker.channel:
+            while not worker.retired or worker.on_lost:
+                try:
+                    await self._watch(worker)
+                except (grpc.aio.AioRpcError, OSError) as error:
+                    worker.status.problem = f"unreachable: {_describe(error)}"
+                    self._review()
+                    # A frozen worker's calls would never fail by themselves.
+                    for interrupt in list(worker.on_lost):
+                        interrupt()
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _watch(self, worker: Worker) -> None:
+        """Returns when there is a reason to start again, or to stop."""
+        declared = self._declared
+        request = pb.WatchRequest(gateway_id=self.gateway_id, public_prefixes=declared)
+        call = worker.stub.Watch(request, metadata=self.metadata)
+        try:
+            while not worker.retired or worker.on_lost:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    status = await call.read()
+                if not isinstance(status, pb.WatchResponse):
+                    raise ConnectionError("it stopped")
+                if declared is not self._declared:
+                    return
+                worker.has_served &= status.worker_id == worker.id
+                worker.status = status
+                self._review()
+        finally:
+            call.cancel()
+
+    def _review(self) -> None:
+        problems = {worker: self._own_problem(worker) for worker in self.workers.values()}
+        # One answer whichever worker gives it: during a rollout, the commoner weights serve.
+        votes = Counter(w.status.weights_fingerprint for w, why in problems.items() if not why)
+        self._weights = max(votes, key=lambda w: (votes[w], w == self._weights), default="")
+        for worker, problem in problems.items():
+            if not problem and (weights := worker.status.weights_fingerprint) != self._weights:
+                problem = f"incompatible: weights and dtype {weights}, others have {self._weights}"
+            if problem.partition(":")[0] != worker.problem.partition(":")[0]:
+                _log_change(worker, problem)
+            worker.problem = problem
+            worker.has_served |= not problem
+
+        was_serving = bool(self.serving)
+        self.serving = {worker.id: worker for worker in problems if not worker.problem}
+        statuses = [worker.status for worker in self.serving.values()]
+        self.context_tokens = min((status.context_tokens for status in statuses), default=0)
+        states = {status.public_state for status in statuses}
+        if pb.PUBLIC_STATE_REFUSED in states:
+            self.public_prefixes = []
+        elif states == {pb.PUBLIC_STATE_HELD}:
+            self.public_prefixes = self._declared
+        if was_serving != bool(self.serving):
+            self.changed.set()
+
+    def _own_problem(self, worker: Worker) -> str:
+        status = worker.status
+        if status.problem:
+            return status.problem
+        if status.block_size != self._block_size:
+            return f"incompatible: block size {status.block_size}, not {self._block_size}"
+        if status.tokenizer_fingerprint != self._tokenizer_fingerprint:
+            return "incompatible: another tokenizer; give it the same --model and --revision"
+        if not status.public_state and not worker.has_served:
+            return "computing the public prefixes"
+        return ""
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return f"{error.code().name} {error.details()}"
+    return str(error) or f"silent for {SILENCE_SECONDS:g} s"
+
+
+def _log_change(worker: Worker, problem: str) -> None:
+    fields = {"address": worker.address, "worker_id": worker.id}
+    if not problem:
+        log.info("worker serving", **fields)
+    elif worker.id and problem.startswith(("unreachable", "incompatible")):
+        log.warning("worker not serving", problem=problem, **fields)
+    else:
+        log.info("worker not serving", problem=problem, **fields)

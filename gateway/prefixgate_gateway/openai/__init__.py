@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API: a translation to and from the gRPC messages."""

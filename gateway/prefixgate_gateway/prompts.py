@@ -1,0 +1,108 @@
+"""From a request's input to its tokens and their chain of hashes."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from prefixgate.internal import hashing
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.hashing import TOKEN_BYTES
+from prefixgate.internal.tenants import PublicPrefix
+from prefixgate.v1 import gateway_pb2 as pb
+from prefixgate_gateway.token_memo import TokenMemo
+from prefixgate_gateway.tokenizer import TemplateError, Tokenizer
+from prefixgate_gateway.validation import invalid
+
+Input = pb.GenerateRequest | pb.WarmRequest
+
+# Above these, preparing an input takes about a millisecond, and leaves the event loop.
+_INLINE_CHARS = 2048
+_INLINE_MESSAGES = 16
+_INLINE_TOKEN_IDS = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: bytes  # packed
+    namespace_key: bytes  # empty when the cache is bypassed
+    scope_id: bytes
+    num_public_blocks: int
+    private_hashes: list[bytes]  # of the reusable blocks after the public ones
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+
+def is_long(request: Input) -> bool:
+    if len(request.token_ids) > _INLINE_TOKEN_IDS or len(request.messages) > _INLINE_MESSAGES:
+        return True
+    return not request.token_ids and request.ByteSize() > _INLINE_CHARS
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, secret: str, model: str, block_size: int) -> None:
+        self.tokenizer = tokenizer
+        self.block_size = block_size
+        self.memo = TokenMemo(tokenizer)
+        self._secret = secret.encode()
+        self._model = model
+
+    def prepare(self, tenant: str, request: Input, public_prefixes: Sequence[bytes]) -> Prompt:
+        """Raises Refusal for an input that cannot be tokenised. Safe on any thread."""
+        scope, size = request.cache_scope, self.block_size
+        scope_id = hashing.scope_id(tenant, scope)
+        if isinstance(request, pb.GenerateRequest) and request.bypass_cache:
+            return Prompt(self.tokenize(tenant, b"", request), b"", scope_id, 0, [])
+        key = hashing.namespace_key(self._secret, tenant, scope, self._model, size)
+        tokens = self.tokenize(tenant, key, request)
+        stride = size * TOKEN_BYTES
+        if isinstance(request, pb.WarmRequest):
+            num_reusable = len(tokens) // stride
+        else:
+            num_reusable = hashing.reusable_blocks(len(tokens) // TOKEN_BYTES, size)
+        num_public = max((_common_blocks(tokens, p, stride) for p in public_prefixes), default=0)
+        hashes = hashing.request_chain(key, tokens[: num_reusable * stride], size, num_public)
+        return Prompt(tokens, key, scope_id, num_public, hashes[num_public:])
+
+    def tokenize(self, tenant: str, namespace_key: bytes, request: Input) -> bytes:
+        """Without a namespace key, nothing is remembered."""
+        if request.token_ids:
+            token_ids = np.asarray(request.token_ids, dtype="<u4")
+            if (largest := token_ids.max()) >= self.tokenizer.vocab_size:
+                raise invalid(f"token_ids has {largest}; ids are below {self.tokenizer.vocab_size}")
+            return token_ids.tobytes()
+        try:
+            for_answer = isinstance(request, pb.GenerateRequest)
+            text = request.prompt or self.tokenizer.render(request.messages, for_answer=for_answer)
+        except TemplateError as error:
+            raise invalid(f"messages: {error}") from None
+        if namespace_key:
+            tokens = self.memo.encode(tenant, namespace_key, text)
+        else:
+            tokens = self.tokenizer.encode(text)
+        if not tokens:
+            raise invalid(f"{'prompt' if request.prompt else 'messages'}: the input has no tokens")
+        return self.tokenizer.with_bos(tokens) if request.prompt else tokens
+
+    def public_tokens(self, prefixes: Sequence[PublicPrefix]) -> list[bytes]:
+        """Returns each prefix's whole blocks, or raises ConfigError."""
+        stride = self.block_size * TOKEN_BYTES
+        result = []
+        for prefix in prefixes:
+            try:
+                text = self.tokenizer.render(prefix.messages, for_answer=False)
+            except TemplateError as error:
+                raise ConfigError(f"public prefix {prefix.name!r}: {error}") from None
+            tokens = self.tokenizer.encode(text)
+            result.append(tokens[: len(tokens) // stride * stride])
+        return [tokens for tokens in result if tokens]
+
+
+def _common_blocks(tokens: bytes, prefix: bytes, stride: int) -> int:
+    def differs(num_blocks: int) -> bool:
+        return not tokens.startswith(prefix[: num_blocks * stride])
+
+    return bisect.bisect_left(range(1, len(prefix) // stride + 1), True, key=differs)

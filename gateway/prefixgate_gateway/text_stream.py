@@ -1,0 +1,57 @@
+"""Turns generated tokens into text that is safe to send: whole characters, and no stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from prefixgate_gateway.tokenizer import Tokenizer
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, continues: bool) -> None:
+        """`continues` keeps a leading space, which some decoders drop at the start of a text."""
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._token_ids = list(tokenizer.letter_ids) if continues else []
+        self._num_fed = 0
+        self._num_decoded = 0  # characters
+        self._held = ""  # may be the start of a stop string
+        if continues:
+            self._decode_new()
+
+    def push(self, token_id: int) -> str:
+        """Returns the text that this token settles. Push no more once `stopped` is set."""
+        self._token_ids.append(token_id)
+        if token_id in self._tokenizer.undecided_ids:
+            return ""
+        return self._release(self._decode_new(), final=False)
+
+    def finish(self) -> str:
+        """Returns all that is still held back, a cut character as U+FFFD."""
+        if self.stopped:
+            return ""
+        whole = self._tokenizer.decode(self._token_ids)
+        return self._release(whole[self._num_decoded :], final=True)
+
+    def _decode_new(self) -> str:
+        new, self._num_fed = self._token_ids[self._num_fed :], len(self._token_ids)
+        text: str = self._decoder.step(self._tokenizer.backend, new) or ""
+        self._num_decoded += len(text)
+        return text
+
+    def _release(self, new: str, *, final: bool) -> str:
+        text = self._held + new
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        cut = len(text) if final or not self._stops else self._possible_stop(text)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def _possible_stop(self, text: str) -> int:
+        for at in range(len(text)):
+            if any(stop.startswith(text[at:]) for stop in self._stops):
+                return at
+        return len(text)
