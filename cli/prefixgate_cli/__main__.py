@@ -1,0 +1,3 @@
+from prefixgate_cli.main import main
+
+main()

@@ -1,0 +1,145 @@
+"""The whole system on this machine: Redis and the three services, as child processes."""
+
+import http.client
+import os
+import secrets
+import ssl
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, FilePath
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.listen import listen
+from prefixgate.internal.settings import (
+    ComputeOptions,
+    LogLevel,
+    ModelOptions,
+    Port,
+    Positive,
+    Seconds,
+    join_address,
+)
+from prefixgate_cli.options import flag, variable
+from prefixgate_cli.private_redis import start_redis
+from prefixgate_cli.processes import Child, ProcessGroup, free_port
+
+_GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
+_GATEWAY_FIELDS = {*_GATEWAY_PORTS, "host", "model_name", "tls_cert", "tls_key", "drain_seconds"}
+
+
+class LocalOptions(ComputeOptions, ModelOptions):
+    tenants: Path | None = Field(
+        None, description="The tenants file. Without one, a temporary tenant is made."
+    )
+    workers: Positive = Field(1, description="How many workers to run.")
+    redis_url: str | None = Field(
+        None, repr=False, description="A Redis to use. By default, a private one is started."
+    )
+    host: str = Field("127.0.0.1", description="Address that the gateway binds to.")
+    grpc_port: Port = Field(50051, description="Port of the gRPC API; 0 picks a free one.")
+    http_port: Port = Field(8000, description="Port of the OpenAI-compatible API; 0 likewise.")
+    metrics_port: Port = Field(9091, description="Port of the gateway's metrics; 0 likewise.")
+    model_name: str | None = Field(
+        None, description="What callers and metrics call the model. By default, --model."
+    )
+    tls_cert: FilePath | None = Field(None, description="PEM certificate for the gateway's ports.")
+    tls_key: FilePath | None = Field(None, description="PEM private key of --tls-cert.")
+    drain_seconds: Seconds = Field(5, description="How long requests may finish when stopping.")
+    log_level: LogLevel = Field("info", description="Least severe level that is logged.")
+
+
+def spawn_service(
+    group: ProcessGroup, name: str, command: str, settings: Mapping[str, object]
+) -> Child:
+    """Settings go in the environment, where other users cannot read the secrets among them."""
+    env = {key: value for key, value in os.environ.items() if not key.startswith("PREFIXGATE_")}
+    env |= {variable(key): str(value) for key, value in settings.items() if value is not None}
+    return group.spawn(name, [sys.executable, "-P", "-m", "prefixgate_cli", command], env)
+
+
+class LocalSystem:
+    def __init__(self, options: LocalOptions) -> None:
+        ports = {name: getattr(options, name) or free_port() for name in _GATEWAY_PORTS}
+        self.options = options.model_copy(update=ports)
+        self.group = ProcessGroup()
+        self.tenants = options.tenants or self.group.folder / "tenants.yaml"
+        self.metrics_ports = {"gateway": self.options.metrics_port}
+        self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
+        self.address = join_address(self._host, self.options.grpc_port)
+
+    def url(self, port: int) -> str:
+        """Of one of the gateway's ports."""
+        return f"{'https' if self.options.tls_cert else 'http'}://{join_address(self._host, port)}"
+
+    def start(self, report: Callable[[str], None] = lambda stage: None) -> None:
+        """Returns when every worker serves. `self.tenants` must exist by now."""
+        options = self.options
+        for name in _GATEWAY_PORTS:  # Before the model loads, and before we poll someone else's.
+            listen(options.host, getattr(options, name), flag(name)).close()
+        report("starting Redis")
+        redis_url = options.redis_url or start_redis(self.group)
+        common = {"internal_token": secrets.token_hex(32), "log_level": options.log_level}
+        cache = self._spawn_inner(
+            "cache-service", "cache-service", {**common, "redis_url": redis_url}
+        )
+
+        common |= options.model_dump(include=set(ModelOptions.model_fields))
+        common |= {"tenants": str(self.tenants), "cache_addresses": cache}
+        compute = options.model_dump(include=set(ComputeOptions.model_fields))
+        compute["colocated_workers"] = options.workers
+        names = [f"worker-{n}" for n in range(1, options.workers + 1)]
+        workers = [self._spawn_inner(name, "worker", common | compute) for name in names]
+        gateway = options.model_dump(include=_GATEWAY_FIELDS)
+        gateway |= {"secret": secrets.token_hex(32), "worker_addresses": ",".join(workers)}
+        spawn_service(self.group, "gateway", "gateway", common | gateway)
+
+        started = time.monotonic()
+        while (serving := self._num_serving()) < options.workers:
+            for child in self.group.children.values():
+                if not child.is_alive:
+                    raise ConfigError(f"{child.name} did not start: {child.last_words()}")
+            report(
+                f"loading {options.model}: {serving} of {options.workers} workers ready "
+                f"after {time.monotonic() - started:.0f} s"
+            )
+            time.sleep(0.1)
+
+    def drain(self) -> None:
+        """Lets running requests finish. The rest of the system keeps nothing worth saving."""
+        if (gateway := self.group.children.get("gateway")) and gateway.is_alive:
+            gateway.process.terminate()
+            gateway.wait(self.options.drain_seconds + 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.group.close()
+
+    def _spawn_inner(self, name: str, command: str, settings: Mapping[str, object]) -> str:
+        port, self.metrics_ports[name] = free_port(), free_port()
+        ports = {"grpc_port": port, "metrics_port": self.metrics_ports[name]}
+        spawn_service(self.group, name, command, {**settings, **ports})
+        return f"127.0.0.1:{port}"
+
+    def _num_serving(self) -> int:
+        target = (self._host, self.options.metrics_port)
+        connection = http.client.HTTPConnection(*target, timeout=2)
+        if self.options.tls_cert:
+            # It is our own child, whose certificate is for the name that callers use.
+            unchecked = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            unchecked.check_hostname, unchecked.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(*target, timeout=2, context=unchecked)
+        try:
+            connection.request("GET", "/metrics")
+            page = connection.getresponse().read().decode()
+        except (OSError, http.client.HTTPException):
+            return 0
+        finally:
+            connection.close()
+        _, found, rest = page.partition('prefixgate_workers{state="serving"} ')
+        return int(float(rest.split()[0])) if found else 0

@@ -1,0 +1,77 @@
+"""The `prefixgate` command. Each command imports its service only when it runs."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines are not JSON; we report what failed.
+
+import typer
+
+from prefixgate import Error
+from prefixgate.internal.errors import ConfigError
+from prefixgate_cli import audit, demo, generate, services, status, tenant, up
+from prefixgate_cli.options import command
+from prefixgate_cli.output import printable, stderr
+from prefixgate_cli.replay import command as replay
+
+_EVERY_SERVICE = ("gateway", "cache-service", "worker")
+
+
+def _group(text: str) -> typer.Typer:
+    return typer.Typer(
+        help=text,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,  # It can print local variables, which hold keys.
+    )
+
+
+app = _group("A multi-tenant prefix-caching gateway for LLM inference.")
+app.command("demo")(command(demo.demo, *_EVERY_SERVICE))
+app.command("up")(command(up.up, *_EVERY_SERVICE))
+app.command("generate")(command(generate.generate))
+app.command("status")(command(status.status))
+app.command("audit")(command(audit.audit))
+app.command("replay")(command(replay.replay, "cache-service"))
+app.command("gateway")(command(services.gateway, "gateway"))
+app.command("cache-service")(command(services.cache_service, "cache-service"))
+app.command("worker")(command(services.worker, "worker"))
+
+tenants = _group("Edit the tenants in a tenants file.")
+tenants.command("add")(command(tenant.add))
+tenants.command("list")(command(tenant.list_))
+tenants.command("rotate")(command(tenant.rotate))
+tenants.command("revoke")(command(tenant.revoke))
+tenants.command("remove")(command(tenant.remove))
+app.add_typer(tenants, name="tenant")
+
+admin_keys = _group("Edit the admin keys in a tenants file.")
+admin_keys.command("add")(command(tenant.add_admin_key))
+admin_keys.command("remove")(command(tenant.remove_admin_key))
+app.add_typer(admin_keys, name="admin-key")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"prefixgate {version('prefixgate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="prefixgate")
+    except (ConfigError, Error) as error:
+        stderr.print("error:", "\n".join(map(printable, str(error).splitlines())))
+        sys.exit(1)

@@ -1,0 +1,112 @@
+"""Turns a pydantic model into a command's flags, each with a PREFIXGATE_* variable."""
+
+import inspect
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import typer
+from pydantic import Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.settings import INTERNAL, Options
+
+_POSITIONAL: dict[str, Any] = {"positional": True}
+
+_PLAIN = (str, int, float, bool, Path)
+_SERVICE_MODULES = ("structlog", "prometheus_client", "grpc_health", "starlette", "uvloop")
+_EXTRA_MODULES = {
+    "gateway": (*_SERVICE_MODULES, "transformers", "grpc_reflection", "jinja2"),
+    "cache-service": (*_SERVICE_MODULES, "redis"),
+    "worker": (*_SERVICE_MODULES, "torch", "transformers", "psutil"),
+    "plot": ("matplotlib",),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.removesuffix("_").replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "PREFIXGATE_" + name.removesuffix("_").upper()
+
+
+def argument(description: str) -> Any:
+    """Declares a field that is given by position."""
+    return Field(description=description, json_schema_extra=_POSITIONAL)
+
+
+def is_argument(field: FieldInfo) -> bool:
+    return field.json_schema_extra == _POSITIONAL
+
+
+def require(*extras: str) -> None:
+    """Raises ConfigError, saying what to install, unless the extras are there."""
+    missing = [e for e in extras if not all(map(find_spec, _EXTRA_MODULES[e]))]
+    if missing:
+        extra = missing[0] if len(missing) == 1 else "all"
+        raise ConfigError(
+            f"this command needs the extra prefixgate[{extra}]. In a clone of prefixgate, run: "
+            f"pip install '.[{extra}]'"
+        )
+
+
+def command(function: Callable[[Any], None], *extras: str) -> Callable[..., None]:
+    """Wraps `function(options: SomeOptions)` for typer."""
+    model: type[Options] = get_type_hints(function)["options"]
+
+    def run(**values: Any) -> None:
+        require(*extras)
+        given = {name: value for name, value in values.items() if value not in (None, [], ())}
+        try:
+            options = model(**given)
+        except ValidationError as error:
+            raise ConfigError("; ".join(_explain(e, model) for e in error.errors())) from None
+        function(options)
+
+    parameters = [_parameter(name, field) for name, field in model.model_fields.items()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__doc__ = function.__doc__
+    return run
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind, text = _plain_type(field.annotation), field.description or ""
+    if get_origin(field.annotation) is Literal:
+        text += f" One of: {', '.join(get_args(field.annotation))}."
+    if is_argument(field):
+        default = typer.Argument(..., help=text, metavar=name.upper(), show_default=False)
+    else:
+        default = typer.Option(
+            None if field.is_required() else field.default,
+            flag(name),
+            envvar=variable(name),
+            help=f"{text} Required." if field.is_required() else text,
+            hidden=text.startswith(INTERNAL),
+        )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+def _plain_type(annotation: Any) -> Any:
+    """What typer should parse. The model checks the rest."""
+    if get_origin(annotation) is list:
+        return list[str]
+    if get_origin(annotation) is Literal:
+        return str
+    return annotation if annotation in _PLAIN else _plain_type(get_args(annotation)[0])
+
+
+def _explain(error: Any, model: type[Options]) -> str:
+    """Never quotes the value, which may be a secret."""
+    message = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "must")
+    if not error["loc"]:
+        return message
+    name = error["loc"][0]
+    if is_argument(model.model_fields[name]):
+        return f"{name.upper()}: {message}"
+    if error["type"] == "missing":
+        return f"{flag(name)} (or {variable(name)}) is required"
+    return f"{flag(name)}: {message}"

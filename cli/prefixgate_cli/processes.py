@@ -1,0 +1,131 @@
+"""Child processes that cannot outlive this one."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Self
+
+# Leads the children's process group. Its stdin closes when this process ends, however it ends.
+_JANITOR = """
+import os, shutil, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+sys.stdin.read()
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+os.killpg(0, signal.SIGKILL)
+"""
+_ports_given: set[int] = set()
+
+
+def free_port() -> int:
+    """Below the range of outgoing connections, so it stays free until a child binds it."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
+
+
+class Child:
+    def __init__(
+        self, group: "ProcessGroup", name: str, argv: Sequence[str], env: Mapping[str, str]
+    ) -> None:
+        self.name = name
+        self.output: deque[str] = deque(maxlen=200)
+        self.on_line: Callable[[str], None] = lambda line: None
+        self._group = group
+        self._argv = argv
+        self._env = env
+        self.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def start(self) -> None:
+        """Starts it, or starts it again after it has ended."""
+        self.process = subprocess.Popen(
+            self._argv,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            process_group=self._group.id,
+        )
+        self._reader = threading.Thread(target=self._read, args=(self.process.stdout,), daemon=True)
+        self._reader.start()
+
+    def wait(self, seconds: float) -> None:
+        """Waits for it to end, and kills it if it has not in time."""
+        try:
+            self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def last_words(self) -> str:
+        """Why it ended: its own error message if it left one, else the end of its output."""
+        self._reader.join(1)
+        errors = [line for line in self.output if line.startswith("error: ")]
+        if errors:
+            return errors[-1].removeprefix("error: ")
+        return "\n".join([f"exit status {self.process.returncode}", *list(self.output)[-15:]])
+
+    def _read(self, pipe: IO[str]) -> None:
+        with pipe:
+            for line in pipe:
+                self.output.append(line.rstrip("\n"))
+                self.on_line(line.rstrip("\n"))
+
+
+class ProcessGroup:
+    """Children and a private folder, all gone when the block ends or this process is killed.
+
+    The terminal's Ctrl-C does not reach the children, so they can be stopped in order.
+    """
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="prefixgate-"))
+        self.children: dict[str, Child] = {}
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _JANITOR, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self.id = self._janitor.pid
+
+    def spawn(self, name: str, argv: Sequence[str], env: Mapping[str, str] = os.environ) -> Child:
+        self.children[name] = Child(self, name, argv, env)
+        return self.children[name]
+
+    def close(self) -> None:
+        if self._janitor.returncode is None:
+            os.killpg(self.id, signal.SIGKILL)
+            self._janitor.communicate()
+        for child in self.children.values():
+            child.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,21 @@
+"""The options of the commands that call a running gateway."""
+
+from typing import Annotated
+
+from pydantic import Field, FilePath, StringConstraints
+
+from prefixgate import Client
+from prefixgate.internal.client_wire import DEFAULT_ADDRESS
+from prefixgate.internal.settings import Options
+
+ApiKey = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
+
+
+class RemoteOptions(Options):
+    address: str = Field(DEFAULT_ADDRESS, description="The gateway's gRPC address.")
+    api_key: ApiKey = Field(repr=False, description="The key to call with.")
+    tls: bool = Field(False, description="Use TLS, trusting the usual roots.")
+    ca_file: FilePath | None = Field(None, description="Use TLS, trusting these PEM roots.")
+
+    def client(self, api_key: str | None = None) -> Client:
+        return Client(self.address, api_key or self.api_key, tls=self.tls, ca_file=self.ca_file)

@@ -1,0 +1,1 @@
+"""`prefixgate replay`: the hit rate that a fleet would reach on a trace."""

@@ -1,0 +1,162 @@
+"""The command's options and output."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, field_validator
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.settings import Options, Positive
+from prefixgate_cli import jsonl
+from prefixgate_cli.options import argument, require
+from prefixgate_cli.output import percent, print_table, stderr
+from prefixgate_cli.private_redis import start_redis
+from prefixgate_cli.processes import ProcessGroup
+from prefixgate_cli.replay.trace import parse_row
+
+if TYPE_CHECKING:
+    from prefixgate_cli.replay.fleet import Outcome
+
+
+class ReplayOptions(Options):
+    trace: Path = argument("JSON Lines, gzip or not; - is stdin.")
+    kv_blocks: list[Positive] = Field(
+        description="Each worker's pool, in the trace's blocks. A list, 10,20,40, gives a curve."
+    )
+    workers: Positive = Field(1, description="How many workers.")
+    block_size: Positive = Field(512, description="Tokens in each of the trace's blocks.")
+    routing: Literal["cache-aware", "round-robin", "both"] = Field(
+        "both", description="With several workers, how to route."
+    )
+    tokens_per_second: float = Field(8000, gt=0, description="Each worker's prefill speed.")
+    redis_url: str | None = Field(
+        None, repr=False, description="A Redis to use. By default, a private one is started."
+    )
+    plot: Path | None = Field(None, description="Draw the curve into this .png, .svg or .pdf.")
+    json_: bool = Field(False, description="Print JSON. Its top level is the first run.")
+
+    @field_validator("kv_blocks", mode="before")
+    @classmethod
+    def _split(cls, values: list[str]) -> list[str]:
+        return [size for value in values for size in value.split(",")]
+
+    @field_validator("plot")
+    @classmethod
+    def _check_plot(cls, path: Path) -> Path:
+        if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+            raise ValueError("must be a .png, .svg or .pdf file in a folder that exists")
+        return path
+
+
+def replay(options: ReplayOptions) -> None:
+    """Find the hit rate of a Mooncake-format trace, to size a fleet."""
+    if options.plot:
+        require("plot")
+    import uvloop
+
+    from prefixgate_cli.replay import fleet
+
+    routings = {"cache-aware": [False], "round-robin": [True], "both": [False, True]}
+    shapes = [
+        fleet.Shape(
+            size, options.workers, round_robin, options.block_size, options.tokens_per_second
+        )
+        for round_robin in (routings[options.routing] if options.workers > 1 else [False])
+        for size in options.kv_blocks
+    ]
+    with ProcessGroup() as group, jsonl.rows(options.trace) as lines:
+        rows = (parse_row(row, options.block_size) for _, row in lines)
+        outcomes = uvloop.run(fleet.replay(rows, shapes, options.redis_url or start_redis(group)))
+    runs = [_describe(outcome) for outcome in outcomes if outcome.prompt_tokens]
+    if not runs:
+        raise ConfigError(f"{options.trace} has no rows")
+    if options.json_:
+        print(json.dumps({**runs[0], "runs": runs}, indent=2))
+    else:
+        _print(runs)
+    if options.plot:
+        _plot(runs, options.plot)
+
+
+def _describe(outcome: "Outcome") -> dict[str, Any]:
+    prompt, cached = outcome.prompt_tokens, outcome.cached_tokens
+    return {
+        "kv_blocks": outcome.shape.kv_blocks,
+        "workers": outcome.shape.workers,
+        "routing": "round-robin" if outcome.shape.round_robin else "cache-aware",
+        "prompt_tokens": prompt.total(),
+        "cached_tokens": cached.total(),
+        "hit_rate": cached.total() / prompt.total(),
+        "busiest_over_mean": outcome.imbalance,
+        "requests_too_long": outcome.num_too_long,
+        "tenants": {t: {"prompt_tokens": prompt[t], "cached_tokens": cached[t]} for t in prompt},
+    }
+
+
+def _print(runs: Sequence[dict[str, Any]]) -> None:
+    print_table(
+        (
+            "blocks",
+            "workers",
+            "routing",
+            "prompt tokens",
+            "cached tokens",
+            "hit rate",
+            "busiest/mean",
+        ),
+        [
+            (
+                *(run[name] for name in ("kv_blocks", "workers", "routing")),
+                *(run["prompt_tokens"], run["cached_tokens"]),
+                f"{run['hit_rate']:.1%}",
+                f"{run['busiest_over_mean']:.2f}",
+            )
+            for run in runs
+        ],
+    )
+    if len(tenants := runs[0]["tenants"]) > 1:
+        largest = sorted(tenants, key=lambda name: -tenants[name]["prompt_tokens"])[:20]
+        print_table(
+            ("tenant", "prompt tokens", *(f"run {n}" for n in range(1, len(runs) + 1))),
+            [
+                (
+                    name,
+                    tenants[name]["prompt_tokens"],
+                    *(
+                        percent(
+                            run["tenants"][name]["cached_tokens"], tenants[name]["prompt_tokens"]
+                        )
+                        for run in runs
+                    ),
+                )
+                for name in largest
+            ],
+            "Hit rates of the largest tenants",
+        )
+    for run in runs:
+        if count := run["requests_too_long"]:
+            stderr.print(
+                f"{count} requests do not fit {run['kv_blocks']} blocks, and count as misses."
+            )
+
+
+def _plot(runs: Sequence[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    for routing in dict.fromkeys(run["routing"] for run in runs):
+        points = sorted(
+            (r["kv_blocks"], 100 * r["hit_rate"]) for r in runs if r["routing"] == routing
+        )
+        axes.plot(*zip(*points, strict=True), marker="o", label=routing)
+    axes.set(xscale="log", xlabel="blocks per worker", ylabel="hit rate, % of prompt tokens")
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    try:
+        figure.savefig(path, dpi=150)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,174 @@
+"""Model-free workers and the real index, driven one request at a time on a trace's clock."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import struct
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.hashing import namespace_key
+from prefixgate.internal.routing import rendezvous
+from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.serving import background
+from prefixgate.internal.settings import ComputeOptions
+from prefixgate.internal.v1 import cache_pb2, worker_pb2
+from prefixgate_cache.index import Index, IndexAway
+from prefixgate_cache.sync import SyncSession
+from prefixgate_cli.replay.trace import Row
+from prefixgate_worker.engine import Engine
+from prefixgate_worker.link import pump
+from prefixgate_worker.model_free import ModelFreeRunner
+from prefixgate_worker.request import Request
+from prefixgate_worker.service import new_worker_id
+
+# A trace has no tokens. Each of its blocks becomes two, which hold the block's 64-bit id, and a
+# partial block becomes one.
+_BLOCK_TOKENS = 2
+_PARTIAL_BLOCK = bytes(4)
+
+
+@dataclass(frozen=True)
+class Shape:
+    kv_blocks: int
+    workers: int = 1
+    round_robin: bool = False
+    block_size: int = 512
+    tokens_per_second: float = 8000
+
+
+@dataclass
+class Outcome:
+    shape: Shape
+    prompt_tokens: Counter[str] = field(default_factory=Counter)  # by tenant
+    cached_tokens: Counter[str] = field(default_factory=Counter)
+    computed_tokens: Counter[int] = field(default_factory=Counter)  # by worker
+    num_too_long: int = 0  # requests larger than a pool; they count as misses
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest worker's work over the mean."""
+        total = self.computed_tokens.total()
+        return max(self.computed_tokens.values()) * self.shape.workers / total if total else 1.0
+
+
+class _Clock:
+    """The trace's time, from its first row. It always advances, so the LRU order has no ties."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._origin: float | None = None
+
+    def __call__(self) -> float:
+        return self.now
+
+    def advance(self, seconds: float) -> None:
+        self._origin = seconds if self._origin is None else self._origin
+        self.now = max(seconds - self._origin, self.now + 1e-6)
+
+
+class _Fleet:
+    def __init__(self, shape: Shape, index: Index) -> None:
+        self.outcome = Outcome(shape)
+        self._shape = shape
+        self._index = index
+        self._engines = [
+            Engine(
+                ModelFreeRunner(shape.kv_blocks, _BLOCK_TOKENS, 2**32),
+                _BLOCK_TOKENS,
+                ComputeOptions(),
+                clock=index.clock,
+            )
+            for _ in range(shape.workers)
+        ]
+        self._pool_ids = [new_worker_id() for _ in self._engines]
+        self._busy_until = [0.0] * shape.workers
+        self._turns = itertools.cycle(self._pool_ids)
+        self._names: dict[str, str] = {}  # A trace's names may be any text; keys get safe ones.
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        jobs = []
+        for engine, pool_id in zip(self._engines, self._pool_ids, strict=True):
+            jobs += [engine.run(), pump(engine.outbox, pool_id, SyncSession(self._index).handle)]
+        async with background(*jobs):
+            await asyncio.sleep(0)  # The pumps connect.
+            yield
+
+    async def run(self, row: Row) -> None:
+        shape, outcome = self._shape, self.outcome
+        request = self._request(row)
+        number = await self._route(request)
+        engine = self._engines[number]
+        try:
+            engine.submit(request)
+        except Refusal:
+            outcome.num_too_long += 1
+        await request.ended()
+        await engine.outbox.flush(request.tenant).wait()
+        if engine.outbox.away:
+            raise IndexAway("a worker could not publish")
+
+        cached = (request.cached_tokens or 0) // _BLOCK_TOKENS * shape.block_size
+        outcome.prompt_tokens[row.tenant] += row.num_tokens
+        outcome.cached_tokens[row.tenant] += cached
+        outcome.computed_tokens[number] += row.num_tokens - cached
+        start = max(self._busy_until[number], self._index.clock())
+        self._busy_until[number] = start + (row.num_tokens - cached) / shape.tokens_per_second
+
+    def _request(self, row: Row) -> Request:
+        tenant = self._names.setdefault(row.tenant, f"replay-{len(self._names)}")
+        ids = [block_id % 2**64 for block_id in row.block_ids]
+        partial = _PARTIAL_BLOCK if row.num_tokens % self._shape.block_size else b""
+        spec = worker_pb2.RunRequest(
+            tenant=tenant,
+            namespace_key=namespace_key(b"replay", tenant, "", "", _BLOCK_TOKENS),
+            token_ids=struct.pack(f"<{len(ids)}Q", *ids) + partial,
+            lease_id=os.urandom(16),
+            max_tokens=1,
+        )
+        return Request(spec, _BLOCK_TOKENS)
+
+    async def _route(self, request: Request) -> int:
+        """Gives the request its plan, and returns its worker's number."""
+        hashes = request.hashes[: request.num_reusable]
+        if self._shape.round_robin:
+            order = [next(self._turns)]
+        else:
+            order = rendezvous(hashes[0] if hashes else request.spec.lease_id, self._pool_ids)
+        backlog = dict(zip(self._pool_ids, self._busy_until, strict=True))
+        acquire = cache_pb2.AcquireRequest(
+            tenant=request.tenant,
+            lease_id=request.spec.lease_id,
+            hashes=b"".join(hashes),
+            block_size=self._shape.block_size,
+        )
+        for pool_id in order:
+            seconds = max(0.0, backlog[pool_id] - self._index.clock())
+            load = int(seconds * self._shape.tokens_per_second)
+            acquire.candidates.add(pool_id=pool_id, load_tokens=load)
+        reply = await self._index.acquire(acquire)
+        request.spec.plan.CopyFrom(reply.plan)
+        return self._pool_ids.index(reply.pool_id)
+
+
+async def replay(rows: Iterable[Row], shapes: Sequence[Shape], redis_url: str) -> list[Outcome]:
+    """Reads `rows` once, and feeds each to a fleet of every shape."""
+    clock = _Clock()
+    index = Index(redis_url, clock=clock)
+    fleets = [_Fleet(shape, index) for shape in shapes]
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(index.close)
+            for fleet in fleets:
+                await stack.enter_async_context(fleet.running())
+            for row in rows:
+                clock.advance(row.seconds)
+                for fleet in fleets:
+                    await fleet.run(row)
+    except IndexAway as error:
+        raise ConfigError(f"Redis did not answer, so the result would be wrong: {error}") from None
+    return [fleet.outcome for fleet in fleets]

@@ -1,0 +1,56 @@
+"""One service in this process, as Kubernetes runs it."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
+
+from prefixgate.internal.settings import (
+    CacheSettings,
+    GatewaySettings,
+    ServiceSettings,
+    WorkerSettings,
+)
+
+Settings = TypeVar("Settings", bound=ServiceSettings)
+
+
+def gateway(options: GatewaySettings) -> None:
+    """Run a gateway."""
+    keep_torch_out()
+    from prefixgate_gateway.app import run_gateway
+
+    _serve("gateway", run_gateway, options)
+
+
+def cache_service(options: CacheSettings) -> None:
+    """Run a cache service."""
+    from prefixgate_cache.server import run_cache_service
+
+    _serve("cache-service", run_cache_service, options)
+
+
+def worker(options: WorkerSettings) -> None:
+    """Run a worker."""
+    from prefixgate_worker.app import run_worker
+
+    _serve("worker", run_worker, options)
+
+
+def keep_torch_out() -> None:
+    """transformers imports torch wherever it is installed, at a cost of seconds and 200 MB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def _serve(
+    name: str, run: Callable[[Settings], AbstractAsyncContextManager[object]], settings: Settings
+) -> None:
+    from prefixgate.internal.serving import run_until_signalled
+    from prefixgate.internal.telemetry import configure_logging
+
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would break the JSON lines.
+    configure_logging(name, settings.log_level)
+    run_until_signalled(run(settings))

@@ -1,0 +1,104 @@
+"""`prefixgate status`."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+from pydantic import Field
+
+from prefixgate import CacheStatus, Error
+from prefixgate.internal import client_wire as wire
+from prefixgate.v1 import admin_pb2
+from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
+from prefixgate_cli.output import percent, print_table
+from prefixgate_cli.remote import RemoteOptions
+
+_TIMEOUT_SECONDS = 90
+
+
+class StatusOptions(RemoteOptions):
+    check_index: bool = Field(
+        False, description="Compare the index with the workers too, and exit 1 if they differ."
+    )
+    json_: bool = Field(False, description="Print JSON.")
+
+
+def status(options: StatusOptions) -> None:
+    """Show tenants and workers. A tenant's key shows that tenant only; an admin key, everything."""
+    try:
+        report = _as_admin(options)
+    except Error as error:
+        if error.code != grpc.StatusCode.PERMISSION_DENIED or options.check_index:
+            raise
+        with options.client() as client:
+            report = {"tenants": [asdict(client.cache_status(timeout=_TIMEOUT_SECONDS))]}
+    if options.json_:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    if options.check_index and not report["index"]["clean"]:
+        raise SystemExit(1)
+
+
+def _as_admin(options: StatusOptions) -> dict[str, Any]:
+    channel = wire.open_channel(grpc, options.address, options.tls, options.ca_file)
+    call: dict[str, Any] = {
+        "metadata": wire.authorization(options.api_key),
+        "timeout": _TIMEOUT_SECONDS,
+    }
+    with channel, wire.translating_errors():
+        admin = AdminServiceStub(channel)
+        tenants = admin.ListTenants(admin_pb2.ListTenantsRequest(), **call).tenants
+        workers = admin.ListWorkers(admin_pb2.ListWorkersRequest(), **call).workers
+        report: dict[str, Any] = {
+            "tenants": [_fields(tenant) for tenant in tenants],
+            "workers": [_fields(worker) for worker in workers],
+        }
+        if options.check_index:
+            report["index"] = _fields(admin.CheckIndex(admin_pb2.CheckIndexRequest(), **call))
+    return report
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+
+
+def _print(report: dict[str, Any]) -> None:
+    print_table(
+        ("tenant", "hit rate", "prompt", "held", "pinned", "share", "reserved"),
+        [
+            (
+                t.tenant,
+                percent(t.cached_tokens, t.prompt_tokens),
+                *(
+                    t.prompt_tokens,
+                    t.held_tokens,
+                    t.pinned_tokens,
+                    t.share_tokens,
+                    t.reserved_tokens,
+                ),
+            )
+            for t in (CacheStatus(**tenant) for tenant in report["tenants"])
+        ],
+        "Tenants, in tokens",
+    )
+    if "workers" in report:
+        print_table(
+            ("worker", "address", "blocks used", "running", "waiting", "load", "state"),
+            [
+                (
+                    *(w.worker_id, w.address),
+                    f"{w.total_blocks - w.free_blocks:,} / {w.total_blocks:,}",
+                    *(w.running_requests, w.waiting_requests, w.load_tokens),
+                    w.problem or "serving",
+                )
+                for w in (admin_pb2.Worker(**worker) for worker in report["workers"])
+            ],
+            "Workers",
+        )
+    if index := report.get("index"):
+        counts = {name.replace("_", " "): n for name, n in index.items() if name != "clean"}
+        print_table(
+            [*counts], [[*counts.values()]], f"Index: {'' if index['clean'] else 'not '}clean"
+        )

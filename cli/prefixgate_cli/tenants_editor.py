@@ -1,0 +1,166 @@
+"""Edits to a tenants file: checked, atomic, private to its owner, and safe to run side by side."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml.error import YAMLError
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.tenants import Tenants, key_digest, parse, read
+from prefixgate.internal.yaml_file import decode
+from prefixgate_cli import yaml_edit
+
+_NEW_FILE = b"tenants:\n"
+_ADMIN_KEYS = ("admin_keys",)
+
+
+class _Edit:
+    """Makes each change to the text and to the parsed file, so that they can be compared."""
+
+    def __init__(self, path: Path, content: bytes) -> None:
+        self.path = path
+        self.expected = parse(content, path).model_dump()
+        self.text = decode(content)
+
+    def at(self, place: yaml_edit.Path) -> Any:
+        value = self.expected
+        for name in place:
+            value = value[name]
+        return value
+
+    def keys_of(self, tenant: str) -> yaml_edit.Path:
+        if tenant not in self.expected["tenants"]:
+            raise ConfigError(f"{self.path} has no tenant {tenant}")
+        return ("tenants", tenant, "keys")
+
+    def add_key(self, place: yaml_edit.Path) -> str:
+        key, entry = _new_key({each["id"] for each in self.at(place)})
+        self.text = yaml_edit.append(self.text, place, [entry])
+        self.at(place).append(entry)
+        return key
+
+    def remove_key(self, place: yaml_edit.Path, key_id: str) -> None:
+        ids = [each["id"] for each in self.at(place)]
+        if key_id not in ids:
+            raise ConfigError(
+                f"no key has the id {key_id}; the ids are: {', '.join(ids) or 'none'}"
+            )
+        self.text = yaml_edit.delete(self.text, place, ids.index(key_id))
+        del self.at(place)[ids.index(key_id)]
+
+
+def add_tenant(path: Path, name: str) -> str:
+    """Returns the new API key. The file keeps only its digest."""
+    with _editing(path, create=True) as edit:
+        if name in edit.expected["tenants"]:
+            raise ConfigError(f"{path} already has the tenant {name}; `rotate` gives it a new key")
+        key, entry = _new_key(set())
+        edit.text = yaml_edit.append(edit.text, ("tenants",), {name: {"keys": [entry]}})
+        edit.expected["tenants"][name] = {"keys": [entry]}
+    return key
+
+
+def rotate_key(path: Path, name: str, *, keep_old: bool) -> str:
+    with _editing(path) as edit:
+        place = edit.keys_of(name)
+        old_ids = [] if keep_old else [each["id"] for each in edit.at(place)]
+        key = edit.add_key(place)
+        for key_id in old_ids:
+            edit.remove_key(place, key_id)
+    return key
+
+
+def revoke_key(path: Path, name: str, key_id: str) -> None:
+    with _editing(path) as edit:
+        edit.remove_key(edit.keys_of(name), key_id)
+
+
+def remove_tenant(path: Path, name: str) -> None:
+    with _editing(path) as edit:
+        edit.keys_of(name)
+        position = list(edit.expected["tenants"]).index(name)
+        edit.text = yaml_edit.delete(edit.text, ("tenants",), position)
+        del edit.expected["tenants"][name]
+
+
+def add_admin_key(path: Path) -> str:
+    with _editing(path, create=True) as edit:
+        return edit.add_key(_ADMIN_KEYS)
+
+
+def remove_admin_key(path: Path, key_id: str) -> None:
+    with _editing(path) as edit:
+        edit.remove_key(_ADMIN_KEYS, key_id)
+
+
+def _new_key(taken_ids: set[str]) -> tuple[str, dict[str, str]]:
+    key = f"pg-{secrets.token_hex(24)}"
+    numbers = [int(each[1:]) for each in taken_ids if re.fullmatch(r"k\d{1,9}", each)]
+    return key, {"id": f"k{max(numbers, default=0) + 1}", "sha256": key_digest(key)}
+
+
+@contextlib.contextmanager
+def _editing(path: Path, *, create: bool = False) -> Iterator[_Edit]:
+    target = path.resolve()  # Edit what a symlink points to, and leave the link.
+    try:
+        if create:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target.parent):
+            content = b"" if create and not target.exists() else read(path)
+            if create and all(line.strip()[:1] in (b"", b"#") for line in content.splitlines()):
+                content += b"\n" * (content[-1:] not in (b"", b"\n")) + _NEW_FILE
+            edit = _Edit(path, content)
+            try:
+                yield edit
+                is_right = _parses_as(edit.text, Tenants.model_validate(edit.expected))
+            except (YAMLError, LookupError, AttributeError, AssertionError):
+                is_right = False
+            if not is_right:
+                raise ConfigError(
+                    f"{path} is unchanged: its anchors or layout stand in the way of this edit, "
+                    "so make it by hand"
+                )
+            _replace(target, edit.text.encode())
+    except OSError as error:
+        raise ConfigError(f"cannot edit {path}: {error.strerror}") from None
+
+
+def _parses_as(text: str, expected: Tenants) -> bool:
+    try:
+        return parse(text.encode(), "") == expected
+    except ConfigError:
+        return False
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder, since the file itself is replaced."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _replace(target: Path, content: bytes) -> None:
+    descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")  # mode 0600
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                before = target.stat()  # After `sudo`, the services must still be able to read it.
+                os.fchown(descriptor, before.st_uid, before.st_gid)
+        Path(name).replace(target)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,109 @@
+"""`prefixgate up`."""
+
+import contextlib
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from rich.text import Text
+
+from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.client_wire import DEFAULT_ADDRESS
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.tenants import TenantsFile
+from prefixgate_cli import tenants_editor
+from prefixgate_cli.local import LocalOptions, LocalSystem
+from prefixgate_cli.output import stderr
+
+_MAX_RESTARTS_PER_MINUTE = 5
+
+
+def up(options: LocalOptions) -> None:
+    """Run the whole system here, until SIGINT or SIGTERM."""
+    if options.tenants:
+        TenantsFile(options.tenants)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), LocalSystem(options) as system:
+        keys = None
+        if not options.tenants:
+            key = tenants_editor.add_tenant(system.tenants, "dev")
+            keys = (key, tenants_editor.add_admin_key(system.tenants))
+        start_with_progress(system)
+        _greet(system, keys)
+        for child in system.group.children.values():
+            child.on_line = lambda line: print(line, file=sys.stderr, flush=True)
+        try:
+            _restart_the_fallen(system)
+        finally:
+            system.drain()
+
+
+def start_with_progress(system: LocalSystem) -> None:
+    options = system.options
+    # Here rather than in the children, so that the download's progress reaches the terminal.
+    Checkpoint.find(options.model, options.revision, weights=not options.model_free)
+    with _progress() as report:
+        system.start(report)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal; elsewhere a line every few seconds."""
+    if stderr.is_terminal:
+        with stderr.status("") as status:
+            yield lambda stage: status.update(Text(stage))
+        return
+    last_stage, last_time = "", 0.0
+
+    def report(stage: str) -> None:
+        nonlocal last_stage, last_time
+        if stage.split()[0] != last_stage or time.monotonic() - last_time > 5:
+            last_stage, last_time = stage.split()[0], time.monotonic()
+            stderr.print(stage)
+
+    yield report
+
+
+def _greet(system: LocalSystem, keys: tuple[str, str] | None) -> None:
+    options = system.options
+    lines = [
+        f"prefixgate is serving {options.model_name or options.model}",
+        f"  gRPC     {system.address}",
+        f"  OpenAI   {system.url(options.http_port)}/v1",
+        f"  metrics  {system.url(options.metrics_port)}/metrics",
+    ]
+    if keys:
+        program = "prefixgate" if shutil.which("prefixgate") else shlex.quote(sys.argv[0])
+        where = "" if system.address == DEFAULT_ADDRESS else f" --address {system.address}"
+        lines += [
+            "",
+            'There is no tenants file, so the tenant "dev" and these keys last until you stop.',
+            f"  API key    {keys[0]}",
+            f"  admin key  {keys[1]}",
+            "",
+            "Run this twice in another terminal; the second time it hits the cache:",
+            f'  {program} generate{where} --api-key {keys[0]} "Name three rivers in Europe."',
+        ]
+    print("\n".join(lines), flush=True)
+
+
+def _restart_the_fallen(system: LocalSystem) -> None:
+    restarts: Counter[tuple[str, int]] = Counter()
+    while True:
+        time.sleep(0.25)
+        for child in system.group.children.values():
+            if child.is_alive:
+                continue
+            this_minute = (child.name, int(time.monotonic() // 60))
+            restarts[this_minute] += 1
+            if restarts[this_minute] > _MAX_RESTARTS_PER_MINUTE:
+                raise ConfigError(f"{child.name} keeps ending: {child.last_words()}")
+            stderr.print(
+                f"{child.name} ended with status {child.process.returncode}; restarting it"
+            )
+            child.start()
