@@ -56,6 +56,14 @@ def expected_tokens(token_ids, count, vocab_size=VOCAB):
     return context[len(token_ids) :]
 
 
+async def cached(client, token_ids, **options):
+    """Sends a request to model-free workers, checks the answer, and returns its cached tokens."""
+    answer = await client.generate(token_ids=token_ids, **{"max_tokens": 1, **GREEDY} | options)
+    if not options.get("temperature"):
+        assert answer.token_ids == expected_tokens(token_ids, len(answer.token_ids))
+    return answer.usage.cached_tokens
+
+
 def write_tenants(path, tenants, public_prefixes=()):
     """`tenants` maps names to quotas. Each gets the key `key_of(name)`."""
 

@@ -5,14 +5,7 @@ import random
 
 import pytest
 
-from tests.support.system import GREEDY, B, eventually, expected_tokens, tokens
-
-
-async def cached(client, token_ids, **options):
-    answer = await client.generate(token_ids=token_ids, **{"max_tokens": 1, **GREEDY} | options)
-    if not options.get("temperature"):
-        assert answer.token_ids == expected_tokens(token_ids, len(answer.token_ids))
-    return answer.usage.cached_tokens
+from tests.support.system import GREEDY, B, cached, eventually, expected_tokens, tokens
 
 
 async def test_a_tenant_hits_its_own_prefix_and_no_other_tenant_does(start):
