@@ -16,7 +16,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 # They label a request for OpenAI's own records, or matter only beside a refused feature.
 _WITHOUT_EFFECT = {
     *("user", "metadata", "safety_identifier", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"),
 }
 # Features that are not supported, and the values that leave them off. null always does.
 _OFF: dict[str, tuple[object, ...]] = {
@@ -28,6 +28,9 @@ _OFF: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
+    "min_p": (0,),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
     "logit_bias": ({},),
     "tools": ([],),
     "functions": ([],),
@@ -36,6 +39,8 @@ _OFF: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
+# Supported fields, and what some clients send to mean that they are unset.
+_UNSET: dict[str, tuple[object, ...]] = {"top_k": (-1, 0), "stop": ("",)}
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
 _PLAIN_FIELDS: dict[str, type] = {
     "model": str,
@@ -78,7 +83,7 @@ def parse_json(body: bytes) -> dict[str, Any]:
 
 
 def parse_request(body: dict[str, Any], *, chat: bool) -> Parsed:
-    fields = {name: value for name, value in body.items() if value is not None}
+    fields = {n: v for n, v in body.items() if v is not None and v not in _UNSET.get(n, ())}
     request = pb.GenerateRequest()
     if chat:
         request.messages.extend(parse_messages(fields.pop("messages", None)))
@@ -87,6 +92,8 @@ def parse_request(body: dict[str, Any], *, chat: bool) -> Parsed:
     else:
         set_prompt(request, fields.pop("prompt", None))
         request.max_tokens = _COMPLETION_MAX_TOKENS
+        if fields.get("logprobs") is False:  # Here it is a count, but chat clients send this.
+            del fields["logprobs"]
         request.logprobs = "logprobs" in fields
         top_name, top_logprobs = "logprobs", _take(fields, "logprobs", int, 0)
     for name, kind in _PLAIN_FIELDS.items():
@@ -94,6 +101,8 @@ def parse_request(body: dict[str, Any], *, chat: bool) -> Parsed:
             _set(request, name, name, _take(fields, name, kind))
     if (name := "max_completion_tokens") in fields:
         _set(request, "max_tokens", name, _take(fields, name, int))
+        if request.max_tokens < 1:
+            raise BadField(name, "must be at least 1")
     request.stop.extend(_stops(fields.pop("stop", [])))
 
     # Only the chosen token's log-probability is known. When greedy, that is the likeliest.
@@ -104,6 +113,8 @@ def parse_request(body: dict[str, Any], *, chat: bool) -> Parsed:
     options = fields.pop("stream_options", {})
     if not isinstance(options, dict):
         raise BadField("stream_options", "must be an object")
+    if not isinstance(options.get("include_usage"), bool | None):
+        raise BadField("stream_options.include_usage", f"must be {_KINDS[bool]}")
     for name, value in fields.items():
         if name not in _WITHOUT_EFFECT and value not in _OFF.get(name, ()):
             raise BadField(name, "is not supported")

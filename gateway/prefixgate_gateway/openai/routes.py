@@ -23,6 +23,9 @@ from prefixgate_gateway.openai.responses import Formatter, Json, error_body, ref
 from prefixgate_gateway.validation import check_model
 
 _BODY_SECONDS = 60
+_NO_SUCH_ROUTE = (
+    "this route is not supported; there are /v1/chat/completions, /v1/completions and /v1/models"
+)
 
 
 def http_app(gateway: Gateway) -> Starlette:
@@ -53,16 +56,19 @@ def http_app(gateway: Gateway) -> Starlette:
             Route("/v1/models/{name:path}", models),
             Route("/health", health),
         ],
-        exception_handlers={Refusal: _error_response, HTTPException: _error_response},
+        exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error_response),
     )
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
         response = refusal_response(error)
-    else:
-        assert isinstance(error, HTTPException)
-        response = JSONResponse(error_body(error.detail), error.status_code, error.headers)
+    elif isinstance(error, HTTPException):
+        message = _NO_SUCH_ROUTE if error.status_code == 404 else error.detail
+        response = JSONResponse(error_body(message), error.status_code, error.headers)
+    else:  # Starlette raises it again, for the server to log and to close the connection.
+        body = error_body("the gateway failed; see its log", "server_error")
+        response = JSONResponse(body, 500, {"connection": "close"})
     if known_id := getattr(request.state, "request_id", None):
         response.headers["x-request-id"] = known_id
     return response
