@@ -12,6 +12,7 @@ import typer
 from prefixgate import Error
 from prefixgate.internal.errors import ConfigError
 from prefixgate_cli import audit, demo, generate, services, status, tenant, up
+from prefixgate_cli.explain import command as explain
 from prefixgate_cli.options import command
 from prefixgate_cli.output import printable, stderr
 from prefixgate_cli.replay import command as replay
@@ -36,6 +37,7 @@ app.command("generate")(command(generate.generate))
 app.command("status")(command(status.status))
 app.command("audit")(command(audit.audit))
 app.command("replay")(command(replay.replay, "cache-service"))
+app.command("explain")(command(explain.explain, "gateway"))
 app.command("gateway")(command(services.gateway, "gateway"))
 app.command("cache-service")(command(services.cache_service, "cache-service"))
 app.command("worker")(command(services.worker, "worker"))

@@ -1,0 +1,101 @@
+"""The command's options, and what it writes."""
+
+import json
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, model_validator
+
+from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.settings import ModelOptions
+from prefixgate_cli.options import argument
+from prefixgate_cli.output import printable, stderr, stdout
+from prefixgate_cli.services import keep_torch_out
+
+if TYPE_CHECKING:
+    from prefixgate_cli.explain.reader import Log
+    from prefixgate_gateway.tokenizer import Tokenizer
+
+_MAX_LISTED = 10
+_MAX_NOTE_CHARS = 200
+
+
+class ExplainOptions(ModelOptions):
+    file: Path = argument("JSON Lines of requests, gzip or not; - is stdin.")
+    repaired: Path | None = Field(
+        None, description="Write the requests here, changed as the findings advise."
+    )
+    json_: bool = Field(False, description="Print JSON.")
+
+    @model_validator(mode="after")
+    def _keep_the_log(self) -> Self:
+        both_exist = self.repaired and self.repaired.exists() and self.file.exists()
+        if both_exist and self.file.samefile(str(self.repaired)):
+            raise ValueError("--repaired would overwrite the log; name another file")
+        return self
+
+
+def explain(options: ExplainOptions) -> None:
+    """Find out why a log of requests misses the cache. Needs no server."""
+    keep_torch_out()
+    from prefixgate_cli.explain.report import as_text
+    from prefixgate_gateway.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(Checkpoint.find(options.model, options.revision, weights=False))
+    report = explain_file(options.file, tokenizer, options.block_size, options.repaired)
+    _print_notes(report)
+    if options.json_:
+        print(json.dumps(report, indent=2))
+    else:
+        stdout.print(as_text(report), soft_wrap=True)
+
+
+def explain_file(
+    path: Path, tokenizer: "Tokenizer", block_size: int, repaired: Path | None = None
+) -> dict[str, Any]:
+    """Returns the report that --json prints."""
+    from prefixgate_cli.explain.analysis import analyse
+    from prefixgate_cli.explain.fixes import repair
+    from prefixgate_cli.explain.reader import read_log
+    from prefixgate_cli.explain.report import describe
+    from prefixgate_cli.explain.rows import with_input
+    from prefixgate_cli.explain.simulation import Simulator
+
+    simulator = Simulator(tokenizer, block_size)
+    log = read_log(path, simulator, keep_rows=repaired is not None)
+    analysis = analyse(log.entries, log.chains, simulator)
+    if repaired:
+        entries = (repair(entry, i, analysis.without) for i, entry in enumerate(log.entries))
+        changes = zip(log.rows, log.entries, entries, strict=True)
+        _write(repaired, (row if new == old else with_input(row, new) for row, old, new in changes))
+    return describe(log.entries, analysis, tokenizer.decode) | _left_out(log)
+
+
+def _left_out(log: "Log") -> dict[str, Any]:
+    first = islice(log.skipped.items(), _MAX_LISTED)
+    return {
+        "skipped_rows": len(log.skipped),
+        "first_skipped": [{"line": line, "reason": reason} for line, reason in first],
+        "ignored_fields": dict(log.ignored.most_common(_MAX_LISTED)),
+    }
+
+
+def _print_notes(report: dict[str, Any]) -> None:
+    notes = [f"skipped line {row['line']}: {row['reason']}" for row in report["first_skipped"]]
+    if more := report["skipped_rows"] - len(notes):
+        notes.append(f"skipped {more:,} more rows")
+    if fields := report["ignored_fields"]:
+        notes.append(f"ignored fields that the HTTP API would refuse: {', '.join(fields)}")
+    for note in notes:
+        stderr.print(printable(note[:_MAX_NOTE_CHARS]))
+
+
+def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,199 @@
+"""The `explain` command: the logs that it reads, what it prints, and that it is right."""
+
+import asyncio
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from prefixgate.internal.errors import ConfigError
+from prefixgate_cli.explain.command import ExplainOptions, explain_file
+from prefixgate_cli.explain.report import as_text
+from tests.support import logs
+from tests.support.logs import RULES, chat, moment, question
+from tests.support.system import key_of
+
+COMMAND = (sys.executable, "-m", "prefixgate_cli", "explain")
+
+
+def stamped(i):
+    return chat(f"Current time: {moment(i):%Y-%m-%d %H:%M:%S}\n{RULES}", question(i))
+
+
+def run(*arguments, command=COMMAND, **options):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PREFIXGATE_")}
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, env=env, check=False, **options
+    )
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+@pytest.fixture
+def explain(tmp_path, real_tokenizer):
+    def explain(rows, repaired=None):
+        return explain_file(logs.write(tmp_path / "log.jsonl", rows), real_tokenizer, 16, repaired)
+
+    return explain
+
+
+async def served_hit_rate(system, tenant, bodies):
+    prompt_tokens = cached_tokens = 0
+    headers = {"authorization": f"Bearer {key_of(tenant)}"}
+    async with httpx.AsyncClient(headers=headers, trust_env=False, timeout=120) as http:
+        for body in bodies:
+            reply = await http.post(f"{system.http_url}/v1/chat/completions", json=body)
+            usage = reply.raise_for_status().json()["usage"]
+            prompt_tokens += usage["prompt_tokens"]
+            cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
+    return cached_tokens / prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("model_free", "size"),
+    [(True, 60), pytest.param(False, 12, marks=pytest.mark.slow)],
+    ids=["real tokenizer", "real weights"],
+)
+async def test_the_running_system_reaches_the_predicted_hit_rate(
+    start, real_model, tmp_path, model_free, size
+):
+    rows = [stamped(i) | {"max_tokens": 2} for i in range(size)]
+    log, repaired = logs.write(tmp_path / "log.jsonl", rows), tmp_path / "repaired.jsonl"
+    arguments = (log, "--json", "--model", real_model, "--repaired", repaired)
+    report = json.loads((await asyncio.to_thread(run, *arguments)).stdout)
+    (finding,) = report["findings"]
+    assert (finding["kind"], finding["message"], finding["requests"]) == ("timestamp", 0, size)
+    assert finding["excerpt"] == "Current time: 2026-03-31 23:50:00"
+    assert report["hit_rate"] < 0.1 < 0.7 < report["achievable_hit_rate"]
+
+    system = await start(model=real_model, model_free=model_free, kv_blocks=512)
+    before = await served_hit_rate(system, "a", rows)
+    after = await served_hit_rate(system, "b", read(repaired))
+    assert before == pytest.approx(report["hit_rate"], abs=0.001)
+    assert after == pytest.approx(report["achievable_hit_rate"], abs=0.001)
+
+
+async def test_it_counts_hits_as_the_system_does_at_block_edges(start, real_model, explain):
+    prompts = [[7] * length for length in (16, 16, 17, 32, 32, 33, 48, 5, 49)]
+    client = (await start(model=real_model)).client()
+    usages = [(await client.generate(token_ids=p, max_tokens=1)).usage for p in prompts]
+    report = explain({"token_ids": prompt} for prompt in prompts)
+    assert report["cached_tokens"] == sum(usage.cached_tokens for usage in usages) > 0
+
+
+def test_a_well_ordered_log_from_stdin_prints_nothing_to_fix_and_what_was_left_out(real_model):
+    rows = [chat(RULES, question(i)) | {"n": 2, "\x1b[31m[b]": 1} for i in range(5)]
+    rows.insert(2, {"level": "info"})
+    log = gzip.compress("\r\n".join(map(json.dumps, rows)).encode("utf-16"))
+    done = run("-", "--model", real_model, "--block-size", 4096, input=log)
+    assert done.returncode == 0
+    assert b"5 requests" in done.stdout
+    assert b" 0.0%" in done.stdout  # No prompt fills a block.
+    assert b"Found nothing" in done.stdout
+    assert done.stderr.decode().splitlines() == [
+        "skipped line 3: needs one of messages, prompt and token_ids; has none",
+        r"ignored fields that the HTTP API would refuse: n, \x1b[31m[b]",
+    ]
+
+
+def test_the_light_install_is_told_what_to_install():
+    absent = "numpy", "transformers", "structlog", "starlette", "prefixgate_gateway"
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    script += "from prefixgate_cli.main import main; main()"
+    done = run("explain", "log.jsonl", command=(sys.executable, "-c", script))
+    assert done.returncode == 1
+    assert b"needs the extra prefixgate[gateway]" in done.stderr
+
+
+def parts(message):
+    role = "developer" if message["role"] == "system" else message["role"]
+    return {"role": role, "content": [{"type": "text", "text": message["content"]}]}
+
+
+SHAPES = {
+    "batch file": lambda b: {"custom_id": "1", "method": "POST", "url": "/v1/x", "body": b},
+    "proxy log": lambda b: {"status": 200, "request": {"path": "/", "body": json.dumps(b)}},
+    "text parts": lambda b: {"messages": [*map(parts, b["messages"])]},
+    "other fields": lambda b: b | {"model": "any", "tools": [{}], "top_p": 9, "prompt": None},
+    "protobuf JSON": lambda b: b | {"prompt": "", "tokenIds": [], "cacheScope": "", "seed": "1"},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_of_row_is_read_alike_and_written_back_in_that_shape(explain, tmp_path, shape):
+    rows = [SHAPES[shape](stamped(i)) for i in range(5)]
+    expected, report = explain(map(stamped, range(5))), explain(rows, out := tmp_path / "out")
+    assert report | {"ignored_fields": {}} == expected
+    assert [row.keys() for row in read(out)] == [row.keys() for row in rows]
+    assert explain(read(out))["hit_rate"] == expected["achievable_hit_rate"] > 0.5
+
+
+def test_tenant_scope_and_bypass_are_honoured_inside_or_beside_the_body(explain):
+    def hits(*labels):
+        rows = [{"tenant": t, "body": {"tokenIds": [7] * 17, **more}} for t, more in labels]
+        return explain(rows)["cached_tokens"] // 16
+
+    assert hits(("a", {}), ("a", {})) == 1
+    assert hits(("a", {}), ("b", {})) == 0
+    assert hits(("a", {}), ("a", {"cache_scope": "x"}), ("a", {"cacheScope": "x"})) == 1
+    assert hits(("a", {"bypass_cache": True}), ("a", {}), ("a", {"bypassCache": True})) == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "says"),
+    [
+        ({"url": "/v1/embeddings", "body": {"input": "x"}}, "has none"),
+        ({"prompt": "x", "token_ids": [1]}, "has prompt and token_ids"),
+        ({"messages": "Hi"}, "messages must be a list"),
+        ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls"),
+        ({"token_ids": "1 2"}, "token_ids must be a list"),
+        ({"token_ids": [2**31]}, "ids are below"),
+        ({"prompt": "x", "tenant": []}, "tenant must be"),
+        ({"prompt": "x", "bypass_cache": "no"}, "bypass_cache must be"),
+        ({"body": '{"prompt": "cut sho'}, "not JSON"),
+    ],
+)
+def test_a_row_that_cannot_be_used_is_skipped_and_named_by_line(explain, row, says):
+    report = explain([{"messages": [{"role": "tool", "content": "as gRPC allows"}]}, row])
+    (skipped,) = report["first_skipped"]
+    assert (report["requests"], report["skipped_rows"], skipped["line"]) == (1, 1, 2)
+    assert says in skipped["reason"]
+    with pytest.raises(ConfigError, match="no row is a request that can be used; line 1"):
+        explain([row])
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [
+        (b"", "has no rows"),
+        (b'{"prompt": "x"}\n\n{"prompt": \n', "line 3: not JSON"),
+        (b'{"prompt": "x"}\n{"prompt": "caf\xe9"}\n', "line 2: not UTF-8"),
+    ],
+)
+def test_a_file_that_is_not_json_lines_stops_it(tmp_path, real_tokenizer, content, says):
+    (path := tmp_path / "log").write_bytes(content)
+    with pytest.raises(ConfigError, match=says):
+        explain_file(path, real_tokenizer, 16)
+
+
+def test_it_never_overwrites_the_log(tmp_path):
+    log = logs.write(tmp_path / "log.jsonl", [stamped(0)])
+    (link := tmp_path / "link").symlink_to(log)
+    with pytest.raises(ValueError, match="would overwrite the log"):
+        ExplainOptions(file=log, repaired=link)
+
+
+def test_an_excerpt_cannot_drive_the_terminal(explain):
+    report = explain(chat(f"\x1b[2J[b] {moment(i):%X}\n{RULES}", question(i)) for i in range(5))
+    text = as_text(report)
+    assert "1. A timestamp in messages[0] (system) at offset 12, in 5 requests" in text
+    assert r"line 1: \x1b[2J[b] 23:50:00" in text
+    assert "\x1b" not in text
