@@ -1,13 +1,15 @@
 """Turns a URL into a client for standalone Redis, Sentinel or Cluster. Valkey is the same."""
 
+from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio import Redis, RedisCluster, Sentinel, SentinelConnectionPool
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import ReadOnlyError
 
 from prefixgate.internal.errors import ConfigError
 from prefixgate.internal.settings import split_address
@@ -25,9 +27,13 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
     except ValueError:
         raise _bad_url("it is not a URL") from None
     scheme, _, topology = parts.scheme.partition("+")
-    if scheme not in (*_USES_TLS, "unix") or topology not in ("", "sentinel", "cluster"):
+    over_tcp = scheme in _USES_TLS and topology in ("", "sentinel", "cluster")
+    if not over_tcp and parts.scheme != "unix":
         raise _bad_url("it must start with redis[s][+sentinel|+cluster]:// or unix://")
-    query = dict(parse_qsl(parts.query))
+    if "@" in parts.path + parts.query or "#" in url:
+        # Part of the password would be taken for a host or a parameter, and end up in a log.
+        raise _bad_url("percent-encode each @, /, ? and # in a password")
+    query = dict(parse_qsl(parts.query.replace("+", "%2B")))  # In a password, + is no space.
     transport = _transport(_USES_TLS.get(scheme, False), query)
     sentinel_login = {
         name.removeprefix("sentinel_"): query.pop(name)
@@ -42,8 +48,9 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
         "username": unquote(parts.username or "") or None,
         "password": unquote(parts.password or "") or None,
         "max_connections": max_connections,
-        # Once, for a connection that died while idle. Each script is safe to run twice.
-        "retry": Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,)),
+        # Once, on a new connection: this one died while idle, or its server was demoted and the
+        # name now leads to another. Each script is safe to run twice.
+        "retry": Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError, ReadOnlyError)),
     }
     path = [unquote(part) for part in parts.path.split("/") if part]
     if scheme == "unix":
@@ -51,7 +58,7 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
     if topology == "sentinel":
         if not path:
             raise _bad_url("it must name the master, as in redis+sentinel://HOST:PORT/MASTER")
-        asking = {**transport, **sentinel_login, "retry": options["retry"]}
+        asking = options | {"username": None, "password": None} | sentinel_login
         sentinel = Sentinel(_nodes(parts, 26379), sentinel_kwargs=asking)
         master: Redis = sentinel.master_for(path[0], db=_database(path[1:]), **options)
         return master
@@ -70,6 +77,13 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
     return Redis(host=nodes[0][0], port=nodes[0][1], db=_database(path), **options)
 
 
+async def disconnect(client: "Redis | RedisCluster") -> None:
+    await client.aclose()
+    if isinstance(client, Redis) and isinstance(client.connection_pool, SentinelConnectionPool):
+        for sentinel in client.connection_pool.sentinel_manager.sentinels:
+            await sentinel.aclose()
+
+
 def _transport(tls: bool, query: dict[str, str]) -> dict[str, Any]:
     """Takes the parameters that it uses out of `query`."""
     options: dict[str, Any] = {
@@ -79,6 +93,9 @@ def _transport(tls: bool, query: dict[str, str]) -> dict[str, Any]:
     }
     if tls:
         options |= {name: query.pop(name) for name in _TLS_PARAMETERS if name in query}
+        for name in _TLS_PARAMETERS:
+            if name in options and not Path(options[name]).is_file():
+                raise _bad_url(f"{name} names no file: {options[name]}")
         options["ssl_check_hostname"] = query.pop("ssl_check_hostname", "").lower() != "false"
         options["ssl"] = True
     return options

@@ -13,7 +13,7 @@ from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 
 from prefixgate.internal.routing import UNCACHED_WEIGHT
 from prefixgate.internal.v1 import cache_pb2 as pb
-from prefixgate_cache.connection import connect
+from prefixgate_cache.connection import connect, disconnect
 
 # In every key. Raise it with any change to the keys or their content: the workers fill the new
 # keys, and the old ones expire.
@@ -72,9 +72,8 @@ class Index:
         self.clock = clock
         self._redis: Any = connect(url, max_connections)
         self._lease_seconds = lease_seconds
-        self._connections = asyncio.Semaphore(
-            max_connections
-        )  # Callers wait; redis-py would raise.
+        # Callers wait for a connection; redis-py would raise.
+        self._connections = asyncio.Semaphore(max_connections)
 
     async def acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse:
         """Picks the cheapest candidate, and leases its longest match if it has one."""
@@ -129,7 +128,7 @@ class Index:
             )
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await disconnect(self._redis)
 
     async def _run(self, script: _Script, keys: list[str], *args: object) -> Any:
         arguments = (len(keys), *keys, self.clock(), POOL_TTL_SECONDS * 1000, *args)

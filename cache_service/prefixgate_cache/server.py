@@ -1,5 +1,6 @@
 """The cache service's gRPC handlers, and its start and stop."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
@@ -9,7 +10,7 @@ import grpc
 import structlog
 
 from prefixgate.internal.rpc import Context, internal_server
-from prefixgate.internal.serving import Health, http_listener, metrics_app
+from prefixgate.internal.serving import Detached, Health, http_listener, metrics_app
 from prefixgate.internal.settings import CacheSettings
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1 import cache_pb2_grpc
@@ -18,22 +19,31 @@ from prefixgate_cache.metrics import CacheMetrics
 from prefixgate_cache.sync import SyncSession
 
 _LOG_INTERVAL_SECONDS = 10
+# Of the caller's deadline. An answer in time tells it that one shard is slow, not this service.
+_REDIS_PART = 0.8
 
 log = structlog.get_logger()
 
 
 class CacheService(cache_pb2_grpc.CacheServiceServicer):
     def __init__(self, index: Index, metrics: CacheMetrics) -> None:
+        self.calls = Detached()
         self._index = index
         self._metrics = metrics
         self._quiet_until = 0.0
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
-        try:
-            with self._metrics.acquire_seconds.time():
-                return await self._index.acquire(request)
-        except IndexAway as error:
-            await self._abort(context, error)
+        # It outlives the deadline, which is too short to get past a silent Sentinel or Cluster
+        # node. Cancelled each time, the client would never find its way to Redis again.
+        call = self.calls.start(self._acquire(request))
+        seconds = context.time_remaining()
+        await asyncio.wait([call], timeout=seconds and seconds * _REDIS_PART)
+        reply: pb.AcquireResponse | IndexAway = (
+            call.result() if call.done() else IndexAway("no reply within the caller's deadline")
+        )
+        if isinstance(reply, IndexAway):
+            await self._abort(context, reply)
+        return reply
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
         release = pb.Change(release=request.lease_id)
@@ -60,6 +70,13 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
         except IndexAway as error:
             await self._abort(context, error)
 
+    async def _acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse | IndexAway:
+        try:
+            with self._metrics.acquire_seconds.time():
+                return await self._index.acquire(request)
+        except IndexAway as error:
+            return error
+
     async def _abort(self, context: Context, error: IndexAway) -> NoReturn:
         self._report(str(error))
         await context.abort(grpc.StatusCode.ABORTED, f"Redis did not answer: {error}")
@@ -81,7 +98,8 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
         max_connections=settings.redis_connections,
     )
     server = internal_server(settings)
-    cache_pb2_grpc.add_CacheServiceServicer_to_server(CacheService(index, metrics), server)
+    service = CacheService(index, metrics)
+    cache_pb2_grpc.add_CacheServiceServicer_to_server(service, server)
     await Health(server).set(True)
     await server.start()
     app = metrics_app(metrics.registry, lambda: True)
@@ -90,4 +108,5 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
             yield index
     finally:
         await server.stop(grace=0.2)  # Sync streams never end; workers move to another replica.
+        await service.calls.close()
         await index.close()

@@ -21,11 +21,19 @@ local function longest_match(tree)
   return low
 end
 
+-- Gives new keys a life, and extends none: only a live worker keeps its pool's keys.
+local function expire_new_keys(tree)
+  for _, key in ipairs({ tree.pins, tree.leases, tree.expiry, tree.leaves }) do
+    call('PEXPIRE', key, key_ttl_ms, 'NX')
+  end
+end
+
 local best
 local longest = 0
 for n = 1, #KEYS / KEYS_PER_TREE do
   local tree = open_tree(n)
-  release(tree, lease) -- This may be a retry, which counts once even if it picks another pool.
+  -- This may be a retry, which counts once even if it picks another pool.
+  if release(tree, lease) then expire_new_keys(tree) end
   local match = longest_match(tree)
   local cost = tonumber(ARGV[6 + n]) + block_cost * (length - match)
   longest = math.max(longest, match)
@@ -35,7 +43,5 @@ if best.match == 0 then return { best.n, 0, 0, longest } end
 
 local tree, hash = best.tree, hash_at(best.match)
 hold(tree, lease, hash, deadline)
-for _, key in ipairs({ tree.pins, tree.leases, tree.expiry, tree.leaves }) do
-  call('PEXPIRE', key, key_ttl_ms, 'NX') -- Only a live worker extends its pool's life.
-end
+expire_new_keys(tree)
 return { best.n, best.match, get(tree, hash).block, longest }

@@ -73,6 +73,7 @@ local function add_pins(tree, hash, count)
   end
 end
 
+-- Returns the hash that the lease held, or false.
 local function release(tree, lease)
   local hash = call('HGET', tree.leases, lease)
   if hash then
@@ -80,6 +81,7 @@ local function release(tree, lease)
     call('ZREM', tree.expiry, lease)
     add_pins(tree, hash, -1)
   end
+  return hash
 end
 
 local function hold(tree, lease, hash, deadline)

@@ -1,0 +1,31 @@
+import pytest
+
+from prefixgate_cache.index import Index
+from prefixgate_cli.private_redis import find_server
+from prefixgate_cli.processes import ProcessGroup
+from tests.support.redis_servers import Standalone
+
+
+@pytest.fixture
+def group():
+    with ProcessGroup() as group:
+        yield group
+
+
+@pytest.fixture
+def own_redis(group):
+    """A server that the test may break."""
+    return Standalone(group, find_server())
+
+
+@pytest.fixture
+async def open_index():
+    opened = []
+
+    def open_index(url, **options):
+        opened.append(Index(url, **options))
+        return opened[-1]
+
+    yield open_index
+    for index in opened:
+        await index.close()

@@ -1,0 +1,267 @@
+"""What the index does, on every kind of server. Only the URL differs between them."""
+
+import asyncio
+import random
+import re
+
+import pytest
+
+from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate_cache import index as index_module
+from prefixgate_cache.index import MAX_EVICTED_PER_SCRIPT, POOL_TTL_SECONDS, IndexAway, tree_keys
+from prefixgate_cli.private_redis import find_server
+from prefixgate_cli.processes import ProcessGroup
+from tests.support.certificates import make_certificates
+from tests.support.needs import program
+from tests.support.redis_servers import Cluster, Sentinels, Standalone
+from tests.support.system import eventually
+from tests.support.trees import Clock, Pool, acquire_request, digest, hashes, hold, release
+
+BACKENDS = [
+    pytest.param((None, Standalone, False), id="quick"),
+    *(
+        pytest.param(
+            (name, topology, tls),
+            id=f"{name}-{topology.__name__.lower()}{'-tls' * tls}",
+            marks=pytest.mark.slow,
+        )
+        for name in ("redis", "valkey")
+        for topology in (Standalone, Sentinels, Cluster)
+        for tls in (False, True)
+    ),
+]
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def servers(request):
+    name, topology, tls = request.param
+    server = program(f"{name}-server") if name else find_server()
+    with ProcessGroup() as group:
+        yield topology(group, server, make_certificates(group.folder) if tls else None)
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def index(servers, open_index, clock):
+    return open_index(servers.url, clock=clock)
+
+
+@pytest.fixture
+def pool(index):
+    return Pool(index)
+
+
+def lives(servers, pool):
+    """Seconds left for each of the pool's keys that exists; -1 for one that never expires."""
+    client = servers.master(pool.tenant).client
+    ttls = {key.rpartition(":")[2]: client.ttl(key) for key in tree_keys(pool.tenant, pool.id)}
+    return {name: ttl for name, ttl in ttls.items() if ttl != -2}
+
+
+async def test_acquire_finds_the_longest_prefix(pool):
+    assert await pool.acquire(hashes(1)) == (0, 0)
+    await pool.publish(hashes(*range(33)), first_block=100)
+    for length in range(1, 34):
+        assert await pool.acquire(hashes(*range(length))) == (length, 99 + length)
+        assert await pool.acquire(hashes(*range(length), 99, 99, 99)) == (length, 99 + length)
+    assert await pool.acquire(hashes(1, 2)) == await pool.acquire([]) == (0, 0)
+
+
+async def test_tenants_and_pools_share_nothing(index, pool):
+    await pool.publish(hashes(1, 2))
+    for n, other in enumerate([Pool(index), *(Pool(index, t, pool.id) for t in "bcdef")]):
+        assert await other.acquire(hashes(1, 2)) == (0, 0)
+        await other.publish(hashes(1), first_block=10 + n)
+        assert await other.evict() == [10 + n]
+    assert await pool.acquire(hashes(1, 2)) == (2, 1)
+
+
+@pytest.mark.parametrize(("load", "stays"), [(0, True), (127, True), (129, False)])
+async def test_an_uncached_token_costs_four_of_load(index, load, stays):
+    short, long, chain = Pool(index), Pool(index), hashes(1, 2, 3)
+    await short.publish(chain[:1])
+    await long.publish(chain)
+    reply = await index.acquire(acquire_request("a", chain, b"l", {short.id: 0, long.id: load}))
+    chosen, other = (long, short) if stays else (short, long)
+    assert (reply.pool_id, reply.longest_match) == (chosen.id, 3)
+    assert (await chosen.leases(), await other.leases()) == ({b"l"}, set())
+
+
+async def test_a_block_without_its_parent_is_refused(pool):
+    parent, child = hashes(1, 2)
+    tree = await pool.apply(pb.Change(publish=pb.Entry(hash=child, parent=parent, block=1)))
+    assert (tree.num_entries, await pool.entries()) == (0, {})
+
+
+async def test_an_exposed_parent_competes_at_once(pool):
+    await pool.publish(hashes(1, 2, 3), first_block=10, idle_seconds=30)
+    await pool.publish(hashes(4, 5), first_block=20, idle_seconds=20)
+    await pool.publish(hashes(6), first_block=30, idle_seconds=10)
+    assert await pool.evict(4) == [12, 11, 10, 21]
+    assert await pool.evict(not_after=985) == [20]
+
+
+async def test_a_lease_protects_its_block_and_the_ancestors_until_released(pool):
+    await pool.publish(hashes(1, 2, 3))
+    await pool.acquire(hashes(1, 2), b"first")
+    await pool.acquire(hashes(1, 2), b"second")
+    assert await pool.evict() == [2]
+    await pool.apply(release(b"first"), release(b"first"))
+    assert await pool.evict() == []
+    await pool.apply(release(b"second"))
+    assert await pool.evict() == [1, 0]
+
+
+async def test_a_lease_expires_unless_renewed(pool, clock):
+    await pool.publish(hashes(1), first_block=1)
+    await pool.publish(hashes(2), first_block=2)
+    await pool.acquire(hashes(1), b"abandoned")
+    await pool.acquire(hashes(2), b"renewed")
+    clock.now += 9
+    await pool.apply(hold(b"renewed", hashes(2)[0]))
+    assert await pool.evict() == []
+    clock.now += 2
+    assert await pool.leases() == {b"renewed"}
+    assert await pool.evict() == [1]
+
+
+async def test_a_retried_acquire_counts_once_even_on_another_pool(servers, index):
+    first, second, chain = Pool(index), Pool(index), hashes(1)
+    for each in (first, second):
+        await each.publish(chain)
+    for load in (0, 0, 10):
+        await index.acquire(acquire_request("a", chain, b"l", {first.id: load, second.id: 5}))
+    assert (await first.leases(), await second.leases()) == (set(), {b"l"})
+    assert lives(servers, first).keys() == {"entries", "leaves"}
+    assert min(lives(servers, first).values()) > 0
+    await second.apply(release(b"l"))
+    assert await first.evict() == await second.evict() == [0]
+
+
+async def test_a_reset_forgets_entries_and_keeps_leases(pool):
+    await pool.publish(hashes(1, 2))
+    await pool.publish(hashes(3), first_block=5)
+    await pool.acquire(hashes(1, 2))
+    await pool.apply(pb.Change(reset=True))
+    tree = await pool.publish(hashes(1, 2), first_block=7)
+    entries = dict(zip(hashes(1, 2), (7, 8), strict=True))
+    assert (await pool.entries(), tree.digest) == (entries, digest(entries))
+    assert await pool.evict() == []
+
+
+async def test_the_digest_in_lua_equals_the_one_in_python(pool):
+    rng = random.Random(0)
+    entries = {b"\xff" * 16: 2**32 - 1, bytes(16): 0}
+    entries |= {rng.randbytes(16): rng.getrandbits(rng.choice([8, 20, 32])) for _ in range(1500)}
+    listed = {}
+    while len(listed) < len(entries):
+        batch = list(entries.items())[len(listed) :][: rng.randrange(1, 300)]
+        tree = await pool.apply(*(pb.Change(publish=pb.Entry(hash=h, block=b)) for h, b in batch))
+        listed.update(batch)
+        assert (tree.num_entries, tree.digest) == (len(listed), digest(listed))
+    assert await pool.entries() == listed  # It takes several pages.
+    while listed:
+        dropped = list(listed)[: rng.randrange(1, 300)]
+        tree = await pool.apply(*(pb.Change(drop=each) for each in dropped))
+        listed = {each: block for each, block in listed.items() if each not in dropped}
+        assert (tree.num_entries, tree.digest) == (len(listed), digest(listed))
+
+
+async def test_one_script_evicts_a_bounded_number(pool):
+    await pool.publish(hashes(*range(MAX_EVICTED_PER_SCRIPT + 10)))
+    assert len(await pool.evict(10**6)) == MAX_EVICTED_PER_SCRIPT
+
+
+async def test_every_key_has_a_life_which_only_the_worker_extends(servers, pool):
+    await pool.publish(hashes(1))
+    await pool.publish(hashes(2))
+    for key in tree_keys(pool.tenant, pool.id):
+        servers.master(pool.tenant).client.expire(key, 30)
+    await pool.acquire(hashes(1))
+    ttls = lives(servers, pool)
+    assert len(ttls) == 5
+    assert all(0 < ttl <= POOL_TTL_SECONDS for ttl in ttls.values())
+    assert max(ttls["entries"], ttls["leaves"]) <= 30
+    await pool.apply()
+    assert min(lives(servers, pool).values()) > 30
+
+
+async def test_an_abandoned_pool_leaves_nothing(servers, pool, monkeypatch):
+    monkeypatch.setattr(index_module, "POOL_TTL_SECONDS", 1)
+    await pool.publish(hashes(1, 2))
+    await pool.acquire(hashes(1))
+    await eventually(lambda: not lives(servers, pool))
+
+
+async def test_an_emptied_pool_leaves_nothing(servers, pool):
+    await pool.publish(hashes(1, 2))
+    await pool.acquire(hashes(1, 2))
+    await pool.apply(release(b"lease"), *(pb.Change(drop=h) for h in reversed(hashes(1, 2))))
+    assert lives(servers, pool) == {}
+
+
+@pytest.mark.parametrize("chain_length", [1, 64])
+async def test_a_block_takes_under_300_bytes(servers, pool, chain_length):
+    """Chains of one block are the worst case: each entry is a leaf too."""
+    rng = random.Random(0)
+    for start in range(0, 2560, 256):
+        changes = []
+        for block in range(start, start + 256):
+            parent = changes[-1].publish.hash if block % chain_length else b""
+            entry = pb.Entry(hash=rng.randbytes(16), parent=parent, block=block)
+            changes.append(pb.Change(publish=entry))
+        tree = await pool.apply(*changes)
+    client = servers.master(pool.tenant).client
+    used = sum(client.memory_usage(key, samples=0) or 0 for key in tree_keys(pool.tenant, pool.id))
+    assert tree.num_entries == 2560
+    assert used / 2560 < 300
+
+
+async def test_scripts_are_sent_again_after_script_flush(servers, pool):
+    def flush():
+        for node in servers.masters():
+            node.client.script_flush()
+
+    flush()
+    await pool.publish(hashes(1, 2))
+    flush()
+    assert await pool.acquire(hashes(1)) == (1, 0)
+    flush()
+    assert await pool.evict() == [1]
+    flush()
+    await pool.apply(release(b"lease"))
+    assert await pool.evict() == [0]
+
+
+async def test_more_callers_than_connections(servers, open_index, clock, monkeypatch):
+    monkeypatch.setattr(index_module, "_CALL_TIMEOUT_SECONDS", 60)  # The machine may be busy.
+    pool = Pool(open_index(servers.url, max_connections=2, clock=clock))
+    await pool.publish(hashes(1, 2))
+    leases = [b"%d" % n for n in range(200)]
+    plans = await asyncio.gather(*(pool.acquire(hashes(1, 2), lease) for lease in leases))
+    assert (set(plans), await pool.leases()) == ({(2, 1)}, set(leases))
+    await asyncio.gather(*(pool.apply(release(lease)) for lease in leases[1:]))
+    assert await pool.evict() == []
+    await pool.apply(release(leases[0]))
+    assert await pool.evict() == [1, 0]
+
+
+async def test_a_wrong_password_is_an_outage_and_is_not_quoted(servers, open_index):
+    for pattern in ("(?<=://:)[^@]+", "(?<=sentinel_password=)[^&]+"):
+        if (url := re.sub(pattern, "hunter2", servers.url)) != servers.url:
+            with pytest.raises(IndexAway, match=r"(?i)password|auth") as caught:
+                await Pool(open_index(url)).apply()
+            assert "hunter2" not in str(caught.value)
+
+
+async def test_the_url_alone_decides_on_tls_and_on_whom_to_trust(servers, open_index, tmp_path):
+    url = servers.url.replace("redis", "rediss", 1)
+    if servers.url.startswith("rediss"):
+        stranger = make_certificates(tmp_path).ca
+        url = re.sub("(?<=ssl_ca_certs=)[^&]+", str(stranger), servers.url)
+    with pytest.raises(IndexAway):
+        await Pool(open_index(url)).apply()
