@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 import structlog
@@ -14,6 +15,7 @@ from prefixgate.internal.stubs import WorkerStub
 from prefixgate.internal.v1 import worker_pb2 as pb
 
 SILENCE_SECONDS = 4.0  # Workers speak at least once a second.
+_SILENCE_SLICES = 4
 _RETRY_SECONDS = 0.1
 
 log = structlog.get_logger()
@@ -29,7 +31,7 @@ class Worker:
         self.has_served = False
         self.own_load = 0  # from this gateway's requests; `status` has the other gateways'
         self.on_lost: set[Callable[[], object]] = set()  # one for each request that it is running
-        self.retired = False
+        self.retired = False  # it has left DNS
 
     @property
     def id(self) -> str:
@@ -61,8 +63,8 @@ class Fleet:
     async def run(self, addresses: str) -> None:
         try:
             async for replicas in discover(addresses):
-                for address in self.workers.keys() - replicas.keys():
-                    self.workers.pop(address).retired = True
+                for address, worker in self.workers.items():
+                    worker.retired = address not in replicas
                 for address in replicas.keys() - self.workers.keys():
                     worker = Worker(address, self._dialer.open(address, replicas[address]))
                     self.workers[address] = worker
@@ -84,9 +86,9 @@ class Fleet:
         return f"no worker is available ({', '.join(sorted(problems)) or 'none found'})"
 
     async def _follow(self, worker: Worker) -> None:
-        """Watches a worker until it has left DNS and finished this gateway's requests."""
+        """Watches a worker until it has left DNS and is gone. Till then a purge must reach it."""
         async with worker.channel:
-            while not worker.retired or worker.on_lost:
+            while True:
                 try:
                     await self._watch(worker)
                 except (grpc.aio.AioRpcError, OSError) as error:
@@ -95,17 +97,19 @@ class Fleet:
                     # A frozen worker's calls would never fail by themselves.
                     for interrupt in list(worker.on_lost):
                         interrupt()
+                    if worker.retired:
+                        del self.workers[worker.address]
+                        return
                     await asyncio.sleep(_RETRY_SECONDS)
 
     async def _watch(self, worker: Worker) -> None:
-        """Returns when there is a reason to start again, or to stop."""
+        """Returns when there is a reason to start again."""
         declared = self._declared
         request = pb.WatchRequest(gateway_id=self.gateway_id, public_prefixes=declared)
         call = worker.stub.Watch(request, metadata=self.metadata)
         try:
-            while not worker.retired or worker.on_lost:
-                async with asyncio.timeout(SILENCE_SECONDS):
-                    status = await call.read()
+            while True:
+                status = await _read_unless_silent(call)
                 if not isinstance(status, pb.WatchResponse):
                     raise ConnectionError("it stopped")
                 if declared is not self._declared:
@@ -145,6 +149,8 @@ class Fleet:
         status = worker.status
         if status.problem:
             return status.problem
+        if worker.retired:
+            return "no longer in DNS"
         if status.block_size != self._block_size:
             return f"incompatible: block size {status.block_size}, not {self._block_size}"
         if status.tokenizer_fingerprint != self._tokenizer_fingerprint:
@@ -152,6 +158,19 @@ class Fleet:
         if not status.public_state and not worker.has_served:
             return "computing the public prefixes"
         return ""
+
+
+async def _read_unless_silent(call: Any) -> object:
+    """Waits in slices, so that a pause of this process does not pass for every worker's silence."""
+    reading = asyncio.ensure_future(call.read())
+    try:
+        for _ in range(_SILENCE_SLICES):
+            await asyncio.wait([reading], timeout=SILENCE_SECONDS / _SILENCE_SLICES)
+            if reading.done():
+                return reading.result()
+        raise TimeoutError
+    finally:
+        reading.cancel()
 
 
 def _describe(error: Exception) -> str:

@@ -91,6 +91,8 @@ class Outbox:
         """Has every tenant's digest compared, its leases renewed and its keys kept alive."""
         self._known.update(self._pool.holdings.keys() - {PUBLIC})
         self._to_check.update(self._known)
+        for tenant in self._known:  # A place in line, or busy tenants could fill every batch.
+            self._queues.setdefault(tenant, deque())
         self._signal(urgent=True)  # Even an empty batch shows that the stream is alive.
 
     def take_batch(self, pool_id: str) -> pb.SyncRequest:

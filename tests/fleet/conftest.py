@@ -1,0 +1,54 @@
+import socket
+
+import pytest
+
+from prefixgate.internal import discovery
+from prefixgate_cli.private_redis import find_server
+from prefixgate_cli.processes import ProcessGroup
+from prefixgate_worker import link
+from tests.support.load import Gate
+from tests.support.redis_servers import Standalone
+
+
+@pytest.fixture(autouse=True)
+def dns(monkeypatch):
+    """Maps names to services. Services in this process also poll and check more often."""
+    names = {}
+
+    def resolve(host, port):
+        if host == "127.0.0.1":
+            return [f"{host}:{port}"]
+        if host not in names:
+            raise socket.gaierror("no such name")
+        return [service.address for service in names[host]]
+
+    monkeypatch.setattr(discovery, "resolve", resolve)
+    monkeypatch.setattr(discovery, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(link, "CHECK_SECONDS", 0.2)
+    return names
+
+
+@pytest.fixture
+def gate(start):
+    """`gate(worker)` returns a closed Gate, which opens before the system stops."""
+    gates = []
+
+    def gate(worker):
+        gates.append(Gate(worker))
+        return gates[-1]
+
+    yield gate
+    for each in gates:
+        each.open()
+
+
+@pytest.fixture
+def group():
+    with ProcessGroup() as group:
+        yield group
+
+
+@pytest.fixture
+def own_redis(group):
+    """A server that the test may break."""
+    return Standalone(group, find_server())

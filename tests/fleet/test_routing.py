@@ -1,0 +1,84 @@
+"""Which worker gets a request."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from tests.fleet.helpers import STEPPED, busy_worker, id_of
+from tests.support.load import ask
+from tests.support.system import B, eventually, tokens
+
+
+async def test_a_chat_stays_with_its_prefix_through_any_gateway_and_cache_service(start):
+    system = await start(workers=3, gateways=2, cache_services=2)
+    clients, homes = [system.client(gateway=n) for n in range(2)], set()
+    for chat in range(16):
+        history = tokens(20 * B, chat)
+        home = (await ask(clients[0], history)).worker_id
+        for turn in (1, 2):
+            known, history = len(history), history + tokens(B, turn)
+            answer = await ask(clients[turn % 2], history)
+            assert (answer.worker_id, answer.usage.cached_tokens) == (home, known)
+        homes.add(home)
+    assert len(homes) > 1
+
+
+@pytest.mark.parametrize("gateway", [0, 1], ids=["its own load", "another gateway's"])
+async def test_a_short_prefix_is_not_worth_a_wait_and_a_long_one_is(start, gate, gateway):
+    system = await start(workers=2, gateways=2, **STEPPED)
+    client, prompt = system.client(gateway=gateway), tokens(40 * B + 1, 1)
+    home = (await ask(client, prompt)).worker_id
+    [worker] = [each for each in system.workers if id_of(system, each) == home]
+    door = gate(worker)
+    ahead = asyncio.create_task(ask(system.client(), prompt, max_tokens=100))
+    await eventually(lambda: system.gateways[gateway].inner.fleet.serving[home].load >= 800)
+
+    short = await ask(client, prompt[: 2 * B + 1])
+    assert (short.usage.cached_tokens, short.miss_reason) == (0, "cached_on_busier_worker")
+    long = asyncio.create_task(ask(client, prompt))
+    await eventually(lambda: len(worker.inner.requests()) == 2)
+    door.open()
+    assert (await long).worker_id == (await ahead).worker_id == home != short.worker_id
+
+
+async def test_one_hot_prompt_spreads_under_saturating_load(start):
+    system = await start(workers=4, model_free_step_seconds=0.01, max_running_requests=4)
+    client, hot, turns, served = system.client(), tokens(16 * B, 0), iter(range(400)), Counter()
+    await ask(client, hot)
+
+    async def caller():
+        for turn in turns:
+            answer = await ask(client, hot + tokens(4 * B, turn + 1), max_tokens=8)
+            served[answer.worker_id] += 1
+
+    await asyncio.gather(*(caller() for _ in range(60)))
+    assert max(served.values()) <= 1.5 * 400 / 4, served
+
+
+@pytest.mark.parametrize("cache_services", [1, 0], ids=["index", "no index"])
+async def test_a_cold_burst_is_computed_once_per_worker_though_its_leader_is_cancelled(
+    start, gate, cache_services
+):
+    system = await start(workers=2, cache_services=cache_services, step_tokens=128, **STEPPED)
+    client, prompt, doors = system.client(), tokens(128 * B + 1, 1), [*map(gate, system.workers)]
+    engines = [worker.inner for worker in system.workers]
+
+    def num_requests():
+        return sum(len(engine.requests()) for engine in engines)
+
+    first = asyncio.create_task(ask(client, prompt, 4))
+    leader = await busy_worker(system)
+    rest = [asyncio.create_task(ask(client, prompt, 4)) for _ in range(15)]
+    await eventually(lambda: num_requests() == 16)
+    doors[system.workers.index(leader)].allow(3)
+    await eventually(lambda: leader.inner.stats.steps == 3)
+    first.cancel()
+    await eventually(lambda: num_requests() == 15)
+    for door in doors:
+        door.open()
+
+    await asyncio.gather(*rest)
+    cancelled_step, own_tokens = 128, 16 * 4
+    for engine in engines:
+        assert engine.stats.computed_tokens <= len(prompt) + cancelled_step + own_tokens
