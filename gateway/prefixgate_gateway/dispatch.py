@@ -74,6 +74,9 @@ class Dispatcher:
             if job.purged:
                 self._router.release(job.tenant, route)
                 raise Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
+            if route.worker.retired:  # It left while the index was asked; its channel may be shut.
+                self._router.release(job.tenant, route)
+                continue
             # A resumed request's prompt ends with the tokens sent so far, so none is repeated.
             spec.token_ids = prompt.tokens + pack_tokens(job.generated)
             spec.max_tokens = max_tokens - len(job.generated)
