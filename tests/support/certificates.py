@@ -12,18 +12,18 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 class Certificates(NamedTuple):
     ca: Path
-    cert: Path  # for localhost and 127.0.0.1, as a server or a client
+    cert: Path  # for the host and 127.0.0.1, as a server or a client
     key: Path
 
 
-def make_certificates(folder: Path) -> Certificates:
+def make_certificates(folder: Path, host: str = "localhost") -> Certificates:
     folder.mkdir(parents=True, exist_ok=True)
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-    names = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    names = [x509.DNSName(host), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
     paths = Certificates(folder / "ca.pem", folder / "cert.pem", folder / "key.pem")
     paths.ca.write_bytes(_issue("test-ca", ca_key, ca_key, x509.BasicConstraints(True, 0), signs))
-    paths.cert.write_bytes(_issue("localhost", key, ca_key, x509.SubjectAlternativeName(names)))
+    paths.cert.write_bytes(_issue(host, key, ca_key, x509.SubjectAlternativeName(names)))
     pem = (serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8)
     paths.key.write_bytes(key.private_bytes(*pem, serialization.NoEncryption()))
     return paths

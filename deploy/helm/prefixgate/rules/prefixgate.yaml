@@ -1,0 +1,96 @@
+# All three services of a deployment are scraped under one job. The chart puts its own in place of
+# job="prefixgate", and its runbookUrl in place of the runbook's path.
+groups:
+  - name: prefixgate
+    rules:
+      - record: job_tenant:prefixgate_prompt_tokens:rate5m
+        expr: sum by (job, tenant) (rate(prefixgate_prompt_tokens_total{job="prefixgate"}[5m]))
+      - record: job_tenant:prefixgate_cached_tokens:rate5m
+        expr: sum by (job, tenant) (rate(prefixgate_cached_tokens_total{job="prefixgate"}[5m]))
+      - record: job_tenant:prefixgate_hit_rate:ratio5m
+        expr: |
+          job_tenant:prefixgate_cached_tokens:rate5m{job="prefixgate"}
+          / (job_tenant:prefixgate_prompt_tokens:rate5m{job="prefixgate"} > 0)
+      - record: job_tenant:prefixgate_hit_rate:ratio1d
+        expr: |
+          sum_over_time(job_tenant:prefixgate_cached_tokens:rate5m{job="prefixgate"}[1d])
+          / (sum_over_time(job_tenant:prefixgate_prompt_tokens:rate5m{job="prefixgate"}[1d]) > 0)
+      - record: job_tenant:prefixgate_time_to_first_token_seconds:p95_5m
+        expr: |
+          histogram_quantile(0.95, sum by (job, tenant, le) (
+            rate(prefixgate_time_to_first_token_seconds_bucket{job="prefixgate"}[5m])))
+      # Each request that a worker took up has exactly one miss reason, which may be none.
+      - record: job:prefixgate_served_requests:rate5m
+        expr: sum by (job) (rate(prefixgate_miss_reasons_total{job="prefixgate"}[5m]))
+
+      - alert: PrefixgateNotServing
+        expr: |
+          max by (job) (prefixgate_workers{job="prefixgate", state="serving"}) == 0
+          or absent(prefixgate_workers{job="prefixgate"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway of {{ $labels.job }} has a worker.
+          runbook_url: docs/monitoring.md#prefixgatenotserving
+
+      - alert: PrefixgateHitRateCollapsed
+        expr: |
+          job_tenant:prefixgate_hit_rate:ratio5m{job="prefixgate"}
+            < (job_tenant:prefixgate_hit_rate:ratio1d{job="prefixgate"} > 0.2) / 2
+          and job_tenant:prefixgate_prompt_tokens:rate5m{job="prefixgate"} > 50
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The hit rate of {{ $labels.tenant }} is under half of its usual one.
+          runbook_url: docs/monitoring.md#prefixgatehitratecollapsed
+
+      # Fast turnover alone is harmless, when nothing that is evicted is asked for again.
+      - alert: PrefixgatePoolThrashing
+        expr: |
+          sum by (job) (rate(prefixgate_miss_reasons_total{job="prefixgate", reason="evicted"}[5m]))
+            / job:prefixgate_served_requests:rate5m{job="prefixgate"} > 0.1
+          and sum by (job) (
+              increase(prefixgate_evicted_blocks_total{job="prefixgate", cause=~"index|worker"}[5m]))
+            > sum by (job) (prefixgate_worker_blocks{job="prefixgate"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The pools of {{ $labels.job }} evict blocks that are soon needed again.
+          runbook_url: docs/monitoring.md#prefixgatepoolthrashing
+
+      - alert: PrefixgateIndexAway
+        expr: |
+          max by (job) (prefixgate_worker_index_away{job="prefixgate"}) == 1
+          or sum by (job) (rate(prefixgate_unplanned_requests_total{job="prefixgate"}[2m]))
+            / job:prefixgate_served_requests:rate5m{job="prefixgate"} > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} is serving without its index."
+          runbook_url: docs/monitoring.md#prefixgateindexaway
+
+      - alert: PrefixgateStalePlans
+        expr: |
+          sum by (job) (rate(prefixgate_worker_stale_plans_total{job="prefixgate"}[5m]))
+            / job:prefixgate_served_requests:rate5m{job="prefixgate"} > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The index of {{ $labels.job }} names blocks that its workers no longer hold.
+          runbook_url: docs/monitoring.md#prefixgatestaleplans
+
+      - alert: PrefixgateReservationsOversubscribed
+        expr: max by (job) (prefixgate_worker_reserved_ratio{job="prefixgate"}) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The tenants of {{ $labels.job }} have reserved more than a worker's pool holds.
+          runbook_url: docs/monitoring.md#prefixgatereservationsoversubscribed
+
+      - alert: PrefixgateTenantsFileRejected
+        expr: max by (job) (prefixgate_tenants_file_rejected{job="prefixgate"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The tenants file of {{ $labels.job }} is invalid, so new pods cannot start.
+          runbook_url: docs/monitoring.md#prefixgatetenantsfilerejected

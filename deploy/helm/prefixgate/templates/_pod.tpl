@@ -1,0 +1,137 @@
+{{/* What the pods have in common. Each takes root, part, and that part's values as `own`. */}}
+
+{{/* A Deployment, down to where its pod's containers begin. */}}
+{{- define "prefixgate.deployment" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "prefixgate.metadata" . | nindent 2 }}
+spec:
+  {{- if eq .part "redis" }}
+  replicas: 1
+  strategy: {type: Recreate}  # Two at once would each hold part of the index.
+  {{- else }}
+  {{- if not .own.autoscaling.enabled }}
+  replicas: {{ .own.replicas }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ toJson .own.rollingUpdate }}
+  progressDeadlineSeconds: {{ add .own.startupSeconds 600 }}
+  {{- end }}
+  selector:
+    matchLabels:
+      {{- include "prefixgate.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "prefixgate.selector" . | nindent 8 }}
+      {{- with .own.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      # Service links would set PREFIXGATE_* variables, which are the services' options.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add .own.drainSeconds .own.preStopSeconds 10 }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+        fsGroupChangePolicy: OnRootMismatch
+        {{- with .root.Values.podSecurityContext }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "prefixgate.selector" . | nindent 14 }}
+      {{- with .root.Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      {{- range $field, $value := pick .own "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+      {{- if $value }}
+      {{ $field }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
+{{- end }}
+
+{{- define "prefixgate.container" -}}
+{{- $image := .own.image | default .root.Values.image }}
+{{- $resources := deepCopy (.own.resources | default dict) }}
+{{- if .own.gpus }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .own.gpus)) }}
+{{- end -}}
+name: {{ .part }}
+image: {{ printf "%s:%v" $image.repository ($image.tag | default .root.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+resources: {{ toJson $resources }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Also takes `tls`. No probe depends on another pod, so one outage cannot cause a second. */}}
+{{- define "prefixgate.probes" -}}
+{{- $scheme := ternary "HTTPS" "HTTP" (not (empty .tls)) -}}
+startupProbe:
+  httpGet: {path: /readyz, port: metrics, scheme: {{ $scheme }}}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: {{ div .own.startupSeconds 2 }}
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics, scheme: {{ $scheme }}}
+  periodSeconds: 5
+  timeoutSeconds: 3
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics, scheme: {{ $scheme }}}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+{{- end }}
+
+{{/* The volumes of the two services that read the model and the tenants file. */}}
+{{- define "prefixgate.modelVolumes" -}}
+- name: tenants
+  secret:
+    secretName: {{ .root.Values.tenants.existingSecret | default (printf "%s-tenants" (include "prefixgate.name" .root)) | quote }}
+    items: [{key: tenants.yaml, path: tenants.yaml}]
+- name: model-cache
+  {{- with (.own.modelCache).existingClaim }}
+  persistentVolumeClaim: {claimName: {{ quote . }}}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- with .root.Values.model.existingClaim }}
+- name: models
+  persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "prefixgate.modelMounts" -}}
+# The whole folder: the kubelet never updates a file that is mounted by itself.
+- {name: tenants, mountPath: /etc/prefixgate/tenants, readOnly: true}
+- {name: model-cache, mountPath: /cache}
+{{- if .root.Values.model.existingClaim }}
+- {name: models, mountPath: /models, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{/* The volumes of all three services. */}}
+{{- define "prefixgate.volumes" -}}
+- {name: tmp, emptyDir: {}}
+{{- with .root.Values.tls.internal.secretName }}
+- name: internal-tls
+  secret: {secretName: {{ quote . }}}
+{{- end }}
+{{- end }}
+
+{{- define "prefixgate.mounts" -}}
+- {name: tmp, mountPath: /tmp}
+{{- if .root.Values.tls.internal.secretName }}
+- {name: internal-tls, mountPath: /etc/prefixgate/internal-tls, readOnly: true}
+{{- end }}
+{{- end }}

@@ -1,0 +1,42 @@
+{{- $it := dict "root" . "part" "cache-service" "own" .Values.cacheService "tls" .Values.tls.internal.secretName }}
+{{- $external := .Values.redis.external }}
+{{- include "prefixgate.deployment" $it }}
+      containers:
+        - {{ include "prefixgate.container" $it | indent 10 | trim }}
+          command: [prefixgate, cache-service]
+          ports:
+            - {name: grpc, containerPort: 50052}
+            - {name: metrics, containerPort: 9092}
+          env:
+            {{- if $external.urlSecret.name }}
+            {{- include "prefixgate.fromSecret" (list "PREFIXGATE_REDIS_URL" $external.urlSecret.name $external.urlSecret.key) | nindent 12 }}
+            {{- else }}
+            {{- include "prefixgate.fromSecret" (list "REDIS_PASSWORD" (include "prefixgate.credentials" .) "redis-password") | nindent 12 }}
+            - name: PREFIXGATE_REDIS_URL
+              value: redis://:$(REDIS_PASSWORD)@{{ include "prefixgate.name" . }}-redis:6379
+            {{- end }}
+            {{- include "prefixgate.env" $it | nindent 12 }}
+          {{- include "prefixgate.probes" $it | nindent 10 }}
+          volumeMounts:
+            {{- include "prefixgate.mounts" $it | nindent 12 }}
+            {{- if $external.tlsSecret }}
+            - {name: redis-tls, mountPath: /etc/prefixgate/redis, readOnly: true}
+            {{- end }}
+      volumes:
+        {{- include "prefixgate.volumes" $it | nindent 8 }}
+        {{- with $external.tlsSecret }}
+        - name: redis-tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "prefixgate.metadata" $it | nindent 2 }}
+spec:
+  clusterIP: None  # Its name resolves to every pod, and callers keep a channel to each.
+  selector:
+    {{- include "prefixgate.selector" $it | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50052, targetPort: grpc}
+    - {name: metrics, port: 9092, targetPort: metrics}

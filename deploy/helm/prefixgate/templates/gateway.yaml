@@ -1,0 +1,74 @@
+{{- $tls := .Values.tls.gateway.secretName }}
+{{- $it := dict "root" . "part" "gateway" "own" .Values.gateway "tls" $tls }}
+{{- include "prefixgate.deployment" $it }}
+      containers:
+        - {{ include "prefixgate.container" $it | indent 10 | trim }}
+          command: [prefixgate, gateway]
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9091}
+          env:
+            {{- include "prefixgate.fromSecret" (list "PREFIXGATE_SECRET" (include "prefixgate.credentials" .) "secret") | nindent 12 }}
+            {{- include "prefixgate.options" (dict
+              "model-name" .Values.model.name
+              "worker-addresses" (printf "%s-worker:50053" (include "prefixgate.name" .))
+            ) | trim | nindent 12 }}
+            {{- if $tls }}
+            - {name: PREFIXGATE_TLS_CERT, value: /etc/prefixgate/tls/tls.crt}
+            - {name: PREFIXGATE_TLS_KEY, value: /etc/prefixgate/tls/tls.key}
+            {{- end }}
+            {{- include "prefixgate.modelEnv" $it | nindent 12 }}
+            {{- include "prefixgate.env" $it | nindent 12 }}
+          {{- include "prefixgate.probes" $it | nindent 10 }}
+          {{- with .Values.gateway.preStopSeconds }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ . }}}
+          {{- end }}
+          volumeMounts:
+            {{- include "prefixgate.mounts" $it | nindent 12 }}
+            {{- include "prefixgate.modelMounts" $it | nindent 12 }}
+            {{- if $tls }}
+            - {name: tls, mountPath: /etc/prefixgate/tls, readOnly: true}
+            {{- end }}
+      volumes:
+        {{- include "prefixgate.volumes" $it | nindent 8 }}
+        {{- include "prefixgate.modelVolumes" $it | nindent 8 }}
+        {{- with $tls }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "prefixgate.metadata" $it | nindent 2 }}
+  {{- with .Values.gateway.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .Values.gateway.service.type }}
+  selector:
+    {{- include "prefixgate.selector" $it | nindent 4 }}
+  ports:
+    - name: grpc
+      port: {{ .Values.gateway.service.grpcPort }}
+      targetPort: grpc
+      appProtocol: {{ ternary "kubernetes.io/h2c" "https" (empty $tls) }}
+    - name: http
+      port: {{ .Values.gateway.service.httpPort }}
+      targetPort: http
+      appProtocol: {{ ternary "http" "https" (empty $tls) }}
+---
+# For Prometheus. It is apart from the callers' Service, which may face the internet.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "prefixgate.metadata" (dict "root" . "part" "gateway" "suffix" "metrics") | nindent 2 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "prefixgate.selector" $it | nindent 4 }}
+  ports:
+    - {name: metrics, port: 9091, targetPort: metrics}

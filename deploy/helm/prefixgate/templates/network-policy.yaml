@@ -1,0 +1,41 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- /* Each part, and the parts that call it. */}}
+{{- $callers := dict "gateway" list "worker" (list "gateway") "cache-service" (list "gateway" "worker") }}
+{{- if not .Values.redis.external.urlSecret.name }}
+{{- $_ := set $callers "redis" (list "cache-service") }}
+{{- end }}
+{{- range $part, $from := $callers }}
+{{- $it := dict "root" $ "part" $part }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "prefixgate.metadata" $it | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "prefixgate.selector" $it | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- if eq $part "gateway" }}
+    - ports: [{port: grpc}, {port: http}]
+      {{- with $.Values.networkPolicy.callers }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- else }}
+    - ports: [{port: {{ ternary "redis" "grpc" (eq $part "redis") }}}]
+      from:
+        {{- range $from }}
+        - podSelector:
+            matchLabels:
+              {{- include "prefixgate.selector" (dict "root" $ "part" .) | nindent 14 }}
+        {{- end }}
+    {{- end }}
+    {{- if ne $part "redis" }}
+    - ports: [{port: metrics}]
+      {{- with $.Values.networkPolicy.scrapers }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,34 @@
+{{- range $part, $own := dict "gateway" .Values.gateway "cache-service" .Values.cacheService "worker" .Values.worker }}
+{{- $it := dict "root" $ "part" $part }}
+{{- if $own.disruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "prefixgate.metadata" $it | nindent 2 }}
+spec:
+  maxUnavailable: {{ $own.disruptionBudget.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow  # Or a pod that cannot start would block a node's drain.
+  selector:
+    matchLabels:
+      {{- include "prefixgate.selector" $it | nindent 6 }}
+{{- end }}
+{{- if $own.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "prefixgate.metadata" $it | nindent 2 }}
+spec:
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: {{ include "prefixgate.name" $ }}-{{ $part }}
+  minReplicas: {{ $own.autoscaling.minReplicas }}
+  maxReplicas: {{ $own.autoscaling.maxReplicas }}
+  metrics: {{ toJson $own.autoscaling.metrics }}
+  behavior:
+    scaleDown:
+      stabilizationWindowSeconds: {{ $own.autoscaling.scaleDownSeconds }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,35 @@
+{{- $it := dict "root" . "part" "worker" "own" .Values.worker "tls" .Values.tls.internal.secretName }}
+{{- include "prefixgate.deployment" $it }}
+      containers:
+        - {{ include "prefixgate.container" $it | indent 10 | trim }}
+          command: [prefixgate, worker]
+          ports:
+            - {name: grpc, containerPort: 50053}
+            - {name: metrics, containerPort: 9093}
+          env:
+            # Never auto: a worker that cannot see its GPU should fail, and not crawl on the CPU.
+            - {name: PREFIXGATE_DEVICE, value: {{ ternary "cpu" "cuda" (empty .Values.worker.gpus) }}}
+            - {name: TRITON_CACHE_DIR, value: /tmp/triton}
+            {{- include "prefixgate.modelEnv" $it | nindent 12 }}
+            {{- include "prefixgate.env" $it | nindent 12 }}
+          {{- include "prefixgate.probes" $it | nindent 10 }}
+          volumeMounts:
+            {{- include "prefixgate.mounts" $it | nindent 12 }}
+            {{- include "prefixgate.modelMounts" $it | nindent 12 }}
+      volumes:
+        {{- include "prefixgate.volumes" $it | nindent 8 }}
+        {{- include "prefixgate.modelVolumes" $it | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "prefixgate.metadata" $it | nindent 2 }}
+spec:
+  clusterIP: None
+  # A purge must reach a worker that is draining too. Gateways ask each one whether it serves.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "prefixgate.selector" $it | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50053, targetPort: grpc}
+    - {name: metrics, port: 9093, targetPort: metrics}

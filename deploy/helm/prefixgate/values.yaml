@@ -1,0 +1,175 @@
+# For workers without a GPU, add values-cpu.yaml.
+
+# Of the gateways and cache services: the Dockerfile's slim target.
+image:
+  repository: prefixgate
+  tag: ""  # by default, the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []  # as in a pod: [{name: ...}]
+
+model:
+  id: HuggingFaceTB/SmolLM2-135M-Instruct  # or a folder under /models, with existingClaim
+  revision: ""  # Name a commit, so that pods started on different days load the same weights.
+  name: ""  # what callers and metrics call it; by default, the id
+  blockSize: 16
+  existingClaim: ""  # a claim of checkpoints, mounted read-only at /models
+  tokenSecret:  # a Hugging Face token, for a gated model
+    name: ""
+    key: token
+
+# Give at most one. With neither, the chart makes the tenant `starter` and a key for it.
+tenants:
+  file: ""  # the file's content: --set-file tenants.file=tenants.yaml
+  existingSecret: ""  # with the key tenants.yaml
+
+credentials:
+  # With the keys secret, internal-token and, for the bundled Redis, redis-password.
+  # Without one they are generated at install, and kept through upgrades.
+  existingSecret: ""
+
+tls:
+  gateway:  # between callers and gateways
+    secretName: ""  # with tls.crt and tls.key
+    serverName: ""  # a name in that certificate
+    privateCA: false  # whether the Secret has the ca.crt that Prometheus must trust
+  internal:  # between the services, which share one certificate
+    secretName: ""  # with tls.crt, tls.key and ca.crt
+    serverName: ""  # a name in that certificate
+    mutual: false
+
+bindAddress: 0.0.0.0  # "::" in an IPv6 cluster
+logLevel: info
+
+gateway:
+  replicas: 2
+  service:
+    type: ClusterIP
+    grpcPort: 50051
+    httpPort: 8000
+    annotations: {}
+  drainSeconds: 60
+  preStopSeconds: 5  # It serves on for this long, while load balancers learn that it is leaving.
+  startupSeconds: 300
+  options: {}  # flags of `prefixgate gateway`, as in {index-timeout-seconds: 0.5}
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+    limits: {memory: 2Gi}
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    scaleDownSeconds: 300
+    metrics:
+      - type: Resource
+        resource: {name: cpu, target: {type: Utilization, averageUtilization: 60}}
+  extraEnv: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+cacheService:
+  replicas: 2
+  drainSeconds: 5
+  startupSeconds: 60
+  options: {}
+  resources:
+    requests: {cpu: 500m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 6
+    scaleDownSeconds: 300
+    metrics:
+      - type: Resource
+        resource: {name: cpu, target: {type: Utilization, averageUtilization: 80}}
+  extraEnv: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+worker:
+  image:
+    repository: prefixgate-worker
+    tag: ""
+    pullPolicy: IfNotPresent
+  replicas: 1
+  gpus: 1  # of each worker: 1, or 0 to run on the CPU
+  runtimeClassName: ""
+  modelCache:
+    existingClaim: ""  # Without one, each new pod downloads the model. Many pods need ReadWriteMany.
+  drainSeconds: 120
+  startupSeconds: 1800  # to download and load the model
+  options: {}  # flags of `prefixgate worker`, as in {kv-memory-fraction: 0.8}
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  # A new pod takes the GPU that an old one frees, as a cluster seldom has one to spare.
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    scaleDownSeconds: 1800  # A worker that goes takes its cache with it.
+    metrics:  # Running and waiting requests. This needs an adapter for custom metrics.
+      - type: Pods
+        pods:
+          metric: {name: prefixgate_worker_requests}
+          target: {type: AverageValue, averageValue: "32"}
+  extraEnv: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+
+redis:
+  # Naming a Secret here turns the bundled Redis off.
+  external:
+    urlSecret: {name: "", key: url}
+    tlsSecret: ""  # mounted at /etc/prefixgate/redis, for the URL's ssl_* parameters
+  # One server that saves nothing: the workers refill it after a restart.
+  image:
+    repository: redis
+    tag: "8"
+    pullPolicy: IfNotPresent
+  maxMemory: 768mb  # Below the limit, so that a full Redis refuses writes and is not killed.
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Where the platform assigns ids, as OpenShift does, set these three to null.
+podSecurityContext:
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+
+networkPolicy:
+  enabled: true
+  # Lists of NetworkPolicy peers. An empty list admits everyone.
+  callers: []  # to the gateways' gRPC and HTTP ports
+  scrapers: []  # to the metrics ports, which need no key and show the tenants' names
+
+monitoring:
+  maxTenantLabels: 200
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    runbookUrl: docs/monitoring.md  # where you host that page; each alert adds its anchor
+    labels: {}
+  dashboards:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

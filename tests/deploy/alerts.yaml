@@ -1,0 +1,128 @@
+# For `promtool test rules`. Each alert has a case where it fires, and one close by where it must not.
+rule_files: [../../deploy/helm/prefixgate/rules/prefixgate.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: the last worker goes, and then the gateways
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_workers{job="prefixgate", instance="g1", state="serving"}', values: 0x30}
+      - {series: 'prefixgate_workers{job="prefixgate", instance="g2", state="serving"}', values: 1x10 0x19}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: PrefixgateNotServing, exp_alerts: []}
+      - eval_time: 17m
+        alertname: PrefixgateNotServing
+        exp_alerts: &not-serving
+          - exp_labels: {job: prefixgate, severity: critical}
+            exp_annotations:
+              summary: No gateway of prefixgate has a worker.
+              runbook_url: docs/monitoring.md#prefixgatenotserving
+      - {eval_time: 50m, alertname: PrefixgateNotServing, exp_alerts: *not-serving}
+
+  - name: of four tenants, only a busy one that used to hit has collapsed
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_prompt_tokens_total{job="prefixgate", tenant="broken"}', values: 0+10000x150}
+      - {series: 'prefixgate_cached_tokens_total{job="prefixgate", tenant="broken"}', values: 0+8000x120 961000+1000x29}
+      - {series: 'prefixgate_prompt_tokens_total{job="prefixgate", tenant="dipped"}', values: 0+10000x150}
+      - {series: 'prefixgate_cached_tokens_total{job="prefixgate", tenant="dipped"}', values: 0+8000x120 965000+5000x29}
+      - {series: 'prefixgate_prompt_tokens_total{job="prefixgate", tenant="seldom-hit"}', values: 0+10000x150}
+      - {series: 'prefixgate_cached_tokens_total{job="prefixgate", tenant="seldom-hit"}', values: 0+1000x120 120000x29}
+      - {series: 'prefixgate_prompt_tokens_total{job="prefixgate", tenant="quiet"}', values: 0+100x150}
+      - {series: 'prefixgate_cached_tokens_total{job="prefixgate", tenant="quiet"}', values: 0+80x120 9600x29}
+    promql_expr_test:
+      - expr: round(job_tenant:prefixgate_hit_rate:ratio5m{tenant="broken"} * 100)
+        eval_time: 100m
+        exp_samples: [{labels: '{job="prefixgate", tenant="broken"}', value: 80}]
+    alert_rule_test:
+      - {eval_time: 130m, alertname: PrefixgateHitRateCollapsed, exp_alerts: []}
+      - eval_time: 145m
+        alertname: PrefixgateHitRateCollapsed
+        exp_alerts:
+          - exp_labels: {job: prefixgate, tenant: broken, severity: warning}
+            exp_annotations:
+              summary: The hit rate of broken is under half of its usual one.
+              runbook_url: docs/monitoring.md#prefixgatehitratecollapsed
+
+  - name: half an hour each of harmless turnover, thrashing, and misses beside a slow turnover
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_worker_blocks{job="prefixgate", state="cached"}', values: 1000x90}
+      - {series: 'prefixgate_evicted_blocks_total{job="prefixgate", cause="index"}', values: 0+400x60 24010+10x29}
+      - {series: 'prefixgate_evicted_blocks_total{job="prefixgate", cause="purge"}', values: 0+400x90}
+      - {series: 'prefixgate_miss_reasons_total{job="prefixgate", reason="none"}', values: 0+60x90}
+      - {series: 'prefixgate_miss_reasons_total{job="prefixgate", reason="evicted"}', values: 0+1x30 60+30x59}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: PrefixgatePoolThrashing, exp_alerts: []}
+      - eval_time: 55m
+        alertname: PrefixgatePoolThrashing
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: The pools of prefixgate evict blocks that are soon needed again.
+              runbook_url: docs/monitoring.md#prefixgatepoolthrashing
+      - {eval_time: 85m, alertname: PrefixgatePoolThrashing, exp_alerts: []}
+
+  - name: Redis restarts, then a worker is cut off, then only the gateways are
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_worker_index_away{job="prefixgate"}', values: 0 0 1 1 0x15 1x9 0x30}
+      - {series: 'prefixgate_unplanned_requests_total{job="prefixgate"}', values: 0 0 60 120x37 180+60x19}
+      - {series: 'prefixgate_miss_reasons_total{job="prefixgate", reason="none"}', values: 0+60x60}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: PrefixgateIndexAway, exp_alerts: []}
+      - {eval_time: 7m, alertname: PrefixgateIndexAway, exp_alerts: []}
+      - eval_time: 27m
+        alertname: PrefixgateIndexAway
+        exp_alerts: &index-away
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: prefixgate is serving without its index.
+              runbook_url: docs/monitoring.md#prefixgateindexaway
+      - {eval_time: 38m, alertname: PrefixgateIndexAway, exp_alerts: []}
+      - {eval_time: 50m, alertname: PrefixgateIndexAway, exp_alerts: *index-away}
+
+  - name: stale plans rise from 2% to 10%
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_worker_stale_plans_total{job="prefixgate"}', values: 0+2x30 70+10x29}
+      - {series: 'prefixgate_miss_reasons_total{job="prefixgate", reason="none"}', values: 0+100x60}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: PrefixgateStalePlans, exp_alerts: []}
+      - eval_time: 55m
+        alertname: PrefixgateStalePlans
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: The index of prefixgate names blocks that its workers no longer hold.
+              runbook_url: docs/monitoring.md#prefixgatestaleplans
+
+  - name: reservations outgrow the smaller of two pools
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_worker_reserved_ratio{job="prefixgate", instance="small"}', values: 0.9x10 1.2x10}
+      - {series: 'prefixgate_worker_reserved_ratio{job="prefixgate", instance="large"}', values: 0.3x10 0.4x10}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PrefixgateReservationsOversubscribed, exp_alerts: []}
+      - eval_time: 20m
+        alertname: PrefixgateReservationsOversubscribed
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: The tenants of prefixgate have reserved more than a worker's pool holds.
+              runbook_url: docs/monitoring.md#prefixgatereservationsoversubscribed
+
+  - name: a bad tenants file is mended, while another deployment's stays bad
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_tenants_file_rejected{job="prefixgate"}', values: 0 1x5 0x5}
+      - {series: 'prefixgate_tenants_file_rejected{job="another"}', values: 1x12}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: PrefixgateTenantsFileRejected
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: critical}
+            exp_annotations:
+              summary: The tenants file of prefixgate is invalid, so new pods cannot start.
+              runbook_url: docs/monitoring.md#prefixgatetenantsfilerejected
+      - {eval_time: 10m, alertname: PrefixgateTenantsFileRejected, exp_alerts: []}

@@ -1,0 +1,53 @@
+"""The chart's files, and Helm without a cluster."""
+
+import json
+import os
+import subprocess
+
+from ruamel.yaml import YAML
+
+from prefixgate.internal.settings import CacheSettings, GatewaySettings, WorkerSettings
+from tests.support.needs import ROOT, program
+
+CHART = ROOT / "deploy/helm/prefixgate"
+RULES = CHART / "rules/prefixgate.yaml"
+DASHBOARDS = {path.name: json.loads(path.read_text()) for path in CHART.glob("dashboards/*.json")}
+SETTINGS = {"gateway": GatewaySettings, "cache-service": CacheSettings, "worker": WorkerSettings}
+CPU = ("-f", CHART / "values-cpu.yaml")
+EVERYTHING = ("-f", ROOT / "tests/deploy/values-everything.yaml")
+
+
+class Failed(Exception):
+    pass
+
+
+def run(name, *arguments, **options):
+    """Returns a program's output, or raises Failed with it."""
+    argv = [program(name), *map(str, arguments)]
+    result = subprocess.run(argv, capture_output=True, text=True, **options)
+    if result.returncode:
+        raise Failed(result.stdout + result.stderr)
+    return result.stdout
+
+
+def load_yaml(source):
+    return YAML(typ="safe").load(source)
+
+
+def render(*arguments, release="pg"):
+    env = os.environ | {"KUBECONFIG": os.devnull}
+    text = run("helm", "template", release, CHART, "--namespace", "llm", *arguments, env=env)
+    return [each for each in YAML(typ="safe").load_all(text) if each]
+
+
+def by_part(objects, kind):
+    """The objects of one kind, under their component: gateway, worker and so on."""
+    return {part_of(each): each for each in objects if each["kind"] == kind}
+
+
+def part_of(resource):
+    return resource["metadata"]["labels"].get("app.kubernetes.io/component")
+
+
+def selects(selector, resource):
+    return selector.items() <= resource["metadata"]["labels"].items()

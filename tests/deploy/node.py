@@ -1,0 +1,156 @@
+"""Stands in for a kubelet: runs a namespace's Deployments as local processes.
+
+Commands, environment, files and probes are the manifests' own. Each pod gets a loopback address
+and a folder for each volume, and only addresses and paths are rewritten to match.
+"""
+
+import itertools
+import os
+import random
+import re
+import socket
+import sys
+from pathlib import Path
+
+import httpx
+
+from tests.deploy.chart import part_of, selects
+from tests.deploy.cluster import wait_until
+
+# What an image would bring: its programs, and its way to the model hub.
+_IMAGE_ENV = {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    **{
+        name: value
+        for name, value in os.environ.items()
+        if re.match(r"SSL_CERT_|HF_HUB_|HF_ENDPOINT|(HTTPS|NO)_PROXY", name, re.IGNORECASE)
+    },
+}
+
+
+class Pod:
+    def __init__(self, template, ip):
+        self.template = template
+        self.ip = ip
+        [self.container] = template["spec"]["containers"]
+        self.process = None
+
+    def port(self, name):
+        return next(p["containerPort"] for p in self.container["ports"] if p["name"] == name)
+
+    def passes(self, kind):
+        assert self.process.is_alive, self.process.last_words()
+        probe = self.container[f"{kind}Probe"]
+        try:
+            if tcp := probe.get("tcpSocket"):
+                socket.create_connection((self.ip, self.port(tcp["port"]))).close()
+                return True
+            get = probe["httpGet"]
+            url = f"{get['scheme'].lower()}://{self.ip}:{self.port(get['port'])}{get['path']}"
+            return httpx.get(url, verify=False, trust_env=False).is_success
+        except (OSError, httpx.TransportError):
+            return False
+
+
+class Node:
+    def __init__(self, group, namespace, claims):
+        """`claims` maps the names of volume claims to folders."""
+        self.folder = group.folder
+        self._group = group
+        self._namespace = namespace
+        self._claims = claims
+        self._secrets = namespace.secrets()
+        self._secret_volumes = []
+        self._versions = itertools.count()
+        self.services = {each["metadata"]["name"]: each for each in namespace.list("services")}
+        subnet = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
+        addresses = (f"{subnet}.{n}" for n in itertools.count(2))
+        self.pods = [
+            Pod(deployment["spec"]["template"], next(addresses))
+            for deployment in namespace.list("deployments")
+            for _ in range(deployment["spec"]["replicas"])
+        ]
+
+    def start(self):
+        """Returns when every pod has passed all its probes."""
+        for pod in self.pods:
+            self._start(pod)
+        for pod in self.pods:
+            for kind in ("startup", "readiness", "liveness"):
+                if f"{kind}Probe" in pod.container:
+                    wait_until(lambda pod=pod, kind=kind: pod.passes(kind), 200)
+
+    def of(self, part):
+        return [pod for pod in self.pods if part_of(pod.template) == part]
+
+    def endpoints(self, name, port):
+        """The pod addresses behind one port of a Service."""
+        spec = self.services[name]["spec"]
+        [target] = [each["targetPort"] for each in spec["ports"] if each["port"] == int(port)]
+        pods = [pod for pod in self.pods if selects(spec["selector"], pod.template)]
+        found = [f"{pod.ip}:{pod.port(target)}" for pod in pods]
+        return found if spec["clusterIP"] == "None" else found[:1]
+
+    def update_secret_volumes(self):
+        self._secrets = self._namespace.secrets()
+        for folder, source in self._secret_volumes:
+            self._project(folder, source)
+
+    def _start(self, pod):
+        volumes = {each["name"]: each for each in pod.template["spec"].get("volumes", [])}
+        paths = {}
+        for mount in pod.container.get("volumeMounts", []):
+            assert "subPath" not in mount, "a kubelet would never update it"
+            paths[mount["mountPath"]] = self._mount(pod, volumes[mount["name"]])
+
+        env = {}
+
+        def expand(text):
+            return re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
+
+        for each in pod.container["env"]:
+            if source := each.get("valueFrom", {}).get("secretKeyRef"):
+                value = self._secrets[source["name"]][source["key"]]
+            else:
+                value = expand(each["value"])
+            env[each["name"]] = self._rewrite(value, pod, paths)
+        argv = [expand(word) for word in pod.container["command"] + pod.container.get("args", [])]
+        if argv[0] == "redis-server":
+            argv += ["--bind", pod.ip]
+        pod.process = self._group.spawn(pod.ip, argv, _IMAGE_ENV | env)
+
+    def _rewrite(self, value, pod, paths):
+        if value == "0.0.0.0":
+            return pod.ip
+
+        def local_path(match):
+            for mount, folder in paths.items():
+                if Path(match[0]).is_relative_to(mount):
+                    return str(folder / Path(match[0]).relative_to(mount))
+            raise AssertionError(f"{match[0]} is in no volume")
+
+        value = re.sub(r"(?:^|(?<==))/[\w./-]+", local_path, value)
+        names = "|".join(self.services)
+        return re.sub(rf"({names}):(\d+)", lambda m: ",".join(self.endpoints(*m.groups())), value)
+
+    def _mount(self, pod, volume):
+        if claim := volume.get("persistentVolumeClaim"):
+            return self._claims[claim["claimName"]]
+        folder = self.folder / pod.ip / volume["name"]
+        folder.mkdir(parents=True)
+        if source := volume.get("secret"):
+            self._secret_volumes.append((folder, source))
+            self._project(folder, source)
+        return folder
+
+    def _project(self, folder, source):
+        """As the kubelet does: files are links through ..data, which is swapped in one step."""
+        data = self._secrets[source["secretName"]]
+        version = folder / f"..{next(self._versions)}"
+        version.mkdir()
+        for item in source.get("items") or [{"key": key, "path": key} for key in data]:
+            (version / item["path"]).write_text(data[item["key"]])
+            if not (link := folder / item["path"]).is_symlink():
+                link.symlink_to(f"..data/{item['path']}")
+        (folder / "..new").symlink_to(version.name)
+        (folder / "..new").replace(folder / "..data")

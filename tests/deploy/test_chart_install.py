@@ -1,0 +1,92 @@
+"""The chart's life on a real API server, under the restricted Pod Security level."""
+
+import pytest
+
+from prefixgate.internal.tenants import key_digest, parse
+from tests.deploy.chart import CPU, EVERYTHING, Failed, by_part, part_of
+from tests.deploy.cluster import wait_until
+from tests.support.system import write_tenants
+
+pytestmark = pytest.mark.slow
+
+SERVICES = {"gateway", "cache-service", "worker"}
+
+
+def log_level(pod):
+    env = pod["spec"]["containers"][0]["env"]
+    return next((each["value"] for each in env if each["name"] == "PREFIXGATE_LOG_LEVEL"), None)
+
+
+def log_levels(namespace):
+    deployments = by_part(namespace.list("deployments"), "Deployment")
+    return {log_level(deployments[part]["spec"]["template"]) for part in SERVICES}
+
+
+def admitted(namespace, level=None):
+    return {part_of(pod) for pod in namespace.list("pods") if level in (None, log_level(pod))}
+
+
+def test_the_namespace_refuses_an_unrestricted_pod(namespace):
+    with pytest.raises(Failed, match="violates PodSecurity"):
+        namespace.create("Pod", "plain", spec={"containers": [{"name": "c", "image": "c"}]})
+
+
+@pytest.mark.parametrize(
+    ("values", "parts", "num_secrets"),
+    [((), SERVICES | {"redis"}, 2), (CPU, SERVICES | {"redis"}, 2), (EVERYTHING, SERVICES, 0)],
+    ids=["default", "cpu", "everything"],
+)
+def test_install_upgrade_and_roll_back(namespace, values, parts, num_secrets):
+    namespace.helm("install", *values)
+    wait_until(lambda: admitted(namespace) == parts)
+    generated = namespace.secrets()
+    assert len(generated) == num_secrets
+
+    namespace.helm("upgrade", *values, "--set", "logLevel=debug")
+    assert log_levels(namespace) == {"debug"}
+    wait_until(lambda: admitted(namespace, "debug") == SERVICES)
+    assert namespace.secrets() == generated
+
+    namespace.helm("rollback", 1)
+    assert log_levels(namespace) == {"info"}
+    assert namespace.secrets() == generated
+
+    namespace.helm("uninstall")
+    assert not namespace.list("deployments,services,secrets,configmaps,networkpolicies")
+
+
+def test_each_install_has_its_own_secrets(cluster):
+    values = []
+    for namespace in (cluster.restricted_namespace(), cluster.restricted_namespace()):
+        namespace.helm("install")
+        credentials, tenants = namespace.secrets().values()
+        [key] = parse(tenants["tenants.yaml"].encode(), "").tenants["starter"].keys
+        assert key.sha256 == key_digest(tenants["starter-key"])
+        values += [*credentials.values(), tenants["starter-key"]]
+    assert len(set(values)) == 8
+
+
+def test_a_tenants_file_restarts_nothing_and_cannot_be_left_out_later(namespace, tmp_path):
+    write_tenants(file := tmp_path / "tenants.yaml", {"a": {}})
+    namespace.helm("install")
+    pods = [each["spec"]["template"] for each in namespace.list("deployments")]
+
+    namespace.helm("upgrade", "--set-file", f"tenants.file={file}")
+    assert [each["spec"]["template"] for each in namespace.list("deployments")] == pods
+    with pytest.raises(Failed, match="would remove every tenant"):
+        namespace.helm("upgrade", "--set", "worker.replicas=2")
+    namespace.helm("upgrade", "--reuse-values", "--set", "worker.replicas=2")
+    assert namespace.secrets()["pg-prefixgate-tenants"] == {"tenants.yaml": file.read_text()}
+
+
+def test_an_upgrade_leaves_the_replicas_to_the_autoscaler(namespace):
+    namespace.helm("install", *EVERYTHING)
+    namespace.kubectl("scale", "deployment/pg-prefixgate-worker", "--replicas=3")
+    namespace.helm("upgrade", *EVERYTHING, "--set", "logLevel=debug")
+    assert by_part(namespace.list("deployments"), "Deployment")["worker"]["spec"]["replicas"] == 3
+
+
+def test_an_upgrade_cannot_delete_the_secret_that_it_names(namespace):
+    namespace.helm("install")
+    with pytest.raises(Failed, match="copy it under another name"):
+        namespace.helm("upgrade", "--set", "credentials.existingSecret=pg-prefixgate-credentials")

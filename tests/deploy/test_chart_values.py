@@ -1,0 +1,157 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+
+import pytest
+
+from prefixgate_cli.options import flag, variable
+from tests.deploy.chart import (
+    CHART,
+    CPU,
+    DASHBOARDS,
+    EVERYTHING,
+    SETTINGS,
+    Failed,
+    by_part,
+    part_of,
+    render,
+    run,
+    selects,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def pods(*values):
+    deployments = by_part(render(*values), "Deployment")
+    return {part: each["spec"]["template"] for part, each in deployments.items()}
+
+
+def env(pod):
+    return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+
+
+@pytest.mark.parametrize("values", [(), CPU, EVERYTHING], ids=["default", "cpu", "everything"])
+def test_lint(values):
+    run("helm", "lint", "--strict", CHART, *values)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("gateway.replica=3", "'replica' not allowed"),
+        ("gateway.replicas=two", "gateway.replicas.*want integer"),
+        ("gateway.service.httpPort=70000", "httpPort.*maximum"),
+        ("gateway.service.httpPort=50051", "must differ"),
+        ("worker.gpus=2", "worker.gpus.*maximum"),
+        ("worker.options.kv-block=9", "'kv-block' not allowed"),
+        ("worker.options.kv-memory-fraction=1.5", "kv-memory-fraction"),
+        ("worker.options.dtype=int8", "dtype.*must be one of"),
+        ("worker.autoscaling.minReplicas=9", "worker.autoscaling.minReplicas is above"),
+        ("model.blockSize=0", "blockSize.*minimum"),
+        ("model.id=/models/mine", "model.existingClaim"),
+        ("podSecurityContext.runAsUser=0", "runAsUser.*minimum"),
+        ("tenants.file=./tenants.yaml", "not its path"),
+        ("tenants.file=tenants: ,tenants.existingSecret=mine", "not both"),
+        ("tls.internal.secretName=mine", "tls.internal.serverName must be set"),
+        ("tls.internal.mutual=true", "mutual needs"),
+        ("redis.external.tlsSecret=mine", "needs redis.external.urlSecret.name"),
+        ("redis.maxMemory=1Gi", "maxMemory"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(setting, message):
+    with pytest.raises(Failed, match=message):
+        render("--set", setting)
+
+
+@pytest.mark.parametrize("release", ["1st", "a.b", "x" * 39])
+def test_a_release_name_that_cannot_name_a_service_is_refused(release):
+    with pytest.raises(Failed, match="choose a name"):
+        render(release=release)
+
+
+def test_every_variable_and_option_is_one_that_the_service_has():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    for part, pod in pods(*EVERYTHING).items():
+        fields = SETTINGS[part].model_fields
+        assert {n for n in env(pod) if n.startswith("PREFIXGATE_")} <= set(map(variable, fields))
+        options = schema[part.replace("-s", "S")]["properties"]["options"]["properties"]
+        assert {f"--{option}" for option in options} <= set(map(flag, fields))
+
+
+def test_each_secret_reaches_only_the_services_that_need_it():
+    variables = {part: env(pod) for part, pod in pods(*EVERYTHING).items()}
+    for name, parts in {
+        "PREFIXGATE_SECRET": {"gateway"},
+        "PREFIXGATE_REDIS_URL": {"cache-service"},
+        "PREFIXGATE_INTERNAL_TOKEN": set(SETTINGS),
+        "HF_TOKEN": {"gateway", "worker"},
+    }.items():
+        assert {p: each[name] for p, each in variables.items() if name in each} == dict.fromkeys(
+            parts
+        )
+
+
+def test_only_gpu_workers_ask_for_a_gpu():
+    gpu, cpu = pods()["worker"], pods(*CPU)["worker"]
+    assert gpu["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert gpu["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
+    assert (env(gpu)["PREFIXGATE_DEVICE"], env(cpu)["PREFIXGATE_DEVICE"]) == ("cuda", "cpu")
+    assert "nvidia" not in json.dumps(cpu)
+
+
+def test_pods_get_no_service_links_and_time_to_drain():
+    rendered = pods("--set", "gateway.drainSeconds=600,gateway.preStopSeconds=20")
+    assert [pod["spec"]["enableServiceLinks"] for pod in rendered.values()] == [False] * 4
+    assert env(rendered["gateway"])["PREFIXGATE_DRAIN_SECONDS"] == "600"
+    assert rendered["gateway"]["spec"]["terminationGracePeriodSeconds"] > 620
+
+
+def test_the_platform_can_assign_user_ids():
+    unset = ",".join(f"podSecurityContext.{n}=null" for n in ("runAsUser", "runAsGroup", "fsGroup"))
+    for pod in pods("--set", unset).values():
+        context = pod["spec"]["securityContext"]
+        assert context["runAsNonRoot"] and not context.keys() & {"runAsUser", "fsGroup"}
+
+
+def test_gateways_can_find_every_worker_and_callers_cannot_reach_metrics():
+    services = {e["metadata"]["name"]: e["spec"] for e in render() if e["kind"] == "Service"}
+    workers = services["pg-prefixgate-worker"]
+    assert workers["clusterIP"] == "None" and workers["publishNotReadyAddresses"]
+    assert [port["name"] for port in services["pg-prefixgate-gateway"]["ports"]] == ["grpc", "http"]
+
+
+def test_network_policies_admit_just_the_calls_that_the_services_make():
+    objects, templates = render(), pods()
+    admitted = {
+        (caller, callee)
+        for policy in by_part(objects, "NetworkPolicy").values()
+        for callee, pod in templates.items()
+        if callee != "gateway" and selects(policy["spec"]["podSelector"]["matchLabels"], pod)
+        for rule in policy["spec"]["ingress"]
+        if rule["ports"] != [{"port": "metrics"}]
+        for peer in rule["from"]
+        for caller, other in templates.items()
+        if selects(peer["podSelector"]["matchLabels"], other)
+    }
+    dialled = {
+        (caller, part_of(service))
+        for service in objects
+        if service["kind"] == "Service"
+        for caller, pod in templates.items()
+        if any(f"{service['metadata']['name']}:" in (value or "") for value in env(pod).values())
+    }
+    assert admitted == dialled and len(dialled) == 4
+
+
+def test_rules_and_dashboards_are_the_shared_files_made_to_fit_the_release():
+    objects = render(*EVERYTHING)
+    [dashboards] = by_part(objects, "ConfigMap").values()
+    assert {name: json.loads(text) for name, text in dashboards["data"].items()} == DASHBOARDS
+    [resource] = by_part(objects, "PrometheusRule").values()
+    for rule in resource["spec"]["groups"][0]["rules"]:
+        assert 'job="llm/pg-prefixgate"' in rule["expr"] and 'job="prefixgate"' not in rule["expr"]
+        if name := rule.get("alert"):
+            assert rule["labels"]["namespace"] == "llm"
+            url = rule["annotations"]["runbook_url"]
+            assert url == f"https://wiki.test/prefixgate#{name.lower()}"

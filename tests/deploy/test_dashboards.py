@@ -1,0 +1,125 @@
+"""The dashboards' queries, on a real Prometheus that scrapes two tenants' traffic."""
+
+import asyncio
+import itertools
+import math
+import re
+from collections import Counter
+
+import httpx
+import pytest
+
+from prefixgate import Error
+from tests.deploy.chart import DASHBOARDS, RULES, load_yaml, run
+from tests.deploy.cluster import wait_until
+from tests.deploy.prometheus import Prometheus
+from tests.support.system import GREEDY, B, tokens
+
+FLEET, TENANT = DASHBOARDS["prefixgate-fleet.json"], DASHBOARDS["prefixgate-tenant.json"]
+
+
+def queries(dashboard, title=None):
+    panels = [panel for panel in dashboard["panels"] if title in (None, panel["title"])]
+    return [target["expr"] for panel in panels for target in panel.get("targets", [])]
+
+
+def filled(expression, tenant=None):
+    """As Grafana would, for a time range that holds the whole test."""
+    values = {"job": "prefixgate", "tenant": tenant, "__range": "1h", "__rate_interval": "1h"}
+    return re.sub(r"\$(\w+)", lambda match: values[match[1]], expression)
+
+
+@pytest.mark.parametrize("dashboard", DASHBOARDS.values(), ids=DASHBOARDS)
+def test_panels_do_not_overlap_and_use_only_declared_variables(dashboard):
+    cells = Counter(
+        cell
+        for x, y, w, h in (map(panel["gridPos"].get, "xywh") for panel in dashboard["panels"])
+        for cell in itertools.product(range(x, x + w), range(y, y + h))
+    )
+    assert set(cells.values()) == {1} and max(x for x, _ in cells) == 23
+    assert len({panel["id"] for panel in dashboard["panels"]}) == len(dashboard["panels"])
+    declared = {variable["name"] for variable in dashboard["templating"]["list"]}
+    for expression in queries(dashboard):
+        for selector in re.findall(r"prefixgate_\w+({[^}]*})?", expression):
+            assert set(re.findall(r"\$(\w+)", selector)) == declared - {"datasource"}
+
+
+async def send_traffic(system):
+    """`a` repeats a long prefix. `b` overflows the pools, and then its own token rate."""
+    usage = {"a": Counter(), "b": Counter()}
+
+    async def send(tenant, token_ids):
+        reply = await system.client(tenant).generate(token_ids=token_ids, max_tokens=2, **GREEDY)
+        usage[tenant].update(prompt=reply.usage.prompt_tokens, cached=reply.usage.cached_tokens)
+
+    for n in range(8):
+        await send("a", tokens(6 * B, "shared") + tokens(B + n, n))
+    for n in range(40):
+        await send("b", tokens(B, n % 2) + tokens(8 * B, f"b{n}"))
+    with pytest.raises(Error, match="tokens_per_minute"):
+        for n in range(10_000):
+            await send("b", tokens(30 * B, f"flood{n}"))
+    return usage
+
+
+@pytest.mark.slow
+async def test_every_query_has_data_and_hit_rates_equal_the_responses(start, group):
+    tenants = {"a": {}, "b": {"tokens_per_minute_per_gateway": 8000}}
+    system = await start(workers=2, tenants=tenants, kv_blocks=64)
+    services = [*system.gateways, *system.cache_services, *system.workers]
+    targets = [f"127.0.0.1:{each.settings.metrics_port}" for each in services]
+    job = {"job_name": "prefixgate", "static_configs": [{"targets": targets}]}
+    # In threads, because the services answer scrapes on this event loop.
+    prometheus = await asyncio.to_thread(Prometheus, group, [job], RULES)
+    await asyncio.to_thread(wait_until, lambda: prometheus.values("sum(up)") == [len(targets)])
+
+    usage = await send_traffic(system)
+
+    await asyncio.to_thread(check_hit_rates, prometheus, usage)
+    await asyncio.to_thread(check_queries, prometheus)
+    for target in targets:
+        await asyncio.to_thread(check_page, target)
+
+
+def check_hit_rates(prometheus, usage):
+    total = usage["a"] + usage["b"]
+    scraped = "sum(prefixgate_prompt_tokens_total)"
+    wait_until(lambda: prometheus.values(scraped) == [total["prompt"]])
+    rates = {tenant: each["cached"] / each["prompt"] for tenant, each in usage.items()}
+    assert rates["a"] > rates["b"] > 0
+
+    [by_tenant] = queries(FLEET, "Hit rate by tenant")
+    shown = {labels["tenant"]: value for labels, value in prometheus.query(filled(by_tenant))}
+    assert shown == pytest.approx(rates)
+    [overall] = queries(FLEET, "Hit rate")
+    assert prometheus.values(filled(overall)) == [pytest.approx(total["cached"] / total["prompt"])]
+    for tenant, title in itertools.product(rates, ["Hit rate", "Hit rate over time"]):
+        [expression] = queries(TENANT, title)
+        assert prometheus.values(filled(expression, tenant)) == [pytest.approx(rates[tenant])]
+
+
+def check_queries(prometheus):
+    expressions = {filled(q, tenant) for q in queries(FLEET) + queries(TENANT) for tenant in "ab"}
+    # Every series that a rule reads or records too, since an alert on a misspelt one never fires.
+    for rule in load_yaml(RULES)["groups"][0]["rules"]:
+        expressions.update(re.findall(r"[\w:]+{[^}]*}", rule["expr"]))
+        if "record" in rule:
+            expressions.add(rule["record"])
+    for expression in expressions:
+        print(expression)  # The last one shown has no data.
+        wait_until(lambda q=expression: any(map(math.isfinite, prometheus.values(q))), 30)
+
+    for title in ("Why requests missed", "Evictions by cause", "Rejections by reason"):
+        [expression] = queries(TENANT, title)
+        wait_until(lambda q=expression: sum(prometheus.values(filled(q, "b"))) > 0, 30)
+
+    choices = {}
+    for variable in TENANT["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+        choices[variable["name"]] = {each[label] for each, _ in prometheus.query(filled(selector))}
+    assert choices == {"job": {"prefixgate"}, "tenant": {"a", "b"}}
+
+
+def check_page(target):
+    page = httpx.get(f"http://{target}/metrics", trust_env=False)
+    run("promtool", "check", "metrics", input=page.raise_for_status().text)
