@@ -148,6 +148,7 @@ class Engine:
                 await self.room.relieve(request)
             except Refusal as refusal:
                 self.end(request, refusal)
+            await asyncio.sleep(0)  # Many shortages in a row must not hold up the handlers.
 
     async def _compute(self, freed: list[int], chunks: list[Chunk]) -> list[Sampled | None]:
         def compute() -> list[Sampled | None]:

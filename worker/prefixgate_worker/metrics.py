@@ -15,6 +15,7 @@ from prefixgate_worker.pool import PUBLIC, Cause
 class EngineCollector(Collector):
     def __init__(self, engine: Engine, max_tenant_labels: int) -> None:
         self._engine = engine
+        self._max_tenant_labels = max_tenant_labels
         self._label = TenantLabels(max_tenant_labels)
         self._evicted: Counter[tuple[str, str]] = Counter()
 
@@ -76,10 +77,14 @@ class EngineCollector(Collector):
         engine = self._engine
         held: Counter[str] = Counter()
         share: Counter[str] = Counter()
-        for tenant, standing in engine.quotas.standings({}).items():
+        # If every tenant can have a label, none waits for its first block to get one.
+        if len(engine.quotas.tenants) <= self._max_tenant_labels:
+            held.update(dict.fromkeys(map(self._label, engine.quotas.tenants), 0))
+        for tenant, standing in engine.quotas.standings().items():
             label = self._label(tenant)
             held[label] += standing.held * engine.block_size
             share[label] += standing.share * engine.block_size
+        for label in held:
             for cause in Cause:
                 self._evicted[label, cause] += 0  # rate() misses a series that starts above 0.
         # Moved under the capped labels, so that tenants who come and go leave nothing behind.

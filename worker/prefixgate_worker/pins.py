@@ -38,7 +38,7 @@ class Pins:
         if tenant == PUBLIC:
             return
         pinned = len(self.pinned_hashes(tenant).union(request.hashes[request.num_public :]))
-        share = self._quotas.standings({tenant: 0})[tenant].share
+        share = self._quotas.standing(tenant).share
         if pinned > share:
             ends = [pin.until for pin in self._pins.values() if pin.request.tenant == tenant]
             raise Refusal(

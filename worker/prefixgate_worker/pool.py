@@ -55,6 +55,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.clock = clock
         self.holdings: dict[str, Holding] = {}  # only tenants that hold something
+        self.num_holder_changes = 0
         self.on_unlist: list[Callable[[Block, Cause], None]] = []
         self.on_free: Callable[[], None] = lambda: None
         # A heap: taking the lowest ids keeps tables consecutive, for attention to read in place.
@@ -73,7 +74,9 @@ class BlockPool:
         """Returns `count` referenced, unlisted blocks. That many must be free."""
         if not count:
             return []
-        holding = self.holdings.get(tenant) or self.holdings.setdefault(tenant, Holding())
+        if (holding := self.holdings.get(tenant)) is None:
+            holding = self.holdings[tenant] = Holding()
+            self.num_holder_changes += 1
         holding.num_held += count
         holding.num_referenced += count
         return [Block(heapq.heappop(self._free), tenant, scope_id) for _ in range(count)]
@@ -180,6 +183,7 @@ class BlockPool:
         holding.num_held -= 1
         if not holding.num_held:
             del self.holdings[block.tenant]
+            self.num_holder_changes += 1
         heapq.heappush(self._free, block.id)
         self._unerased.append(block.id)
         self.on_free()

@@ -19,12 +19,10 @@ def report(engine: Engine, tenants: list[str]) -> pb.ReportResponse:
         running_requests=num_running,
         waiting_requests=len(engine.requests()) - num_running,
     )
-    standings = engine.quotas.standings({})
     pinning = {request.tenant for request in engine.pins.requests()}
     size = engine.block_size
     for tenant in tenants:
-        # An idle tenant is shown the share that it would have on its next request.
-        standing = standings.get(tenant) or engine.quotas.standings({tenant: 0})[tenant]
+        standing = engine.quotas.standing(tenant)
         response.tenants.add(
             tenant=tenant,
             held_tokens=standing.held * size,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import grpc
 
@@ -13,12 +13,13 @@ from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_worker.chains import Chains
 from prefixgate_worker.outbox import Outbox
 from prefixgate_worker.pins import Pins
-from prefixgate_worker.pool import BlockPool, Cause
+from prefixgate_worker.pool import PUBLIC, BlockPool, Cause
 from prefixgate_worker.quotas import Quotas
 from prefixgate_worker.request import Request
 from prefixgate_worker.scheduler import Scheduler
 
 _INDEX_WAIT_SECONDS = 0.25
+_NOTHING_AWAITED = (PUBLIC, 0)  # a tenant, and a number of blocks
 
 
 class RoomMaker:
@@ -39,15 +40,16 @@ class RoomMaker:
         self._scheduler = scheduler
         self._pins = pins
         self._protection_seconds = protection_seconds
-        self._awaited: dict[str, int] = {}
+        self._awaited = _NOTHING_AWAITED
         self._overdue: asyncio.Event | None = None
         outbox.describe_room = self._describe
 
     async def top_up(self) -> None:
         """Restores the watermark and the tenants' ceilings."""
         if self._wanted() or self._any_over_ceiling():
-            answered = await self._ask_index()
-            self._evict(0 if answered else self._wanted(), self._standings().values())
+            wanted = 0 if await self._ask_index() else self._wanted()
+            if wanted or self._any_over_ceiling():
+                self._evict(wanted, self._standings().values())
 
     async def relieve(self, request: Request) -> None:
         """Frees blocks for the request, or makes it or another wait. Raises Refusal if hopeless."""
@@ -55,7 +57,7 @@ class RoomMaker:
         missing = request.num_blocks_needed - len(prefix or request.blocks)
         self._pool.retain(prefix)  # Do not make room out of what it is about to reuse.
         self._chains.lease(request, len(prefix))
-        self._awaited = {request.tenant: missing}
+        self._awaited = (request.tenant, missing)
         try:
             await self._ask_index()
             if not request.done and missing > self._pool.num_free:
@@ -63,7 +65,7 @@ class RoomMaker:
                 if missing > self._pool.num_free:
                     self._give_way(request, missing - self._pool.num_free)
         finally:
-            self._awaited = {}
+            self._awaited = _NOTHING_AWAITED
             self._pool.release(prefix)
 
     def _give_way(self, request: Request, short: int) -> None:
@@ -114,11 +116,17 @@ class RoomMaker:
         return answer.is_set() and not self._outbox.away
 
     def _describe(self) -> pb.Room:
-        return pb.Room(
-            num_blocks=self._wanted(),
-            standings=[pb.Standing(**asdict(s)) for s in self._standings().values()],
-            protection_seconds=self._protection_seconds,
-        )
+        room = pb.Room(num_blocks=self._wanted(), protection_seconds=self._protection_seconds)
+        for s in self._standings().values():
+            room.standings.add(
+                tenant=s.tenant,
+                held=s.held,
+                awaited=s.awaited,
+                reserved=s.reserved,
+                share=s.share,
+                ceiling=s.ceiling,
+            )
+        return room
 
     def _evict(self, num_blocks: int, standings: Iterable[Standing]) -> bool:
         """Returns whether any block was freed."""
@@ -134,13 +142,13 @@ class RoomMaker:
         leaves = (self._pool.oldest_leaf(tenant) for tenant in self._pool.holdings)
         oldest = {leaf.tenant: leaf.used for leaf in leaves if leaf}
         lapsed_before = self._pool.clock() - self._protection_seconds
-        return Eviction(num_blocks, [replace(s) for s in standings], oldest, lapsed_before)
+        return Eviction(num_blocks, standings, oldest, lapsed_before)
 
     def _standings(self) -> dict[str, Standing]:
-        return self._quotas.standings(self._awaited)
+        return self._quotas.standings(*self._awaited)
 
     def _wanted(self) -> int:
-        return max(0, sum(self._awaited.values()) + self._quotas.watermark - self._pool.num_free)
+        return max(0, self._awaited[1] + self._quotas.watermark - self._pool.num_free)
 
     def _any_over_ceiling(self) -> bool:
         return any(self._quotas.held(t) > ceiling for t, ceiling in self._quotas.ceilings.items())

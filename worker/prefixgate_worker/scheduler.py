@@ -1,11 +1,12 @@
 """Who runs next: continuous batching, with each step shared between tenants by weight."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from prefixgate_worker.chains import Chains
-from prefixgate_worker.pool import Block, BlockPool
+from prefixgate_worker.pool import PUBLIC, Block, BlockPool
 from prefixgate_worker.quotas import Quotas
 from prefixgate_worker.request import Request
 
@@ -89,6 +90,7 @@ class Scheduler:
     def preempt(self, request: Request) -> None:
         """Takes back a running request's blocks. It recomputes those that are then evicted."""
         lane = self._lane(request)
+        self._deferred.add(lane)  # Or it would take them straight back.
         lane.running.remove(request)
         lane.waiting.appendleft(request)
         self._chains.let_go(request)
@@ -98,7 +100,8 @@ class Scheduler:
         """Admits no more of this tenant's requests until the next step."""
         if request.blocks:
             self.preempt(request)
-        self._deferred.add(self._lane(request))
+        else:
+            self._deferred.add(self._lane(request))
 
     def plan(self) -> Batch:
         """Returns the next step, whose requests all have their blocks. Raises Shortage."""
@@ -116,7 +119,8 @@ class Scheduler:
         if len(lanes) > 1:
             total_weight = sum(self._weight(lane) for lane in lanes)
             for lane in lanes:
-                part = int(step_tokens * self._weight(lane) / total_weight) - len(lane.running)
+                part = math.ceil(step_tokens * self._weight(lane) / total_weight)
+                part -= sum(request.num_uncomputed == 1 for request in lane.running)
                 budget -= self._fill(batch, lane, min(budget, max(part, _MIN_SLICE_TOKENS)))
         for lane in lanes:
             budget -= self._fill(batch, lane, budget)
@@ -173,10 +177,10 @@ class Scheduler:
 
     def _may_overtake(self, request: Request, missing: int) -> bool:
         """While someone waits for room, others start only what fits in their own share."""
-        if not self._deferred:
+        if not self._deferred or request.tenant == PUBLIC:
             return True
-        standing = self._quotas.standings({request.tenant: missing}).get(request.tenant)
-        return standing is None or standing.usage <= standing.share
+        standing = self._quotas.standing(request.tenant, missing)
+        return standing.usage <= standing.share
 
     def _free_a_slot(self, batch: Batch, lane: _Lane) -> bool:
         """In a full batch, takes a place from a tenant that would still have more than `lane`."""

@@ -5,17 +5,9 @@ little. All sizes are in blocks.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
-
-
-class Claim(NamedTuple):
-    """What the tenants file grants a tenant, on one pool."""
-
-    weight: float
-    reserved: int
-    ceiling: int
 
 
 @dataclass(slots=True)
@@ -40,19 +32,6 @@ class Cut(NamedTuple):
     tenant: str
     num_blocks: int
     not_after: float
-
-
-def divide(num_blocks: int, claims: Mapping[str, Claim]) -> dict[str, tuple[int, int]]:
-    """Returns each tenant's reservation and share. Together the shares never exceed the pool."""
-    promised = sum(claim.reserved for claim in claims.values())
-    rest = max(0, num_blocks - promised)
-    total_weight = sum(claim.weight for claim in claims.values())
-    parts = {}
-    for tenant, claim in claims.items():
-        reserved = claim.reserved if rest else claim.reserved * num_blocks // max(1, promised)
-        share = reserved + int(rest * claim.weight / total_weight)
-        parts[tenant] = (min(reserved, claim.ceiling), min(share, claim.ceiling))
-    return parts
 
 
 class Eviction:
