@@ -1,0 +1,110 @@
+"""Bad input and limits: the status, and a message that names the cause."""
+
+import asyncio
+import math
+
+import grpc
+import pytest
+
+from prefixgate import Error
+from tests.support.system import GREEDY, VOCAB, B, cached, eventually, tokens
+
+Code = grpc.StatusCode
+HELLO = {"prompt": "hello"}
+INVALID = [
+    ({}, "exactly one of prompt, messages and token_ids; got none"),
+    ({**HELLO, "token_ids": [5]}, "got prompt and token_ids"),
+    ({"messages": [{"role": "", "content": "x"}]}, r"messages\[0\].role"),
+    ({"token_ids": [5, VOCAB]}, f"token_ids has {VOCAB}; ids are below {VOCAB}"),
+    ({"token_ids": [2**32 - 1]}, "token_ids has 4294967295"),
+    *(
+        ({**HELLO, "temperature": t}, "temperature .* 0 to 2")
+        for t in (math.nan, -1, 2.1, math.inf)
+    ),
+    *(({**HELLO, "top_p": p}, "top_p .* 0 to 1") for p in (math.nan, -0.1, 1.1)),
+    *(({**HELLO, "top_k": k}, "top_k must be at least 1") for k in (0, -1)),
+    *(({**HELLO, "max_tokens": n}, "max_tokens must be at least 1") for n in (0, -1)),
+    ({**HELLO, "max_tokens": 8 * B}, f"max_tokens is {8 * B} and the input has 5 .* {8 * B}"),
+    ({"token_ids": [5] * 8 * B}, f"the input has {8 * B} tokens.* {8 * B}"),
+    ({**HELLO, "stop": [""]}, "stop strings must have 1 to 256"),
+    ({**HELLO, "stop": ["x"] * 17}, "stop takes at most 16"),
+    ({**HELLO, "cache_scope": "x" * 257}, "cache_scope .* 256"),
+]
+
+
+async def refusal(call, match=None):
+    with pytest.raises(Error, match=match) as caught:
+        await call
+    return caught.value
+
+
+async def test_invalid_arguments_name_the_field_and_the_limit(start):
+    client = (await start(kv_blocks=8)).client()
+    for fields, message in INVALID:
+        assert (await refusal(client.generate(**fields), message)).code == Code.INVALID_ARGUMENT
+    await refusal(client.warm("hello", pin_seconds=86_401), "pin_seconds .* 86400")
+
+
+async def test_without_max_tokens_an_answer_fills_the_pool(start):
+    answer = await (await start(kv_blocks=8)).client().generate("hello", **GREEDY)
+    assert (answer.finish_reason, answer.usage.completion_tokens) == ("length", 8 * B - 5)
+
+
+async def test_an_unknown_model_names_the_one_served(start):
+    client = (await start()).client()
+    assert (await refusal(client.generate("x", model="big"), "serves tiny")).code == Code.NOT_FOUND
+    assert (await client.generate("x", model="tiny", max_tokens=1)).usage.completion_tokens == 1
+
+
+async def test_no_worker_is_unavailable(start):
+    client = (await start(workers=0)).client()
+    assert (await refusal(client.generate("x"), "no worker")).code == Code.UNAVAILABLE
+
+
+async def test_an_oversized_message_is_refused_at_the_limit(start):
+    client = (await start(max_request_bytes=2048)).client()
+    assert (await refusal(client.generate("x" * 3000), "2048")).code == Code.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize(
+    ("settings", "num_admitted", "message", "reason"),
+    [
+        (
+            {"tenants": {"a": {"max_concurrent_requests_per_gateway": 2}, "b": {}}},
+            2,
+            r"max_concurrent_requests_per_gateway \(2\)",
+            "concurrency",
+        ),
+        ({"max_running_requests": 2, "max_waiting_requests": 1}, 3, "queue is full", "worker_full"),
+    ],
+)
+async def test_a_full_tenant_gets_a_retry_hint_and_others_are_served(
+    start, settings, num_admitted, message, reason
+):
+    system = await start(model_free_step_seconds=0.01, kv_blocks=1024, **settings)
+    a, tasks = system.client("a"), []
+    for n in range(num_admitted):
+        tasks.append(asyncio.create_task(a.generate("x", max_tokens=4000, **GREEDY)))
+        await eventually(lambda n=n: len(system.engine.requests()) > n)
+        await eventually(lambda n=n: len([*system.engine.scheduler.running()]) == min(n + 1, 2))
+    error = await refusal(a.generate("x"), message)
+    assert (error.code, error.retry_after) == (Code.RESOURCE_EXHAUSTED, 1)
+    assert (
+        await system.gateway.metric("prefixgate_rejections_total", tenant="a", reason=reason) == 1
+    )
+    await cached(system.client("b"), tokens(20, 1))
+
+    for task in tasks:
+        task.cancel()
+    await system.settled()
+    await cached(a, tokens(20, 1))
+
+
+async def test_the_token_rate_limit_says_when_to_come_back(start):
+    system = await start(tenants={"a": {"tokens_per_minute_per_gateway": 3000}, "b": {}})
+    a = system.client("a")
+    await cached(a, tokens(2990, 1), max_tokens=10)
+    error = await refusal(a.generate(token_ids=tokens(2000, 2)), r"per_gateway \(3000\)")
+    assert error.code == Code.RESOURCE_EXHAUSTED
+    assert 20 < error.retry_after <= 40
+    await cached(system.client("b"), tokens(2990, 1))
