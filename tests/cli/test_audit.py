@@ -1,0 +1,57 @@
+import json
+import random
+
+import pytest
+
+from prefixgate_cli import tenants_editor
+from prefixgate_cli.audit import Probe, auc, judge
+from tests.support.cli import run_against
+from tests.support.system import eventually, key_of
+
+
+def arms(own, other, cold, hits=0):
+    rng = random.Random(0)
+    means = {"own": own, "other": other, "cold": cold}
+    return {
+        arm: [Probe(rng.gauss(mean, 1), hits if arm == "other" else 0) for _ in range(40)]
+        for arm, mean in means.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("probes", "result"),
+    [
+        (arms(10, 20, 20), "pass"),
+        (arms(10, 18, 20), "leak"),
+        (arms(10, 22, 20), "leak"),
+        (arms(20, 20, 20), "inconclusive"),
+        (arms(20, 20, 20, hits=16), "leak"),
+    ],
+)
+def test_the_verdict(probes, result):
+    assert judge(probes)["result"] == result
+
+
+def test_the_interval_is_seldom_wrong_about_equal_arms():
+    assert auc([1, 3], [2, 3])[0] == 0.625
+    rng = random.Random(0)
+    samples = ([rng.random() for _ in range(40)] for _ in range(2000))
+    intervals = [auc(each[:20], each[20:])[1:] for each in samples]
+    assert sum(not low <= 0.5 <= high for low, high in intervals) <= 6
+
+
+async def test_two_tenants_pass_and_two_keys_of_one_tenant_leak(start):
+    # A cold prefix takes eight slow steps and a warm one takes one, well clear of any noise.
+    system = await start(step_tokens=16, model_free_step_seconds=0.006)
+    options = ("audit", "--words", 40, "--rounds", 16, "--other-api-key")
+    passed = await run_against(system, key_of("a"), *options, key_of("b"), "--json")
+    report = json.loads(passed.stdout)
+    assert (passed.returncode, report["result"]) == (0, "pass")
+    assert [arm["hits"] for arm in report["arms"].values()] == [16, 0, 0]
+    assert not system.engine.pool.holdings, "it should clean up"
+
+    second_key = tenants_editor.rotate_key(system.tenants_file, "a", keep_old=True)
+    await eventually(lambda: len(system.gateway.inner.access.accounts["a"].quota.keys) == 2)
+    leaked = await run_against(system, key_of("a"), *options, second_key)
+    assert leaked.returncode == 3
+    assert "leak: " in leaked.stdout and "█" in leaked.stdout

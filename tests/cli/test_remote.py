@@ -1,0 +1,43 @@
+"""`generate` and `status`."""
+
+import json
+
+from tests.support.cli import run, run_against
+from tests.support.system import ADMIN, cached, key_of, tokens
+
+
+async def test_generate_prints_the_reply_and_reports_usage_apart(start):
+    system = await start()
+    chat = [{"role": "user", "content": "Tell me something."}]
+    expected = await system.client().generate(messages=chat, temperature=0, max_tokens=4)
+    options = ("--temperature", 0, "--max-tokens", 4)
+    result = await run_against(
+        system, key_of("a"), "generate", "-", *options, stdin="Tell me something."
+    )
+    assert result.stdout == expected.text + "\n"
+    assert "prompt_tokens=37 cached_tokens=32 completion_tokens=4 miss_reason=none" in result.stderr
+
+    refused = await run_against(system, "wrong", "generate", "Hi")
+    assert (refused.returncode, refused.stderr) == (1, "error: UNAUTHENTICATED: unknown API key\n")
+
+
+def test_a_missing_or_bad_option_is_named_and_a_secret_is_not_shown():
+    assert "--api-key (or PREFIXGATE_API_KEY) is required" in run("generate", "Hi").stderr
+    result = run("cache-service", PREFIXGATE_INTERNAL_TOKEN="hunter2", PREFIXGATE_GRPC_PORT="70000")
+    assert "--internal-token: must be at least 16" in result.stderr
+    assert "--grpc-port: must be less than" in result.stderr
+    assert "hunter2" not in result.stderr
+
+
+async def test_status_shows_an_admin_everything_and_a_tenant_itself(start):
+    system = await start(workers=2)
+    for _ in range(2):
+        await cached(system.client("a"), tokens(64, 1))
+    table = (await run_against(system, key_of(ADMIN), "status", "--check-index")).stdout
+    rows = [line.split() for line in table.splitlines()]
+    assert ["a", "37.5%", "128", "64", "0"] in [row[:5] for row in rows]
+    assert sum(row[-1:] == ["serving"] for row in rows) == 2
+    assert "Index: clean" in table
+
+    own = json.loads((await run_against(system, key_of("b"), "status", "--json")).stdout)
+    assert (list(own), [tenant["tenant"] for tenant in own["tenants"]]) == (["tenants"], ["b"])

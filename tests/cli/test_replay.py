@@ -1,0 +1,116 @@
+import gzip
+import json
+import random
+from collections import OrderedDict
+
+import pytest
+
+from tests.support.cli import run
+from tests.support.needs import data_file
+
+SIZE = 512
+
+
+def make_trace(num_rows=400):
+    """Conversations that go on, and now and then begin."""
+    rng, chats, rows, next_id = random.Random(0), [], [], 0
+    for n in range(num_rows):
+        earlier = rng.choice(chats[-15:]) if chats and rng.random() < 0.7 else []
+        new = list(range(next_id, next_id := next_id + rng.randrange(1, 4)))
+        chats.append(earlier[:12] + new)
+        length = len(chats[-1]) * SIZE + 100
+        rows.append({"timestamp": n * 50, "input_length": length, "hash_ids": [*chats[-1], -n - 1]})
+    return rows
+
+
+def plain_lru(rows, num_blocks):
+    cache, hits = OrderedDict(), 0
+    for row in rows:
+        full = row["hash_ids"][:-1]
+        hits += sum(block in cache for block in full)
+        for block in reversed(full):
+            cache[block] = None
+            cache.move_to_end(block)
+        while len(cache) > num_blocks - 1:  # The request's partial block needs one.
+            cache.popitem(last=False)
+    return hits * SIZE
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def replay(*arguments):
+    result = run("replay", *arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_a_curve_equals_plain_lru_and_can_be_drawn(tmp_path):
+    rows, plot = make_trace(), tmp_path / "curve.png"
+    report = replay(
+        write(tmp_path / "t.jsonl", rows),
+        "--kv-blocks",
+        "20,60",
+        "--kv-blocks",
+        9000,
+        "--plot",
+        plot,
+    )
+    hits = [each["cached_tokens"] for each in report["runs"]]
+    assert hits == [plain_lru(rows, size) for size in (20, 60, 9000)]
+    assert hits == sorted(set(hits))
+    assert report["prompt_tokens"] == sum(row["input_length"] for row in rows)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_routing_by_the_cache_beats_round_robin(tmp_path):
+    trace = write(tmp_path / "t.jsonl", make_trace())
+    aware, round_robin = replay(
+        trace, "--kv-blocks", 40, "--workers", 4, "--tokens-per-second", 1e5
+    )["runs"]
+    assert (aware["routing"], round_robin["routing"]) == ("cache-aware", "round-robin")
+    assert aware["cached_tokens"] > 1.3 * round_robin["cached_tokens"]
+
+
+def test_tenants_do_not_share_and_a_file_reads_as_people_save_it(tmp_path):
+    row = {"timestamp": 0, "input_length": 2 * SIZE + 1, "hash_ids": [1, 2, 3]}
+    lines = [json.dumps(row | {"tenant": name}) for name in ("a", "[red]}\x1b", "a", 7)]
+    trace = tmp_path / "t.jsonl.gz"
+    trace.write_bytes(gzip.compress(("\ufeff" + "\r\n\r\n".join(lines)).encode()))
+    tenants = replay(trace, "--kv-blocks", 100)["tenants"]
+    assert {name: each["cached_tokens"] for name, each in tenants.items()} == {
+        "a": 2 * SIZE,
+        "[red]}\x1b": 0,
+        "7": 0,
+    }
+    assert "[red]}\\x1b" in run("replay", trace, "--kv-blocks", 100).stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"timestamp": 1', "not JSON"),
+        ('{"timestamp": 1, "hash_ids": [1]}', "input_length is missing"),
+        ('{"timestamp": 1, "input_length": 64, "hash_ids": [1, 2, 3, 4]}', "--block-size"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
+    trace = write(tmp_path / "t.jsonl", make_trace(2))
+    trace.write_text(f"{trace.read_text()}\n{line}\n")
+    result = run("replay", trace, "--kv-blocks", 50)
+    assert result.returncode == 1
+    assert "t.jsonl: line 4: " in result.stderr and message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("num_blocks", "reference"),
+    [(1000, 6_650_880), (10_000, 31_746_560), (30_000, 48_812_544), (300_000, 54_063_104)],
+)
+def test_the_mooncake_trace_is_within_a_percent_of_an_independent_simulation(num_blocks, reference):
+    report = replay(data_file("mooncake/conversation_trace.jsonl"), "--kv-blocks", num_blocks)
+    assert report["prompt_tokens"] == 144_793_823
+    assert report["cached_tokens"] == pytest.approx(reference, rel=0.01)

@@ -1,0 +1,116 @@
+"""`up` and `demo`, as real processes."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from prefixgate_cli.private_redis import find_server
+from tests.support.checkpoints import make_checkpoint
+from tests.support.cli import COMMAND, run
+from tests.support.system import eventually
+
+FREE_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
+
+
+@contextlib.contextmanager
+def up(tmp_path, *arguments):
+    """Yields the process, and the arguments of the command that it suggests."""
+    with (tmp_path / "log").open("w") as log:
+        process = subprocess.Popen(
+            [*COMMAND, "up", "--model-free", *FREE_PORTS, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env={**os.environ, "TMPDIR": str(tmp_path)},
+        )
+    with process:
+        try:
+            words = shlex.split(next(line for line in process.stdout if " generate " in line))
+            yield process, words[words.index("generate") :]
+        finally:
+            process.kill()
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
+)
+async def test_its_suggested_command_hits_and_it_leaves_nothing_behind(
+    tmp_path, real_model, number
+):
+    with up(tmp_path, "--model", real_model, "--workers", 2) as (process, suggested):
+        usages = [run(*suggested, "--max-tokens", 2).stderr for _ in range(2)]
+        assert [re.search(r"cached_tokens=(\d+)", u)[1] for u in usages] == ["0", "32"]
+        children = psutil.Process(process.pid).children(recursive=True)
+        assert len(children) == 6  # Redis, a cache service, two workers, a gateway, the janitor
+        assert list(tmp_path.glob("prefixgate-*"))
+
+        process.send_signal(number)
+        assert process.wait(30) == (-number if number == signal.SIGKILL else 0)
+        await eventually(lambda: not any(map(is_running, children)))
+    assert not list(tmp_path.glob("prefixgate-*"))
+    log = (tmp_path / "log").read_text()
+    assert "loading" in log and "rivers" not in log and suggested[-2] not in log
+    records = [json.loads(line) for line in log.splitlines() if line.startswith("{")]
+    assert [r["tenant"] for r in records if r["event"] == "generate"] == ["dev", "dev"]
+
+
+async def test_a_service_that_dies_is_restarted(tmp_path, tiny_model):
+    with up(tmp_path, "--model", tiny_model) as (process, suggested):
+        [worker] = [
+            c for c in psutil.Process(process.pid).children() if c.cmdline()[-1] == "worker"
+        ]
+        worker.kill()
+        await eventually(lambda: run(*suggested, "--max-tokens", 2).returncode == 0, 60)
+    assert "worker-1 ended with status -9; restarting it" in (tmp_path / "log").read_text()
+
+
+def test_a_start_that_fails_says_why(tmp_path, tiny_model):
+    def error(*arguments):
+        result = run("up", *FREE_PORTS, "--model", tiny_model, *arguments)
+        assert result.returncode == 1 and "Traceback" not in result.stderr
+        return result.stderr
+
+    assert "cannot read the tenants file" in error("--tenants", tmp_path / "none.yaml")
+    assert "does not exist" in error("--model", tmp_path / "none")
+    assert "--redis-url cannot be used" in error("--redis-url", "http://x", "--model-free")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "(--http-port): Address already in use" in error(
+            "--http-port", taken.getsockname()[1]
+        )
+    other = make_checkpoint(tmp_path / "other")
+    config = json.loads((other / "config.json").read_text())
+    config |= {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
+    (other / "config.json").write_text(json.dumps(config))
+    assert re.search("worker-1 did not start: .*gemma", error("--model", other), re.IGNORECASE)
+
+
+def test_the_demo_shows_a_hit_for_the_warm_request_only(tiny_model):
+    result = run("demo", "--model", tiny_model)
+    rows = re.findall(
+        r"(cold|warm|another tenant|timestamp first) +\w+ +[\d,]+ +([\d,]+) ", result.stdout
+    )
+    assert [(name, cached != "0") for name, cached in rows] == [
+        ("cold", False),
+        ("warm", True),
+        ("another tenant", False),
+        ("timestamp first", False),
+    ]
+
+
+def test_without_a_server_on_path_the_wheels_is_used(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "Valkey" in subprocess.check_output([find_server(), "--version"], text=True)

@@ -1,0 +1,58 @@
+"""The installed product, away from the checkout."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.needs import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+def call(*command, cwd, check=True):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result
+
+
+def install(folder, requirement):
+    call(sys.executable, "-m", "venv", "venv", cwd=folder)
+    call(
+        "venv/bin/pip", "install", "--constraint", ROOT / "constraints.txt", requirement, cwd=folder
+    )
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, cwd=ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_with_all_extras_runs_the_demo(tmp_path, wheel, source):
+    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    install(tmp_path, f"prefixgate[all] @ {url}")
+    rows = [
+        line.split()
+        for line in call("venv/bin/prefixgate", "demo", cwd=tmp_path).stdout.splitlines()
+    ]
+    hits = {row[0]: row[3] for row in rows if row[1:2] == ["acme"]}
+    assert hits["cold"] == "0" and int(hits["warm"]) > 600
+
+
+def test_without_extras_the_client_works_on_the_oldest_grpc_and_a_service_says_what_to_install(
+    tmp_path, wheel
+):
+    install(tmp_path, wheel)
+    if sys.version_info < (3, 14):  # These have no later wheels.
+        call("venv/bin/pip", "install", "grpcio==1.68.0", "protobuf==5.28.1", cwd=tmp_path)
+    program = "import importlib.util, prefixgate; assert not importlib.util.find_spec('torch')"
+    call("venv/bin/python", "-c", f"{program}; prefixgate.Client().close()", cwd=tmp_path)
+    assert call("venv/bin/prefixgate", "tenant", "add", "a", "--tenants", "t", cwd=tmp_path).stdout
+    for command, extra in [("demo", "all"), ("worker", "worker"), ("gateway", "gateway")]:
+        result = call("venv/bin/prefixgate", command, cwd=tmp_path, check=False)
+        assert result.returncode == 1 and f"pip install '.[{extra}]'" in result.stderr
