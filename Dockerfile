@@ -1,0 +1,54 @@
+# Targets: slim (gateway, cache service and CLI; the default), worker (CUDA) and worker-cpu.
+# BASE is a Debian image with Python 3.11 or later. For `worker` it needs Python's headers too.
+ARG BASE=python:3.12-slim
+
+FROM ${BASE} AS build
+ENV PIP_NO_CACHE_DIR=1 PATH=/opt/prefixgate/bin:$PATH
+RUN python3 -m venv /opt/prefixgate
+
+FROM build AS build-slim
+COPY . /src
+RUN pip install '/src[gateway,cache-service]'
+
+FROM build AS build-worker
+# The default index has torch's CUDA build, which also runs on a CPU. PyTorch's own indexes have
+# one for CPUs alone, several GB smaller, and those for other CUDA versions.
+ARG TORCH_INDEX=
+# Before the source, so that an edit does not download torch again.
+COPY constraints.txt /src/
+RUN pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+COPY . /src
+RUN pip install --constraint /src/constraints.txt '/src[worker]'
+
+FROM ${BASE} AS runtime
+RUN useradd --uid 10001 --user-group --home-dir /tmp --no-log-init prefixgate \
+    && install -d -o prefixgate -g prefixgate /cache
+# Only /cache and /tmp are written to, so the root file system can be read-only.
+ENV PATH=/opt/prefixgate/bin:$PATH HF_HOME=/cache PREFIXGATE_HOST=0.0.0.0
+# For platforms that assign a user id: torch asks for its name, which /etc/passwd then lacks.
+ENV HOME=/tmp USER=prefixgate
+ENTRYPOINT ["prefixgate"]
+
+FROM runtime AS worker-cpu
+COPY --from=build-worker /opt/prefixgate /opt/prefixgate
+# By number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+EXPOSE 50053 9093
+CMD ["worker"]
+
+FROM runtime AS worker
+# Triton compiles a launcher for its kernels when the worker starts.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build-worker /opt/prefixgate /opt/prefixgate
+ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+EXPOSE 50053 9093
+CMD ["worker"]
+
+FROM runtime AS slim
+COPY --from=build-slim /opt/prefixgate /opt/prefixgate
+USER 10001:10001
+EXPOSE 50051 8000 9091 50052 9092
+CMD ["--help"]

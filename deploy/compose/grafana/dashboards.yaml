@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: prefixgate
+    type: file
+    options: {path: /etc/prefixgate/dashboards}

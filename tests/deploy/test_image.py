@@ -1,0 +1,125 @@
+"""The Dockerfile's slim target, built by buildah on a Debian base that is made here."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import ssl
+import subprocess
+
+import pytest
+
+from prefixgate import AsyncClient, Error
+from prefixgate_cli.options import variable
+from prefixgate_cli.private_redis import wait_until_listening
+from prefixgate_cli.processes import free_port
+from tests.deploy.chart import run
+from tests.support.needs import ROOT, program
+from tests.support.system import eventually, key_of
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(os.geteuid() != 0, reason="building without a container engine needs root"),
+]
+
+
+class Buildah:
+    def __init__(self, folder):
+        storage = ["--root", folder / "root", "--runroot", folder / "run", "--storage-driver=vfs"]
+        self.argv = [program("buildah"), *storage]
+        self.env = os.environ | {"BUILDAH_ISOLATION": "chroot"}
+
+    def __call__(self, *arguments):
+        return run(*self.argv, *arguments, env=self.env).strip()
+
+
+def make_base(buildah):
+    """Debian's Python, trusting what this machine trusts, so that pip works behind a proxy."""
+    container = buildah("from", "scratch")
+    options = ["--variant=essential", "--include=ca-certificates,libstdc++6,passwd,python3-venv"]
+    options += [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")]
+    options += ["--dpkgopt=force-unsafe-io", "--skip=output/dev"]
+    run("mmdebstrap", "--quiet", *options, "bookworm", buildah("mount", container), mirror())
+    roots = "/etc/ssl/certs/ca-certificates.crt"
+    buildah("copy", container, os.path.realpath(ssl.get_default_verify_paths().cafile), roots)
+    env = [f"PIP_CERT={roots}", "PIP_COMPILE=0", "PATH=/usr/sbin:/usr/bin"]
+    buildah("config", *(f"--env={each}" for each in env), container)
+    return buildah("commit", "--quiet", "--rm", container, "base")
+
+
+def mirror():
+    """The one that this machine's apt uses."""
+    query = ["--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
+    return run("apt-get", "indextargets", *query).split()[0]
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """Yields a function that gives the command line of a container."""
+    folder = tmp_path_factory.mktemp("image")
+    buildah = Buildah(folder)
+    base = make_base(buildah)
+    options = ["--pull-never", "--build-arg", f"BASE={base}", "--target", "slim", "--tag", "slim"]
+    buildah("build", *options, ROOT)
+    container = buildah("from", "--pull-never", "slim")
+    template = "{{range .OCIv1.Config.Entrypoint}}{{.}} {{end}}"
+    entrypoint = buildah("inspect", "--format", template, container).split()
+
+    def command(*arguments, options=(), entrypoint=entrypoint):
+        run_in = ["run", "--isolation=chroot", *options, container, "--"]
+        return [*map(str, [*buildah.argv, *run_in, *entrypoint, *arguments])]
+
+    yield command
+    shutil.rmtree(folder)
+
+
+def test_it_runs_as_an_ordinary_user_without_torch(image):
+    assert run(*image("-u", entrypoint=["id"])).strip() == "10001"
+    assert "cache-service" in run(*image("--help"))
+    refused = subprocess.run(image("worker"), capture_output=True, text=True)
+    assert refused.returncode and "prefixgate[worker]" in refused.stderr
+    installed = run(*image("list", entrypoint=["pip"]))
+    assert "transformers" in installed and "torch" not in installed
+
+
+async def test_its_gateway_and_cache_service_serve_a_hit(
+    image, group, start, redis_url, tiny_model, tmp_path
+):
+    cache_port, grpc_port = free_port(), free_port()
+    cache = f"127.0.0.1:{cache_port}"
+    system = await start(gateways=0, cache_services=0, cache_addresses=cache)
+    shutil.copytree(tiny_model, tmp_path / "model")
+    shutil.copy(system.tenants_file, tmp_path)
+    run("chmod", "-R", "a+rX", tmp_path)
+
+    def spawn(name, **settings):
+        settings |= {"host": "127.0.0.1", "metrics_port": free_port()}
+        settings |= {"internal_token": system.settings["internal_token"]}
+        options = [f"--env={variable(key)}={value}" for key, value in settings.items()]
+        argv = image(name, options=[*options, f"--volume={tmp_path}:/mnt:ro"])
+        return asyncio.to_thread(
+            wait_until_listening, group.spawn(name, argv), settings["grpc_port"]
+        )
+
+    await spawn("cache-service", grpc_port=cache_port, redis_url=redis_url)
+    await spawn(
+        "gateway",
+        grpc_port=grpc_port,
+        http_port=free_port(),
+        model="/mnt/model",
+        tenants="/mnt/tenants.yaml",
+        secret=system.settings["secret"],
+        cache_addresses=cache,
+        worker_addresses=system.workers[0].address,
+    )
+    async with AsyncClient(f"127.0.0.1:{grpc_port}", key_of("a")) as client:
+
+        async def has_planned_hit():
+            with contextlib.suppress(Error):
+                await client.generate(
+                    messages=[{"role": "user", "content": "Hello" * 9}], max_tokens=1
+                )
+            return system.engine.stats.reused_blocks["planned"]
+
+        await eventually(has_planned_hit, 60)
