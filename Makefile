@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint protos
+.PHONY: install demo test test-slow test-faults lint protos
 
 install: .venv/.installed  ## Create .venv with everything in it
 
@@ -19,6 +19,9 @@ test: install  ## The tests that need only Python
 
 test-slow: install  ## The rest: faults, Redis topologies, Helm, images, packaging
 	$(BIN)/pytest -m slow
+
+test-faults: install  ## Each fault on each Redis topology, five times over, in a seeded order
+	FAULT_ROUNDS=$${FAULT_ROUNDS:-5} $(BIN)/pytest -m slow -s tests/fleet/test_faults.py
 
 lint: install  ## Style, types and import rules
 	$(BIN)/ruff check .
