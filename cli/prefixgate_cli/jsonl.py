@@ -61,8 +61,13 @@ def _open(path: Path, stack: contextlib.ExitStack) -> IO[str]:
 
 
 def _parse(text: str) -> dict[str, Any]:
+    if text.startswith("["):
+        raise BadRow(
+            "each line must hold one JSON object, and this is an array; `jq -c '.[]'` converts one"
+        )
     try:
-        row = pydantic_core.from_json(text.encode(), allow_inf_nan=False)
+        # Python writes NaN for a missing number, often in a field that nobody reads.
+        row = pydantic_core.from_json(text.encode(), allow_inf_nan=True)
     except UnicodeError:
         raise BadRow("not UTF-8; save the file as UTF-8") from None
     except ValueError as error:

@@ -102,6 +102,14 @@ def test_a_well_ordered_log_from_stdin_prints_nothing_to_fix_and_what_was_left_o
     ]
 
 
+@pytest.mark.slow
+def test_an_excerpt_prints_on_a_terminal_that_has_only_ascii(real_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    rows = [chat(f"Heure d'été {moment(i):%X}\n{RULES}", question(i)) for i in range(5)]
+    done = run(logs.write(tmp_path / "log.jsonl", rows), "--model", real_model)
+    assert rb"line 1: Heure d'\xe9t\xe9 23:50:00" in done.stdout
+
+
 def test_the_light_install_is_told_what_to_install():
     absent = "numpy", "transformers", "structlog", "starlette", "prefixgate_gateway"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
@@ -120,6 +128,8 @@ SHAPES = {
     "batch file": lambda b: {"custom_id": "1", "method": "POST", "url": "/v1/x", "body": b},
     "proxy log": lambda b: {"status": 200, "request": {"path": "/", "body": json.dumps(b)}},
     "text parts": lambda b: {"messages": [*map(parts, b["messages"])]},
+    "annotated messages": lambda b: {"messages": [m | {"id": 4} for m in b["messages"]]},
+    "a missing number": lambda b: b | {"latency": float("nan")},
     "other fields": lambda b: b | {"model": "any", "tools": [{}], "top_p": 9, "prompt": None},
     "protobuf JSON": lambda b: b | {"prompt": "", "tokenIds": [], "cacheScope": "", "seed": "1"},
 }
@@ -174,6 +184,7 @@ def test_a_row_that_cannot_be_used_is_skipped_and_named_by_line(explain, row, sa
     ("content", "says"),
     [
         (b"", "has no rows"),
+        (b'[\n  {"prompt": "x"}\n]\n', "line 1: .* this is an array"),
         (b'{"prompt": "x"}\n\n{"prompt": \n', "line 3: not JSON"),
         (b'{"prompt": "x"}\n{"prompt": "caf\xe9"}\n', "line 2: not UTF-8"),
     ],

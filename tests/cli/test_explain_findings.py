@@ -64,6 +64,7 @@ BADLY_ORDERED = {
     "uuid": (["id"], header(lambda i: f"Request {an_id(i)}\n")),
     "hex id": (["id"], header(lambda i: f"trace={an_id(i)[:8]}\n")),
     "returning users": (["id"], header(lambda i: f"User ID: {i % 17}\n")),
+    "short ids": (["id"], header(lambda i: f"You assist u_{i % 9} today. ")),
     "email": (["id"], header(lambda i: f"You help {name(i).split()[0]}{i}@example.com. ")),
     "name": (["name"], header(lambda i: f"You are talking to {name(i)}. ")),
     "counter": (["number"], header(lambda i: f"Open tickets: {i * 7}\n")),

@@ -1,6 +1,7 @@
 """The command's options, and what it writes."""
 
 import json
+import os
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -41,6 +42,7 @@ class ExplainOptions(ModelOptions):
 def explain(options: ExplainOptions) -> None:
     """Find out why a log of requests misses the cache. Needs no server."""
     keep_torch_out()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # A tokenizer is a small download.
     from prefixgate_cli.explain.report import as_text
     from prefixgate_gateway.tokenizer import Tokenizer
 
@@ -50,7 +52,8 @@ def explain(options: ExplainOptions) -> None:
     if options.json_:
         print(json.dumps(report, indent=2))
     else:
-        stdout.print(as_text(report), soft_wrap=True)
+        text = as_text(report).encode(stdout.encoding, "backslashreplace")
+        stdout.print(text.decode(stdout.encoding), soft_wrap=True)
 
 
 def explain_file(

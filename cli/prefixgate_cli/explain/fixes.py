@@ -134,7 +134,7 @@ def _lines(entry: Entry, part: Part) -> Iterator[tuple[int, Part]]:
     if not (is_header and all(":" in line or line.isspace() for line in lines)):
         yield 0, part
         return
-    starts = []
+    starts: list[int] = []
     for line in lines:
         if not starts or not line.isspace():
             starts.append(start)

@@ -14,10 +14,12 @@ Row = dict[str, Any]
 _INPUTS = ("messages", "prompt", "token_ids")
 _WRAPPERS = ("body", "request", "request_body")  # A batch file uses the first.
 _MAX_WRAPPERS = 3
-# Protobuf's JSON, as grpcurl prints it.
+# As protobuf's JSON form spells them.
 _CAMEL_CASE = {"tokenIds": "token_ids", "cacheScope": "cache_scope", "bypassCache": "bypass_cache"}
 _CACHE_FIELDS = ("cache_scope", "bypass_cache")
 _HTTP_ONLY_ROLE = "developer"
+# What a message says. Any other key, such as a time or an id, is the log's own.
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "function_call", "audio"}
 
 
 def read_request(row: Row) -> tuple[str, pb.GenerateRequest, list[str]]:
@@ -39,7 +41,11 @@ def read_request(row: Row) -> tuple[str, pb.GenerateRequest, list[str]]:
     cache_fields = {name: labels[name] for name in _CACHE_FIELDS if name in labels}
     request = _parse(given[0], body[given[0]], cache_fields)
     validation.check_generate(request, "")
-    return str(tenant), request, [n for n in body if _would_refuse(n, body[n], chat=chat)]
+    ignored = [name for name in body if _would_refuse(name, body[name], chat=chat)]
+    if chat:
+        others = {key for m in body["messages"] for key in m.keys() - _MESSAGE_KEYS if m[key]}
+        ignored += [f"messages[].{key}" for key in sorted(others)]
+    return str(tenant), request, ignored
 
 
 def with_input(row: Row, entry: Entry) -> Row:
@@ -64,11 +70,18 @@ def _parse(field: str, value: object, cache_fields: Row) -> pb.GenerateRequest:
     roles = {}
     if isinstance(value, list):
         roles = {i: m["role"] for i, m in enumerate(value) if _has_free_role(m)}
+        value = [_said(message) for message in value]
         value = [m | {"role": "user"} if i in roles else m for i, m in enumerate(value)]
     request = parse_request({"messages": value, **cache_fields}, chat=True).request
     for i, role in roles.items():
         request.messages[i].role = role
     return request
+
+
+def _said(message: Any) -> Any:
+    if not isinstance(message, dict):
+        return message
+    return {key: value for key, value in message.items() if key in _MESSAGE_KEYS}
 
 
 def _has_free_role(message: object) -> bool:
