@@ -6,6 +6,7 @@ import json
 import httpx
 import pytest
 from starlette.routing import compile_path
+from structlog.testing import capture_logs
 
 from prefixgate_gateway.openai.requests import MAX_DEPTH
 from prefixgate_gateway.openai.routes import http_app
@@ -180,16 +181,19 @@ async def test_a_disconnect_cancels_the_work(start, stream, stage):
     assert await system.gateway.metric("prefixgate_requests_total", code="CANCELLED") == 1
 
 
-async def test_a_disconnect_or_a_refusal_logs_no_error_and_no_text(system, http, caplog, capsys):
-    _, writer = await open_request(system, "/v1/completions", b'{"prompt": "pri', length=99)
-    writer.close()
+async def test_a_disconnect_or_a_refusal_logs_no_error_and_no_text(start, http, caplog):
+    system = await start(model_free_step_seconds=0.02)
     body = {"prompt": "private words", "max_tokens": 4000, "ignore_eos": True}
-    _, writer = await open_request(system, "/v1/completions", json.dumps(body).encode())
-    writer.close()
-    await eventually(lambda: system.gateway.metric("prefixgate_requests_total", code="CANCELLED"))
-    await http.post("/v1/completions", json={"prompt": "private words", "private": 1})
-    await http.post("/v1/completions", json={"prompt": "private words"})
+    with capture_logs() as events:
+        _, half_sent = await open_request(system, "/v1/completions", b'{"prompt": "pri', length=99)
+        _, running = await open_request(system, "/v1/completions", json.dumps(body).encode())
+        await eventually(system.engine.requests)
+        half_sent.close()
+        running.close()
+        await eventually(lambda: not system.engine.requests())
+        for fields in ({"private": 1}, {"model": "private"}, {"max_tokens": 1}):
+            await http.post(f"{system.http_url}/v1/completions", json=body | fields)
+    assert {"CANCELLED", "NOT_FOUND", "OK"} <= {event.get("code") for event in events}
     assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
-    logged = caplog.text + "".join(capsys.readouterr())
-    assert "private" not in logged
-    assert key_of("a") not in logged
+    assert "private" not in f"{events} {caplog.text}"
+    assert key_of("a") not in f"{events} {caplog.text}"
