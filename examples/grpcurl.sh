@@ -1,5 +1,5 @@
 #!/bin/sh
-# Two questions behind one system prompt, over gRPC. See cachedTokens in the last message.
+# Two questions behind one system prompt, over gRPC. See the usage in the last message.
 # The gateway has reflection, so grpcurl needs no .proto file.
 #
 #     PREFIXGATE_API_KEY=... examples/grpcurl.sh
