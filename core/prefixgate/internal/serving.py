@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
@@ -32,15 +33,21 @@ def run_until_signalled(service: contextlib.AbstractAsyncContextManager[object])
 
     async def main() -> None:
         stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        # Until it has started there is nothing to drain, and a model may take minutes to load.
+        _on_signals(lambda: os._exit(0))
         async with service:
+            _on_signals(stop.set)
             gc.freeze()  # Keeps the libraries' objects out of every later collection.
             log.info("started")
             await stop.wait()
             log.info("draining")
 
     uvloop.run(main())
+
+
+def _on_signals(handler: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, handler)
 
 
 @contextlib.asynccontextmanager
