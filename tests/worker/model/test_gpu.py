@@ -42,8 +42,15 @@ def mixed_requests(runner):
     return [*cold, *run(runner, *warm, chunk_tokens=50)]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("shape", kernel_checks.SHAPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *((shape, torch.bfloat16) for shape in kernel_checks.SHAPES),
+        (kernel_checks.SHAPES[0], torch.float16),
+        (kernel_checks.SHAPES[1], torch.float32),
+    ],
+    ids=str,
+)
 def test_attention_matches_sdpa(shape, dtype):
     long_steps = [[(20_000, 1)], [(3000, 700), (5000, 1)], [(37 * i, 1) for i in range(300)]]
     kernel_checks.check_attention(shape, dtype, "cuda", kernel_checks.STEPS + long_steps)

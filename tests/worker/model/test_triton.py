@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,6 +20,8 @@ SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 @pytest.fixture(scope="module")
 def interpreted():
     """Calls a function in another process, because Triton picks its mode when it is imported."""
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("the interpreter of Triton 3.6 cannot run loops on NumPy 2.4 or later")
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, kernel_checks.use_interpreter) as process:
         yield lambda function, *args: process.submit(function, *args).result()
@@ -63,7 +66,7 @@ def test_the_kernels_compile(capability):
     config = kernel_checks.config_of(32, 8, 128)
     for queries in (attention.DECODE_QUERIES, attention.LONG_QUERIES):
         tiling = attention.tiling(config, 16, queries // config.group_size, torch.bfloat16)
-        types = "*bf16 *bf16 i32 *i32 *i32 *fp32 *fp32 i32"
+        types = "*bf16 *bf16 i32 *i32 *i32 *bf16 *fp32 *fp32 i32"
         assert "mma" in compile_kernel(kernels.attend, types, tiling)
     compile_kernel(
         kernels.rotate_and_store,

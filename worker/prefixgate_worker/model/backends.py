@@ -55,7 +55,7 @@ def pick_backend(decoder: Decoder, pool: KVPool) -> Backend:
 
 
 def sdpa_backend(decoder: Decoder, pool: KVPool) -> Backend:
-    return Backend("sdpa", partial(_forward, decoder, pool, _sdpa_attention))
+    return Backend("sdpa", partial(_forward, decoder, pool, SdpaAttention))
 
 
 def cpu_backend(decoder: Decoder, pool: KVPool) -> Backend:
@@ -97,7 +97,7 @@ def check_against_sdpa(
         qkv = noise(len(batch.slots), config.num_heads + 2 * config.num_kv_heads, config.head_size)
         rotations = Rope(config, device).rotations(torch.tensor(batch.positions, device=device))
         results = []
-        for make in (make_attention, _sdpa_attention):
+        for make in (make_attention, SdpaAttention):
             pool.kv.copy_(before)
             out = make(config, pool, batch, rotations)(0, qkv.clone())
             results.append((out.float(), pool.kv.float().nan_to_num(1.0)))
@@ -127,7 +127,3 @@ def _forward(decoder: Decoder, pool: KVPool, make: MakeAttention, batch: Batch) 
 def _cpu_attention(config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> Attention:
     kind = SingleRowAttention if len(batch.slots) == 1 else CpuAttention
     return kind(config, pool, batch, rotations)
-
-
-def _sdpa_attention(_: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> Attention:
-    return SdpaAttention(pool, batch, rotations)

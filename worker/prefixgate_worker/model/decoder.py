@@ -75,8 +75,8 @@ class _Layer:
         )
         self._qk_norm = None
         if config.qk_norm:
-            q_norm = load.tensor(f"{a}.q_norm", "weight", head).expand(config.num_heads, -1)
-            k_norm = load.tensor(f"{a}.k_norm", "weight", head).expand(config.num_kv_heads, -1)
+            q_norm = load.vector(f"{a}.q_norm", "weight", head).expand(config.num_heads, -1)
+            k_norm = load.vector(f"{a}.k_norm", "weight", head).expand(config.num_kv_heads, -1)
             self._qk_norm = torch.cat([q_norm, k_norm])
         self._output = load.linear({f"{a}.o_proj": hidden}, q_size, config.output_bias)
         self._mlp_norm = load.norm(f"{name}.post_attention_layernorm")
@@ -102,18 +102,20 @@ class _Loader:
     ) -> None:
         self._config, self._weights, self._dtype, self._device = config, weights, dtype, device
 
-    def tensor(self, module: str, kind: str, *shape: int) -> Tensor:
-        tensor = self._weights.read(f"{module}.{kind}", *shape)
-        tensor = tensor.to(self._device, self._dtype, copy=True)
-        rotated = module.endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
-        return pair_up(tensor, self._config.head_size) if rotated else tensor
+    def vector(self, module: str, kind: str, size: int) -> Tensor:
+        return self._read(module, kind, size).to(self._dtype, copy=True)
 
     def norm(self, module: str) -> Callable[[Tensor], Tensor]:
-        weight = self.tensor(module, "weight", self._config.hidden_size)
+        weight = self.vector(module, "weight", self._config.hidden_size)
         return make_norm(weight, self._config.norm_eps)
 
     def linear(self, outputs: dict[str, int], inputs: int, biased: bool) -> Linear:
         """Joins the projections of one input, given with their sizes, into one product."""
-        weight = torch.cat([self.tensor(m, "weight", size, inputs) for m, size in outputs.items()])
-        biases = [self.tensor(m, "bias", size) for m, size in outputs.items() if biased]
+        weight = torch.cat([self._read(m, "weight", size, inputs) for m, size in outputs.items()])
+        biases = [self.vector(m, "bias", size) for m, size in outputs.items() if biased]
         return make_linear(weight, torch.cat(biases) if biased else None, self._dtype)
+
+    def _read(self, module: str, kind: str, *shape: int) -> Tensor:
+        tensor = self._weights.read(f"{module}.{kind}", *shape).to(self._device)
+        rotated = module.endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
+        return pair_up(tensor, self._config.head_size) if rotated else tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prefixgate_worker.model.batch import Batch, end_of, used_blocks
+from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.pool import KVPool
 from prefixgate_worker.model.rope import rotate
 
@@ -17,7 +18,7 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 class SdpaAttention:
-    def __init__(self, pool: KVPool, batch: Batch, rotations: Tensor) -> None:
+    def __init__(self, config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> None:
         device = pool.kv.device
         self._kv, self._rotations = pool.kv, rotations
         self._new_slots = torch.tensor(batch.slots, device=device)
@@ -28,6 +29,7 @@ class SdpaAttention:
             mask = None
             if rows > 1:
                 mask = pool.kv.new_full((rows, end), -torch.inf).triu_(chunk.start + 1)
+                mask = mask.repeat_interleave(config.group_size, dim=0)
             self._chunks.append((slice(first_row, first_row + rows), slots, mask))
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
@@ -36,11 +38,15 @@ class SdpaAttention:
         rotate(qkv[:, :-kv_heads], self._rotations)
         q, kv = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads :]
         stored.flatten(0, 1).index_copy_(1, self._new_slots, kv.transpose(0, 1))
-        q = q.unflatten(1, (kv_heads, -1))  # [rows, kv_heads, group, head_size]
+        # A KV head's queries go in as one matrix. Expanding the KV over them instead makes torch
+        # 2.11's CUDA kernel mask wrongly in a chunk of 65 rows.
+        q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv_heads, rows, group, head_size]
         out: Tensor = q.new_empty(q.shape)
         with sdpa_kernel(_BACKENDS):
             for rows, slots, mask in self._chunks:
-                k, v = stored.index_select(2, slots)[:, :, None].expand(-1, -1, q.shape[2], -1, -1)
-                attended = F.scaled_dot_product_attention(q[rows].permute(1, 2, 0, 3), k, v, mask)
-                out[rows] = attended.permute(2, 0, 1, 3)
-        return out.flatten(1)
+                k, v = stored.index_select(2, slots).split(1)
+                attended = F.scaled_dot_product_attention(
+                    q[None, :, rows].flatten(2, 3), k, v, mask
+                )
+                out[:, rows] = attended[0].unflatten(1, (-1, q.shape[2]))
+        return out.transpose(0, 1).flatten(1)

@@ -42,9 +42,9 @@ class TritonAttention:
         )
         out = qkv.new_empty(rows, heads * head_size)
         log_sums = qkv.new_empty(rows, heads, splits, dtype=torch.float32)
-        parts = out if splits == 1 else log_sums.new_empty(rows, heads, splits, head_size)
+        parts = log_sums.new_empty(rows, heads, splits, head_size)
         kernels.attend[self._shape.tiles * self._config.num_kv_heads, splits](
-            qkv, *pool, inputs.tiles, inputs.tables, parts, log_sums, splits, **self._tiling
+            qkv, *pool, inputs.tiles, inputs.tables, out, parts, log_sums, splits, **self._tiling
         )
         if splits > 1:
             kernels.merge_splits[(rows * heads,)](
@@ -103,7 +103,7 @@ def tiling(
         "BLOCK_SIZE": block_size,
         "QUERIES": queries,
         "KEYS": 64 if narrow else 16,
-        "num_warps": 8 if queries >= LONG_QUERIES else 4,
+        "num_warps": 4 if narrow else 8,
         "num_stages": 3,
         "enable_fp_fusion": True,
     }

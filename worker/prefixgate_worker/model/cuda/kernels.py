@@ -47,7 +47,8 @@ def attend(
     pool_head_stride,
     tiles,  # [tiles, 4]: first row, number of rows, first position, offset into `tables`
     tables,  # the chunks' block tables, end to end
-    out,  # [rows, HEADS, num_splits, HEAD_SIZE]
+    out,  # [rows, HEADS, HEAD_SIZE], written if there is one split; otherwise the next two are
+    parts,  # [rows, HEADS, num_splits, HEAD_SIZE]
     log_sums,  # [rows, HEADS, num_splits], in base 2
     num_splits,
     HEADS: tl.constexpr,
@@ -117,8 +118,12 @@ def attend(
 
     total = tl.maximum(total, 1e-30)
     index = (row * HEADS + head) * num_splits + split
-    tl.store(out + index[:, None] * HEAD_SIZE + dim, mixed / total[:, None], mask=inside)
-    tl.store(log_sums + index, peak + tl.log2(total), mask=real)
+    mixed /= total[:, None]
+    if num_splits == 1:
+        tl.store(out + index[:, None] * HEAD_SIZE + dim, mixed, mask=inside)
+    else:
+        tl.store(parts + index[:, None] * HEAD_SIZE + dim, mixed, mask=inside)
+        tl.store(log_sums + index, peak + tl.log2(total), mask=real)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
