@@ -1,5 +1,6 @@
 """The `prefixgate` command. Each command imports its service only when it runs."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -72,6 +73,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
     try:
         app(prog_name="prefixgate")
     except (ConfigError, Error) as error:

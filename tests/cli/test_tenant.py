@@ -134,3 +134,8 @@ def test_edits_made_at_once_are_all_kept_and_a_symlink_stays(tmp_path):
         list(threads.map(lambda n: editor.add_tenant(link, f"t{n}"), range(16)))
     assert len(load(link).tenants) == 16
     assert link.is_symlink()
+
+
+def test_a_name_prints_in_an_ascii_locale(tmp_path):
+    (path := tmp_path / "t.yaml").write_text(BLOCK.replace("name: p", "name: café"))
+    assert "caf\\xe9" in run("tenant", "list", "--tenants", path, PYTHONIOENCODING="ascii").stdout
