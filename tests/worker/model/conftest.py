@@ -2,12 +2,15 @@ import functools
 import shutil
 
 import pytest
-import torch
 
+import prefixgate_worker.model  # noqa: F401
 from tests.support.checkpoints import make_checkpoint
 
 
 def pytest_runtest_setup(item):
+    # Not at the top: the model package must be imported first, to configure torch's threads.
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -7,3 +7,7 @@ import os
 # shapes change with every prompt, so old kernels only take memory.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+# An idle OpenMP thread spins 300,000 times by default, which takes milliseconds from the other
+# services. This many still bridges the gaps between a layer's operators.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
