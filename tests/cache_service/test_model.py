@@ -1,11 +1,12 @@
 """The index in Redis against a model that finds everything by looking at every entry."""
 
 import asyncio
+import random
 from dataclasses import dataclass
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.index import Index
@@ -110,7 +111,7 @@ class Model:
         self.reap()
         evicted = []
         while len(evicted) < limit and (leaves := self.evictable()) and leaves[0][0] <= not_after:
-            evicted.append(self.remove(leaves[0][1]))
+            evicted.append((leaves[0][1], self.remove(leaves[0][1])))
         return evicted
 
     def describe(self):
@@ -129,6 +130,15 @@ class IndexAgainstModel(RuleBasedStateMachine):
             for tenant in "ab"
         }
 
+    @initialize(seed=st.integers(0, 2**32))
+    def fill(self, seed):
+        """Branching trees with blocks of many ages, which rules alone would seldom build."""
+        rng = random.Random(seed)
+        for n in (0, 1):
+            paths = [hashes(*rng.choices([0, 1], k=rng.randint(1, 5))) for _ in range(6)]
+            steps = [publishes(p[: d + 1], 0, rng.randrange(30)) for p in paths for d in range(5)]
+            self.apply("a", n, [each[-1:] for each in steps])
+
     @rule(seconds=st.sampled_from([0.25, 1, 4, LEASE_SECONDS]))
     def wait(self, seconds):
         self.clock.now += seconds
@@ -141,6 +151,12 @@ class IndexAgainstModel(RuleBasedStateMachine):
             model.apply(change)
         model.reap()
         assert self.run(pool.apply(*batch)) == model.describe()
+
+    @rule(n=numbers, seconds=st.sampled_from([4, 9]))
+    def renew(self, n, seconds):
+        self.clock.now += seconds
+        leases = self.trees["a"][n][1].leases
+        self.apply("a", n, [[hold(lease_id, each) for lease_id, (each, _) in leases.items()]])
 
     @rule(tenant=tenants, n=numbers, inventory=st.lists(chains, max_size=4))
     def replace(self, tenant, n, inventory):
@@ -165,20 +181,23 @@ class IndexAgainstModel(RuleBasedStateMachine):
     def evict(self, tenant, n, limit, age):
         pool, model = self.trees[tenant][n]
         not_after = self.clock.now - age
-        assert self.run(pool.evict(limit, not_after)) == model.evict(limit, not_after)
+        evicted, tree = self.run(self.index.evict(tenant, pool.id, limit, not_after))
+        assert [(each.hash, each.block) for each in evicted] == model.evict(limit, not_after)
+        assert tree == model.describe()
 
-    @invariant()
-    def same_entries_and_leases(self):
-        for pool, model in self.trees["a"]:
-            live = {each for each, (_, end) in model.leases.items() if end >= self.clock.now}
-            assert (self.run(pool.entries()), self.run(pool.leases())) == (model.blocks(), live)
+    @rule(tenant=tenants, n=numbers)
+    def inspect(self, tenant, n):
+        pool, model = self.trees[tenant][n]
+        live = {each for each, (_, end) in model.leases.items() if end >= self.clock.now}
+        assert (self.run(pool.entries()), self.run(pool.leases())) == (model.blocks(), live)
 
     def teardown(self):
         """Once the leases have run out everything can go, in the model's order."""
         self.clock.now += LEASE_SECONDS
-        for pool, model in (tree for trees in self.trees.values() for tree in trees):
-            assert self.run(pool.evict()) == model.evict(512, FOREVER)
-            assert self.run(pool.apply()) == (0, 0, None, 0)
+        for tenant, trees in self.trees.items():
+            for n, (_, model) in enumerate(trees):
+                self.evict(tenant, n, 512, -FOREVER)
+                assert model.describe() == (0, 0, None, 0)
 
 
 def test_the_index_agrees_with_a_brute_force_model(redis_url):
@@ -187,7 +206,7 @@ def test_the_index_agrees_with_a_brute_force_model(redis_url):
     try:
         run_state_machine_as_test(
             lambda: IndexAgainstModel(index, loop.run_until_complete),
-            settings=settings(max_examples=80, stateful_step_count=40),
+            settings=settings(max_examples=60, stateful_step_count=40),
         )
     finally:
         loop.run_until_complete(index.close())

@@ -56,11 +56,17 @@ async def test_one_hot_prompt_spreads_under_saturating_load(start):
     assert max(served.values()) <= 1.5 * 400 / 4, served
 
 
-@pytest.mark.parametrize("cache_services", [1, 0], ids=["index", "no index"])
+@pytest.mark.parametrize(
+    ("cache_services", "step_tokens", "steps_before_cancel"),
+    [(1, 128, 3), (1, 8192, 0), (0, 128, 3)],
+    ids=["index", "index, room for several in a step", "no index"],
+)
 async def test_a_cold_burst_is_computed_once_per_worker_though_its_leader_is_cancelled(
-    start, gate, cache_services
+    start, gate, cache_services, step_tokens, steps_before_cancel
 ):
-    system = await start(workers=2, cache_services=cache_services, step_tokens=128, **STEPPED)
+    system = await start(
+        workers=2, cache_services=cache_services, step_tokens=step_tokens, kv_blocks=2048, **STEPPED
+    )
     client, prompt, doors = system.client(), tokens(128 * B + 1, 1), [*map(gate, system.workers)]
     engines = [worker.inner for worker in system.workers]
 
@@ -71,14 +77,15 @@ async def test_a_cold_burst_is_computed_once_per_worker_though_its_leader_is_can
     leader = await busy_worker(system)
     rest = [asyncio.create_task(ask(client, prompt, 4)) for _ in range(15)]
     await eventually(lambda: num_requests() == 16)
-    doors[system.workers.index(leader)].allow(3)
-    await eventually(lambda: leader.inner.stats.steps == 3)
+    for _ in range(steps_before_cancel):
+        doors[system.workers.index(leader)].allow(1)
+    await eventually(lambda: leader.inner.stats.steps == steps_before_cancel)
     first.cancel()
     await eventually(lambda: num_requests() == 15)
     for door in doors:
         door.open()
 
     await asyncio.gather(*rest)
-    cancelled_step, own_tokens = 128, 16 * 4
+    cancelled_step, own_tokens = min(step_tokens, len(prompt)), 16 * 4
     for engine in engines:
         assert engine.stats.computed_tokens <= len(prompt) + cancelled_step + own_tokens
