@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from prefixgate.internal.hashing import pack_tokens
+from prefixgate.internal.rpc import Refusal
 from prefixgate.internal.serving import background
 from prefixgate.internal.settings import ComputeOptions
 from prefixgate.internal.tenants import Tenant
@@ -15,6 +16,7 @@ from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate_worker import erasure
 from prefixgate_worker.engine import Engine
 from prefixgate_worker.model_free import ModelFreeRunner
+from prefixgate_worker.pins import MAX_PINS_PER_TENANT
 from prefixgate_worker.request import Request
 from tests.support.system import VOCAB, expected_tokens, tokens
 
@@ -149,3 +151,67 @@ async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed):
             await erasure.purge(engine, tenant)
     assert (engine.pool.num_free, engine.pool.holdings, engine.outbox.leases) == (40, {}, {})
     assert not any(engine.runner.blocks)
+
+
+async def steps_until_done(engine, request):
+    for count in range(1, 1000):
+        await engine._step()
+        if request.done:
+            return count
+    raise AssertionError("it never ended")
+
+
+async def test_a_quiet_tenant_with_a_full_share_overtakes_one_that_waits_for_room():
+    engine = make_engine(1000, step_tokens=128)
+    prefix = tokens(200, 0)
+    for n in range(40):
+        await steps_until_done(engine, submit(engine, "quiet", prefix + tokens(100, n + 1)))
+    for n in range(32):
+        submit(engine, "loud", tokens(500, n + 100), max_tokens=300)
+    for n in range(30):
+        await steps(engine, 10)
+        assert (
+            await steps_until_done(engine, submit(engine, "quiet", prefix + tokens(32, n + 500)))
+            == 1
+        )
+
+
+async def test_a_slow_decode_saves_up_no_credit():
+    engine = make_engine(step_tokens=128)
+    submit(engine, "b", tokens(4, 0), max_tokens=5000)
+    prompt = tokens(10_000, 1)
+    await steps_until_done(engine, submit(engine, "a", prompt))
+    for tenant in "bc":
+        submit(engine, tenant, tokens(10_000, 2))
+    await steps(engine, 1)
+    assert await steps_until_done(engine, submit(engine, "a", [*prompt, 5])) == 1
+
+
+async def pin(engine, tenant, prompt):
+    await steps_until_done(engine, submit(engine, tenant, prompt, 0, pin_seconds=600))
+
+
+async def test_a_tenants_own_pins_give_way_before_anothers_share():
+    engine = make_engine(100)
+    await steps_until_done(engine, submit(engine, "victim", tokens(45 * B, 1)))
+    await pin(engine, "hog", tokens(49 * B, 2))
+    await steps_until_done(engine, submit(engine, "hog", tokens(48 * B, 3)))
+    assert (engine.quotas.held("victim"), [*engine.pins.requests()]) == (45, [])
+
+
+async def test_a_request_that_can_never_fit_ends_no_ones_pins():
+    engine = make_engine(100, {"r": {"reserved_tokens_per_worker": 20 * B}})
+    await steps_until_done(engine, submit(engine, "r", tokens(20 * B, 1)))
+    await pin(engine, "victim", tokens(5 * B, 2))
+    await steps_until_done(engine, request := submit(engine, "hog", tokens(90 * B, 3)))
+    assert "reservations" in request.refusal.message
+    assert len(engine.pins.pinned_hashes("victim")) == 5
+
+
+async def test_pins_are_limited_in_number_but_can_still_be_renewed():
+    engine = make_engine()
+    for n in range(MAX_PINS_PER_TENANT):
+        await pin(engine, "a", tokens(B, n))
+    await pin(engine, "a", tokens(B, 0))
+    with pytest.raises(Refusal, match="256 pins"):
+        await pin(engine, "a", tokens(B, "one more"))

@@ -11,6 +11,9 @@ from prefixgate_worker.pool import PUBLIC
 from prefixgate_worker.quotas import Quotas
 from prefixgate_worker.request import Request
 
+# Pins on one long prefix take few blocks, but each keeps a whole table and a lease.
+MAX_PINS_PER_TENANT = 256
+
 
 @dataclass
 class _Pin:
@@ -37,16 +40,21 @@ class Pins:
         tenant = request.tenant
         if tenant == PUBLIC:
             return
+        own = [pin for pin in self._pins.values() if pin.request.tenant == tenant]
         pinned = len(self.pinned_hashes(tenant).union(request.hashes[request.num_public :]))
-        share = self._quotas.standing(tenant).share
+        share, size = self._quotas.standing(tenant).share, request.block_size
         if pinned > share:
-            ends = [pin.until for pin in self._pins.values() if pin.request.tenant == tenant]
-            raise Refusal(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"pin_seconds: pins would hold {pinned * request.block_size} tokens, and the "
-                f"tenant's share of this worker is {share * request.block_size}",
-                retry_seconds=max(1.0, min(ends, default=0.0) - self._clock()),
-            )
+            problem = f"pins would hold {pinned * size} tokens, over the share of {share * size}"
+        elif len(own) >= MAX_PINS_PER_TENANT and request.hashes[-1] not in self._pins:
+            problem = f"a tenant can have {MAX_PINS_PER_TENANT} pins on a worker"
+        else:
+            return
+        first_end = min((pin.until for pin in own), default=0.0)
+        raise Refusal(
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+            f"pin_seconds: {problem}",
+            retry_seconds=max(1.0, first_end - self._clock()),
+        )
 
     def add(self, request: Request) -> None:
         """Takes over a finished request's blocks. Pinning again never shortens a pin."""

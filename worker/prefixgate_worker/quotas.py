@@ -41,6 +41,7 @@ class Quotas:
         self.watermark = pool.num_blocks // 100
         self.tenants: Mapping[str, Tenant] = {}
         self.ceilings: dict[str, int] = {}  # only the tenants that have one
+        self.num_reserved = 0  # by all tenants in the file
         self._pool = pool
         self._block_size = block_size
         self._claims: dict[str, Claim] = {}
@@ -51,6 +52,7 @@ class Quotas:
         self.tenants = tenants
         self._claims = {tenant: self._in_blocks(quota) for tenant, quota in tenants.items()}
         self.ceilings = {t: c.ceiling for t, c in self._claims.items() if c.ceiling < _NO_CEILING}
+        self.num_reserved = sum(claim.reserved for claim in self._claims.values())
         self._totals_as_of = None
 
     def of(self, tenant: str) -> Tenant:
@@ -76,7 +78,7 @@ class Quotas:
 
     def reserved_ratio(self) -> float:
         """All reservations over the room for them. From 1 up, they cannot all be kept."""
-        return sum(claim.reserved for claim in self._claims.values()) / max(1, self._capacity())
+        return self.num_reserved / max(1, self._capacity())
 
     def _standing(
         self, tenant: str, awaited: int, capacity: int, promised: int, total_weight: float

@@ -53,6 +53,8 @@ class RoomMaker:
 
     async def relieve(self, request: Request) -> None:
         """Frees blocks for the request, or makes it or another wait. Raises Refusal if hopeless."""
+        if not self._could_ever_fit(request):  # Known before it costs anyone a block or a pin.
+            raise _no_room(request)
         prefix = [] if request.blocks else self._chains.match(request)
         missing = request.num_blocks_needed - len(prefix or request.blocks)
         self._pool.retain(prefix)  # Do not make room out of what it is about to reuse.
@@ -81,7 +83,7 @@ class RoomMaker:
             else:
                 self._scheduler.defer(request)
             return
-        if entitled and self._pins.break_one(over_share):
+        if self._pins.break_one(over_share if entitled else {request.tenant}):
             return
         # The request is larger than its tenant's share. Refusing it would let many small tenants
         # block each other, so it takes what it needs, but not out of a reservation.
@@ -98,11 +100,14 @@ class RoomMaker:
             unprotected = [replace(s, share=0, reserved=0) for s in standings.values()]
             if self._evict(short, unprotected) or self._pins.break_one(set(standings)):
                 return
-        raise Refusal(
-            grpc.StatusCode.RESOURCE_EXHAUSTED,
-            f"{len(request.tokens)} tokens do not fit beside other tenants' reservations",
-            retry_seconds=60,
-        )
+        raise _no_room(request)
+
+    def _could_ever_fit(self, request: Request) -> bool:
+        if not 0 < self._quotas.reserved_ratio() < 1:
+            return True
+        others = (s for s in self._standings().values() if s.tenant != request.tenant)
+        kept = sum(min(s.held, s.reserved) for s in others) + self._quotas.held(PUBLIC)
+        return request.num_blocks_needed - request.num_public <= self._pool.num_blocks - kept
 
     async def _ask_index(self) -> bool:
         """Returns whether the index has had its say."""
@@ -160,6 +165,11 @@ class RoomMaker:
                 kept = 0 if standing.awaited else standing.reserved
                 total += max(0, holding.num_held - max(kept, holding.num_referenced))
         return total
+
+
+def _no_room(request: Request) -> Refusal:
+    message = f"{len(request.tokens)} tokens do not fit beside other tenants' reservations"
+    return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds=60)
 
 
 def _choose_victim(

@@ -125,11 +125,24 @@ class Scheduler:
         for lane in lanes:
             budget -= self._fill(batch, lane, budget)
 
+        self._charge(batch, is_full=not budget)
+        self._deferred.clear()
+        return batch
+
+    def _charge(self, batch: Batch, *, is_full: bool) -> None:
         for request, num_tokens in batch.items():
             lane = self._lane(request)
             lane.served += num_tokens / self._weight(lane)
-        self._deferred.clear()
-        return batch
+        # A tenant that got all it asked for, as in a slow decode, must not save up credit.
+        lanes = self._lanes.values()
+        wanting = [
+            lane.served
+            for lane in (lanes if is_full else ())
+            if lane.waiting or any(r.num_uncomputed > batch.get(r, 0) for r in lane.running)
+        ]
+        level = min(wanting, default=max((lane.served for lane in lanes), default=0.0))
+        for lane in lanes:
+            lane.served = max(lane.served, level)
 
     def _fill(self, batch: Batch, lane: _Lane, budget: int) -> int:
         """Adds up to `budget` of a lane's prompt tokens, oldest request first. Returns how many."""
@@ -179,8 +192,9 @@ class Scheduler:
         """While someone waits for room, others start only what fits in their own share."""
         if not self._deferred or request.tenant == PUBLIC:
             return True
-        standing = self._quotas.standing(request.tenant, missing)
-        return standing.usage <= standing.share
+        holding = self._pool.holdings.get(request.tenant)
+        in_use = holding.num_referenced if holding else 0  # It can evict its idle blocks.
+        return in_use + missing <= self._quotas.standing(request.tenant).share
 
     def _free_a_slot(self, batch: Batch, lane: _Lane) -> bool:
         """In a full batch, takes a place from a tenant that would still have more than `lane`."""
