@@ -1,6 +1,7 @@
 """Turns a pydantic model into a command's flags, each with a PREFIXGATE_* variable."""
 
 import inspect
+import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from prefixgate.internal.settings import INTERNAL, Options
 
 _POSITIONAL: dict[str, Any] = {"positional": True}
 
+_UNDECODED = re.compile("[\udc80-\udcff]")  # How Python passes on bytes that are not UTF-8.
 _PLAIN = (str, int, float, bool, Path)
 _SERVICE_MODULES = ("structlog", "prometheus_client", "grpc_health", "starlette", "uvloop")
 _EXTRA_MODULES = {
@@ -60,6 +62,9 @@ def command(function: Callable[[Any], None], *extras: str) -> Callable[..., None
     def run(**values: Any) -> None:
         require(*extras)
         given = {name: value for name, value in values.items() if value not in (None, [], ())}
+        for name, value in given.items():
+            if isinstance(value, str | list | tuple) and _UNDECODED.search("".join(value)):
+                raise ConfigError(f"{_label(name, model)}: not UTF-8")
         try:
             options = model(**given)
         except ValidationError as error:
@@ -105,8 +110,10 @@ def _explain(error: Any, model: type[Options]) -> str:
     if not error["loc"]:
         return message
     name = error["loc"][0]
-    if is_argument(model.model_fields[name]):
-        return f"{name.upper()}: {message}"
     if error["type"] == "missing":
         return f"{flag(name)} (or {variable(name)}) is required"
-    return f"{flag(name)}: {message}"
+    return f"{_label(name, model)}: {message}"
+
+
+def _label(name: str, model: type[Options]) -> str:
+    return name.upper() if is_argument(model.model_fields[name]) else flag(name)

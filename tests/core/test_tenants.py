@@ -41,6 +41,11 @@ def test_a_bom_crlf_and_upper_case_digests_change_nothing(encoding):
     assert parse(saved, encoding) == parse(RELEASED)
 
 
+def test_an_emoji_as_json_writes_it_is_one_character():
+    file = parse(RELEASED.replace("Répondez poliment.", "\\ud83d\\ude00"))
+    assert file.public_prefixes[0].messages[0].content == "😀"
+
+
 def test_scalars_that_look_like_numbers_stay_text():
     digest = "1" * 31 + "e" + "2" * 32
     [(name, tenant)] = parse(
@@ -79,6 +84,10 @@ def test_quotas_can_be_shared_through_an_anchor():
             "    max_cached_tokens_per_worker: 8}",
             "max_cached_tokens_per_worker: is below reserved_tokens_per_worker",
         ),
+        ("%YAML 1.3\n---\ntenants: {}", "not YAML 1.2"),
+        ('tenants: {"\\U00110000": {}}', "not YAML 1.2"),
+        ('tenants: {}\nadmin_keys: ["\\ud83d"]', "line 2: half of a surrogate pair"),
+        (f"tenants: {{}}\nadmin_keys: [{{pg-{'0' * 48}}}]", "admin_keys.0.(an API key): unknown"),
         ("tenants: &loop {a: *loop}", "too deeply nested"),
     ],
 )

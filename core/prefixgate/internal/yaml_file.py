@@ -1,10 +1,11 @@
 """Reads YAML as people save it, keeping scalars as text and remembering where each came from."""
 
 import codecs
+import re
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, SequenceNode
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 
 from prefixgate.internal.errors import ConfigError
 
@@ -12,6 +13,7 @@ Place = tuple[str | int, ...]
 
 _MAX_NODES = 2_000_000  # Aliases can make a small file expand without end.
 _MAX_DEPTH = 32
+_API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
 
 def decode(content: bytes) -> str:
@@ -34,14 +36,15 @@ class Document:
         except MarkedYAMLError as error:
             # Not str(error): that quotes the line, where someone may have pasted a key.
             raise ConfigError(f"line {error.problem_mark.line + 1}: {error.problem}") from None
-        except (YAMLError, RecursionError) as error:
-            raise ConfigError(f"not YAML: {str(error).splitlines()[0]}") from None
+        except Exception as error:  # The parser also asserts, and lets ValueError through.
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(f"not YAML 1.2: {reason}") from None
         self.value = None if root is None else self._convert(root, ())
 
     def describe(self, place: Place) -> str:
         """Names a place, with the line of its nearest part that exists."""
         known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in self._lines), ())
-        path = ".".join(str(part) for part in place) or "the file"
+        path = _API_KEY.sub("(an API key)", ".".join(map(str, place))) or "the file"
         return f"line {self._lines.get(known, 1)}: {path}"
 
     def _convert(self, node: Any, place: Place) -> Any:
@@ -53,12 +56,12 @@ class Document:
             return [self._convert(item, (*place, i)) for i, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
             return self._convert_mapping(node, place)
-        return None if str(node.tag).endswith(":null") else node.value
+        return None if str(node.tag).endswith(":null") else _text(node)
 
     def _convert_mapping(self, node: MappingNode, place: Place) -> dict[str, Any]:
         own: dict[str, Any] = {}
         for key, value in node.value:
-            name = str(key.value)
+            name = _text(key)
             self._lines[(*place, name)] = key.start_mark.line + 1
             if name in own:
                 raise ConfigError(f"{self.describe((*place, name))}: appears twice")
@@ -69,3 +72,11 @@ class Document:
                 raise ConfigError(f"{self.describe((*place, '<<'))}: only mappings can be merged")
             own = source | own
         return own
+
+
+def _text(node: Any) -> str:
+    """JSON writes an emoji as two escapes, which the parser leaves unjoined."""
+    try:
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise ConfigError(f"line {node.start_mark.line + 1}: half of a surrogate pair") from None
