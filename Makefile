@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-faults lint protos
+.PHONY: install demo test test-slow test-faults test-gpu lint protos
 
 install: .venv/.installed  ## Create .venv with everything in it
 
@@ -22,6 +22,11 @@ test-slow: install  ## The rest: faults, Redis topologies, Helm, images, packagi
 
 test-faults: install  ## Each fault on each Redis topology, five times over, in a seeded order
 	FAULT_ROUNDS=$${FAULT_ROUNDS:-5} $(BIN)/pytest -m slow -s tests/fleet/test_faults.py
+
+test-gpu: install  ## The CUDA tests, and a benchmark of an 8B-shaped model; downloads nothing
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device")'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu
 
 lint: install  ## Style, types and import rules
 	$(BIN)/ruff check .

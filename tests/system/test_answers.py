@@ -5,6 +5,7 @@ import contextlib
 import random
 
 import pytest
+import torch
 
 from tests.support.checkpoints import FAMILIES, make_checkpoint
 from tests.support.reference import Reference
@@ -55,6 +56,22 @@ async def test_each_family_matches_transformers(start, tmp_path, family):
     await check_cold_warm_and_bypassed(system, model, prompts)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize("family", ["llama3", "qwen3"])
+async def test_auto_takes_cuda_and_matches_transformers_there_too(start, tmp_path, family):
+    model = make_checkpoint(tmp_path, family)
+    system = await start(model=model, model_free=False, device="auto", dtype="float32")
+    assert system.engine.runner.backend.name == "triton"
+    prompts = [tokens(70, 0) + tokens(n, n) for n in (1, 9, 26, 40)]
+    await check_cold_warm_and_bypassed(system, model, prompts)
+    for tenant in "ab":
+        await system.client(tenant).purge()
+    assert not any(
+        system.engine.runner.block(n).any() for n in range(system.engine.pool.num_blocks)
+    )
+
+
 async def test_the_real_model_matches_transformers(start, real_model, real_tokenizer):
     system = await start(model=real_model, model_free=False, kv_blocks=64)
     shared = "The harbour town keeps three ferries, and each leaves on the hour. " * 4
@@ -88,8 +105,6 @@ def listed_blocks(system):
 
 async def test_a_corrupted_cached_block_is_noticed(system, reference):
     """So the warm answers in this file do come from the cached KV."""
-    import torch
-
     client, prompt = system.client(), tokens(70, 1)
     assert_same(await ask(client, prompt), reference.generate(prompt, 8))
     with torch.inference_mode():
@@ -113,8 +128,6 @@ async def test_lengths_around_a_block_and_a_chunk(system, reference):
 
 
 async def test_unwritten_blocks_never_hit_and_nan_never_leaks(system, reference):
-    import torch
-
     engine, client, prompt = system.engine, system.client(), tokens(5 * CHUNK, 1)
     step, loop = engine.runner.step, asyncio.get_running_loop()
 

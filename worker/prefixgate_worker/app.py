@@ -103,6 +103,7 @@ def _load(settings: WorkerSettings) -> tuple[Runner, str]:
             dtype=settings.dtype,
             memory_fraction=settings.kv_memory_fraction,
             threads=settings.threads,
+            colocated=settings.colocated_workers,
         )
     return runner, checkpoint.tokenizer_fingerprint()
 

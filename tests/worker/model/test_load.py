@@ -159,6 +159,9 @@ def test_the_pool_takes_its_fraction_of_free_memory(folder_of, monkeypatch):
     block_bytes = load(folder_of("llama")).block(0).nbytes
     monkeypatch.setattr(host, "free_memory_bytes", lambda: 101 * block_bytes)
     assert load(folder_of("llama"), num_blocks=None, memory_fraction=0.5).num_blocks == 50
+    assert (
+        load(folder_of("llama"), num_blocks=None, memory_fraction=0.5, colocated=2).num_blocks == 25
+    )
 
 
 def test_loading_does_not_import_transformers(folder_of):

@@ -34,19 +34,24 @@ def load_runner(
     dtype: str = "auto",
     memory_fraction: float | None = None,
     threads: int | None = None,
+    colocated: int = 1,
 ) -> TorchRunner:
-    """Loads the model and allocates its pool. Call it on the thread that will call `step`."""
+    """Loads the model and allocates its pool. Call it on the thread that will call `step`.
+
+    `colocated` workers on one machine each take their part of its cores and its memory.
+    """
     started = time.monotonic()
     _check_settings(block_size, num_blocks, memory_fraction, threads)
     torch_device = _pick_device(device)
     torch_dtype = _pick_dtype(dtype, torch_device)
     config = parse_config(checkpoint.read_json("config.json"))
     weights = CheckpointWeights(checkpoint)
-    threads = threads or host.usable_cores()
+    threads = threads or max(1, host.usable_cores() // colocated)
+    fraction = (memory_fraction or _MEMORY_FRACTIONS[torch_device.type]) / colocated
     torch.set_num_threads(threads)
     try:
         decoder = Decoder(config, weights, torch_dtype, torch_device)
-        pool = _allocate_pool(decoder, block_size, num_blocks, memory_fraction)
+        pool = _allocate_pool(decoder, block_size, num_blocks, fraction)
         backend = pick_backend(decoder, pool)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
@@ -103,13 +108,12 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def _allocate_pool(
-    decoder: Decoder, block_size: int, num_blocks: int | None, memory_fraction: float | None
+    decoder: Decoder, block_size: int, num_blocks: int | None, fraction: float
 ) -> KVPool:
     device = decoder.device
     free = _free_bytes(device)
     per_block = block_bytes(decoder.config, block_size, decoder.dtype)
     if num_blocks is None:
-        fraction = memory_fraction or _MEMORY_FRACTIONS[device.type]
         num_blocks = int(free * fraction) // per_block
         if num_blocks == 0:
             raise ConfigError(

@@ -1,6 +1,7 @@
 """The paged KV memory."""
 
 import math
+import mmap
 from collections.abc import Sequence
 
 import torch
@@ -26,7 +27,7 @@ class KVPool:
     ) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self.kv = torch.empty(_shape(config, num_blocks * block_size), dtype=dtype, device=device)
+        self.kv = _zeros(_shape(config, num_blocks * block_size), dtype, device)
         self._by_block: Tensor = self.kv.unflatten(3, (-1, block_size))
 
     def block(self, block_id: int) -> Tensor:
@@ -46,6 +47,14 @@ class KVPool:
 
 def block_bytes(config: ModelConfig, block_size: int, dtype: torch.dtype) -> int:
     return math.prod(_shape(config, block_size)) * dtype.itemsize
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # Fresh pages are zero, and take no memory until they are used.
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def _shape(config: ModelConfig, num_slots: int) -> tuple[int, ...]:
