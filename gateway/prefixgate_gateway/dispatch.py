@@ -45,7 +45,8 @@ class Job:
     cached_tokens: int | None = None  # None until a worker has taken it up
     miss_reason: "public.MissReason.ValueType" = public.MISS_REASON_UNSPECIFIED
     worker_id: str = ""
-    purged: bool = False  # A worker ends what it runs; this catches what is on its way to one.
+    lease_id: bytes = b""  # of the latest run sent to a worker
+    purged: bool = False  # No more runs may be sent.
 
 
 class _WorkerFailed(Exception):
@@ -117,7 +118,7 @@ class Dispatcher:
         self, job: Job, route: Route, spec: pb.RunRequest, receive: Receiver
     ) -> None:
         worker = route.worker
-        spec.lease_id = route.lease_id
+        spec.lease_id = job.lease_id = route.lease_id
         spec.plan.CopyFrom(route.plan or Plan())
         num_planned = (spec.num_public_blocks + spec.plan.num_blocks) * self._block_size
         num_uncached = max(0, job.prompt_tokens + len(job.generated) - num_planned)
@@ -164,7 +165,8 @@ class Dispatcher:
 async def _read(worker: Worker, call: Any) -> pb.RunResponse:
     """Returns the worker's next message, or raises Refusal or _WorkerFailed."""
     try:
-        message = await call.read()
+        # grpc.aio never frees the message of a cancelled read. Cancelling the call ends this one.
+        message = await asyncio.shield(call.read())
     except grpc.aio.AioRpcError as error:
         details = str(error.details())
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:

@@ -87,8 +87,8 @@ class Gateway:
             raise
 
     async def purge(self, tenant: str, cache_scope: str) -> int:
-        self.generation.forget(tenant, cache_scope)
-        num_tokens = await operations.purge(self.fleet, tenant, cache_scope)
+        in_flight = self.generation.forget(tenant, cache_scope)
+        num_tokens = await operations.purge(self.fleet, tenant, cache_scope, in_flight)
         log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
         return num_tokens
 

@@ -104,9 +104,7 @@ class Generation:
             response.finish_reason = pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH
             response.worker_id, response.miss_reason = job.worker_id, job.miss_reason
             response.usage.CopyFrom(_usage(job))
-        await send(
-            response
-        )  # After the meter, so that the counters include what a caller has seen.
+        await send(response)  # After the meter, so counters include all that a caller has seen.
 
     async def warm(self, caller: Caller, request: pb.WarmRequest) -> pb.WarmResponse:
         with self._job(caller, request, metered=False) as job:
@@ -127,12 +125,13 @@ class Generation:
                 await self._dispatcher.run(job, whole_blocks, spec, ignore)
         return pb.WarmResponse(usage=_usage(job), warmed_tokens=num_warmed, worker_id=job.worker_id)
 
-    def forget(self, tenant: str, cache_scope: str) -> None:
-        """Does this gateway's part of a purge."""
+    def forget(self, tenant: str, cache_scope: str) -> list[bytes]:
+        """Does this gateway's part of a purge. Returns the lease ids of the runs already sent."""
         self.prompts.memo.forget(tenant)
-        for job in self._jobs:
-            if job.tenant == tenant and cache_scope in ("", job.cache_scope):
-                job.purged = True
+        jobs = [j for j in self._jobs if j.tenant == tenant and cache_scope in ("", j.cache_scope)]
+        for job in jobs:
+            job.purged = True
+        return [job.lease_id for job in jobs if job.lease_id]
 
     def _context_tokens(self) -> int:
         if not self._fleet.serving:
@@ -143,9 +142,14 @@ class Generation:
         arguments = (account.tenant, request, self._fleet.public_prefixes)
         if not is_long(request):
             return self.prompts.prepare(*arguments)
-        async with account.tokenizing:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, self.prompts.prepare, *arguments)
+        longest = self.prompts.tokenizer.longest_token_chars
+        validation.check_could_fit(request, self._context_tokens(), longest)
+        await account.tokenizing.acquire()
+        loop = asyncio.get_running_loop()
+        work = loop.run_in_executor(self._threads, self.prompts.prepare, *arguments)
+        # A cancel does not stop the thread, so it stays the tenant's until it is done.
+        work.add_done_callback(lambda _: account.tokenizing.release())
+        return await asyncio.shield(work)
 
     @contextlib.contextmanager
     def _job(self, caller: Caller, request: Input, *, metered: bool) -> Iterator[Job]:

@@ -19,10 +19,10 @@ _THOROUGH_SECONDS = 60.0
 _SUMMED_STATUS = [field.name for field in gateway_pb2.CacheStatus.DESCRIPTOR.fields][1:]
 
 
-async def purge(fleet: Fleet, tenant: str, cache_scope: str) -> int:
+async def purge(fleet: Fleet, tenant: str, cache_scope: str, in_flight: list[bytes]) -> int:
     """Returns the tokens erased, once every worker has confirmed."""
     scope_id = hashing.scope_id(tenant, cache_scope) if cache_scope else b""
-    request = worker_pb2.EraseRequest(tenant=tenant, scope_id=scope_id)
+    request = worker_pb2.EraseRequest(tenant=tenant, scope_id=scope_id, lease_ids=in_flight)
     replies = await _from_all(fleet, "Erase", request, "the purge")
     return sum(reply.num_tokens for reply in replies)
 

@@ -48,9 +48,11 @@ class Tokenizer:
         self.eos_ids = _eos_ids(checkpoint, self._hf.eos_token_id)
         added = self.backend.get_added_tokens_decoder()
         self._cut_points = _cut_points(list(added.values()))
+        vocabulary = self.backend.get_vocab()
+        self.longest_token_chars = max(map(len, vocabulary))
         # Decoding judges a run of byte tokens as a whole, and skips special tokens inside it.
         self.undecided_ids = frozenset(
-            [i for token, i in self.backend.get_vocab().items() if _BYTE_TOKEN.fullmatch(token)]
+            [i for token, i in vocabulary.items() if _BYTE_TOKEN.fullmatch(token)]
             + [i for i, token in added.items() if token.special]
         )
 

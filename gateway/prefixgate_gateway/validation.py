@@ -50,6 +50,18 @@ def check_fits(num_input: int, max_tokens: int, context_tokens: int) -> None:
         raise invalid(f"max_tokens is {max_tokens} and the input has {num_input} tokens; {limit}")
 
 
+def check_could_fit(
+    request: pb.GenerateRequest | pb.WarmRequest, context_tokens: int, longest_token_chars: int
+) -> None:
+    """Refuses text that is sure to be too long, before seconds are spent on tokenising it."""
+    if len(request.messages) > context_tokens:
+        raise invalid(f"messages: there are more than a request's {context_tokens} tokens")
+    num_chars = len(request.prompt) + sum(len(message.content) for message in request.messages)
+    if num_chars > context_tokens * longest_token_chars:
+        name = "prompt" if request.prompt else "messages"
+        raise invalid(f"{name}: {num_chars} characters exceed a request's {context_tokens} tokens")
+
+
 def _check_input(request: pb.GenerateRequest | pb.WarmRequest, model: str) -> None:
     check_model(request.model, model)
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]

@@ -77,6 +77,33 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
     assert system.engine.quotas.held("a") == 0
 
 
+async def test_a_run_that_the_purge_overtakes_is_refused(start):
+    system = await start()
+    [worker] = system.gateway.inner.fleet.serving.values()
+    run, sent, arrive = worker.stub.Run, asyncio.Event(), asyncio.Event()
+
+    class Delayed:
+        def __init__(self, spec, metadata):
+            self._start = lambda: run(spec, metadata=metadata)
+            sent.set()
+
+        async def read(self):
+            await arrive.wait()
+            return await self._start().read()
+
+        def cancel(self):
+            pass
+
+    worker.stub.Run = Delayed
+    request = asyncio.create_task(cached(system.client(), tokens(50, 1)))
+    await sent.wait()
+    await system.client().purge()
+    arrive.set()
+    with pytest.raises(Error, match="ABORTED"):
+        await asyncio.wait_for(request, 10)
+    assert system.engine.stats.computed_tokens == 0
+
+
 async def test_a_scope_is_purged_alone_on_every_worker(start):
     system = await start(workers=2)
     a, prompts = system.client("a"), [tokens(33, seed) for seed in range(12)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 
 import grpc
 import pytest
@@ -26,6 +27,8 @@ INVALID = [
     *(({**HELLO, "max_tokens": n}, "max_tokens must be at least 1") for n in (0, -1)),
     ({**HELLO, "max_tokens": 8 * B}, f"max_tokens is {8 * B} and the input has 5 .* {8 * B}"),
     ({"token_ids": [5] * 8 * B}, f"the input has {8 * B} tokens.* {8 * B}"),
+    ({"prompt": "x" * 5000}, f"prompt: 5000 characters exceed a request's {8 * B} tokens"),
+    ({"messages": [{"role": "user"}] * 200}, f"messages: there are more than .* {8 * B}"),
     ({**HELLO, "stop": [""]}, "stop strings must have 1 to 256"),
     ({**HELLO, "stop": ["x"] * 17}, "stop takes at most 16"),
     ({**HELLO, "cache_scope": "x" * 257}, "cache_scope .* 256"),
@@ -108,3 +111,24 @@ async def test_the_token_rate_limit_says_when_to_come_back(start):
     assert error.code == Code.RESOURCE_EXHAUSTED
     assert 20 < error.retry_after <= 40
     await cached(system.client("b"), tokens(2990, 1))
+
+
+async def test_abandoned_long_prompts_do_not_take_the_other_tenants_tokenising_threads(start):
+    system = await start()
+    prompts, go_on = system.gateway.inner.generation.prompts, threading.Event()
+    prepare = prompts.prepare
+
+    def slow_for_a(tenant, *arguments):
+        if tenant == "a":
+            go_on.wait()
+        return prepare(tenant, *arguments)
+
+    prompts.prepare = slow_for_a
+    a = system.client("a")
+    try:
+        for _ in range(12):
+            await refusal(a.generate("x" * 3000, timeout=0.05), "DEADLINE_EXCEEDED")
+        await system.client("b").generate("x" * 3000, max_tokens=1, timeout=10)
+    finally:
+        go_on.set()
+    await a.generate("x" * 3000, max_tokens=1, timeout=10)

@@ -20,6 +20,10 @@ _INDEX_WAIT_SECONDS = 1.0
 log = structlog.get_logger()
 
 
+def purged() -> Refusal:
+    return Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
+
+
 async def purge(engine: Engine, tenant: str, scope_id: bytes = b"") -> int:
     """Returns, when the blocks are zero, how many were cached. An empty scope means all."""
 
@@ -30,7 +34,7 @@ async def purge(engine: Engine, tenant: str, scope_id: bytes = b"") -> int:
     engine.scheduler.paused[tenant] += 1
     try:
         for request in filter(matches, engine.requests()):
-            engine.end(request, Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged"))
+            engine.end(request, purged())
         engine.pins.remove(matches)
         # Children come first, so each call unlists one block.
         listed = reversed(engine.pool.listed(tenant).values())

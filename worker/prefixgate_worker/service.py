@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections import OrderedDict
 
 import grpc
 import structlog
@@ -20,6 +21,7 @@ from prefixgate_worker.request import Request
 _PUBLISH_WAIT_SECONDS = 0.25
 _WATCH_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1.0
+_MAX_PURGED_RUNS = 10_000
 
 log = structlog.get_logger()
 
@@ -39,11 +41,14 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self.num_streams = 0
         self._worker_id = worker_id
         self._link = link
+        self._purged_runs: OrderedDict[bytes, None] = OrderedDict()
 
     async def Run(self, spec: pb.RunRequest, context: Context) -> None:  # type: ignore[override]
         engine = self.engine
         if engine is None or self.problem:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
+        if spec.lease_id in self._purged_runs:
+            await abort(context, erasure.purged())
         request = Request(spec, engine.block_size)
         self.num_streams += 1
         # Not a generator: grpc.aio closes those late, and the blocks would stay referenced.
@@ -90,6 +95,9 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def Erase(self, request: pb.EraseRequest, context: Context) -> pb.EraseResponse:
         if self.engine is None:
             return pb.EraseResponse()
+        self._purged_runs.update(dict.fromkeys(request.lease_ids))
+        while len(self._purged_runs) > _MAX_PURGED_RUNS:
+            self._purged_runs.popitem(last=False)
         # Shielded: a caller that gives up must not leave half of a tenant behind.
         purging = erasure.purge(self.engine, request.tenant, request.scope_id)
         return pb.EraseResponse(num_tokens=await asyncio.shield(purging) * self.engine.block_size)

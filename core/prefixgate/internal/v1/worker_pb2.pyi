@@ -248,17 +248,23 @@ class EraseRequest(google.protobuf.message.Message):
 
     TENANT_FIELD_NUMBER: builtins.int
     SCOPE_ID_FIELD_NUMBER: builtins.int
+    LEASE_IDS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     scope_id: builtins.bytes
     """Empty means all scopes."""
+    @property
+    def lease_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Runs that the gateway sent before this call. One that arrives after it is refused."""
+
     def __init__(
         self,
         *,
         tenant: builtins.str = ...,
         scope_id: builtins.bytes = ...,
+        lease_ids: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["scope_id", b"scope_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease_ids", b"lease_ids", "scope_id", b"scope_id", "tenant", b"tenant"]) -> None: ...
 
 global___EraseRequest = EraseRequest
 
