@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import grpc
 import structlog
 
+from prefixgate.internal.multiplex import serve_multiplexed
 from prefixgate.internal.rpc import Context, internal_server
 from prefixgate.internal.serving import Detached, Health, http_listener, metrics_app
 from prefixgate.internal.settings import CacheSettings
@@ -100,6 +101,7 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
     server = internal_server(settings)
     service = CacheService(index, metrics)
     cache_pb2_grpc.add_CacheServiceServicer_to_server(service, server)
+    serve_multiplexed(server, pb.AcquireRequest, service.Acquire)
     await Health(server).set(True)
     await server.start()
     app = metrics_app(metrics.registry, lambda: True)

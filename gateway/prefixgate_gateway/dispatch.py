@@ -4,16 +4,15 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import grpc
 import structlog
 
 from prefixgate.errors import retry_hint
 from prefixgate.internal.hashing import pack_tokens
+from prefixgate.internal.multiplex import Call
 from prefixgate.internal.routing import load_tokens
 from prefixgate.internal.rpc import Refusal
-from prefixgate.internal.serving import is_cancelling
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1.cache_pb2 import Plan
 from prefixgate.v1 import gateway_pb2 as public
@@ -125,7 +124,7 @@ class Dispatcher:
         num_left = spec.max_tokens
         load = load_tokens(num_uncached, num_left)
         finished = False
-        call = worker.stub.Run(spec, metadata=self._fleet.metadata)
+        call = worker.runs.call(spec)
         interrupt = call.cancel
         worker.own_load += load
         worker.on_lost.add(interrupt)
@@ -162,25 +161,20 @@ class Dispatcher:
             job.miss_reason = public.MISS_REASON_UNKNOWN
 
 
-async def _read(worker: Worker, call: Any) -> pb.RunResponse:
+async def _read(worker: Worker, call: Call) -> pb.RunResponse:
     """Returns the worker's next message, or raises Refusal or _WorkerFailed."""
     try:
-        # grpc.aio never frees the message of a cancelled read. Cancelling the call ends this one.
-        message = await asyncio.shield(call.read())
+        message = await call.read()
     except grpc.aio.AioRpcError as error:
         details = str(error.details())
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise OverLimit("worker_full", details, retry_hint(error) or 1) from None
         if error.code() in _CALLERS_FAULT:
             raise Refusal(error.code(), details) from None
-        raise _WorkerFailed(details) from None
-    except asyncio.CancelledError:
-        if is_cancelling():
-            raise
-        raise _WorkerFailed(worker.status.problem) from None  # The fleet cancelled the call.
-    if not isinstance(message, pb.RunResponse):
+        raise _WorkerFailed(worker.status.problem or details) from None
+    if message is None:
         raise _WorkerFailed("the stream ended early")
-    return message
+    return pb.RunResponse.FromString(message)
 
 
 def _is_complete(generated: list[int], max_tokens: int, spec: pb.RunRequest) -> bool:

@@ -7,12 +7,13 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import grpc
 import structlog
 
 from prefixgate.internal.discovery import discover
+from prefixgate.internal.multiplex import Call, Multiplexer
 from prefixgate.internal.routing import UNCACHED_WEIGHT, rendezvous
 from prefixgate.internal.rpc import Dialer
 from prefixgate.internal.serving import Detached
@@ -36,6 +37,12 @@ class Route:
     plan: pb.Plan | None = None
     longest_match: int = 0  # on any worker
     index_away: bool = False
+
+
+class _Replica(NamedTuple):
+    channel: grpc.aio.Channel
+    stub: CacheStub
+    acquires: Multiplexer
 
 
 class Breaker:
@@ -70,7 +77,7 @@ class Router:
         self._block_size = block_size
         self._timeout_seconds = timeout_seconds
         self._metrics = metrics
-        self._replicas: dict[str, tuple[grpc.aio.Channel, CacheStub]] = {}
+        self._replicas: dict[str, _Replica] = {}
         self._turn = itertools.count()
         self._by_replica = Breaker()
         self._by_tenant = Breaker()  # A lost Cluster shard takes out some tenants, not all.
@@ -81,15 +88,16 @@ class Router:
             async for found in discover(addresses):
                 for address in self._replicas.keys() - found.keys():
                     self._by_replica.close(address)
-                    self._tasks.start(self._replicas.pop(address)[0].close(_RELEASE_SECONDS))
+                    self._tasks.start(self._replicas.pop(address).channel.close(_RELEASE_SECONDS))
                 for address in found.keys() - self._replicas.keys():
                     channel = self._dialer.open(address, found[address])
                     channel.get_state(try_to_connect=True)
-                    self._replicas[address] = (channel, CacheStub(channel))
+                    acquires = Multiplexer(channel, self._dialer.metadata)
+                    self._replicas[address] = _Replica(channel, CacheStub(channel), acquires)
         finally:
             await self._tasks.close()
-            for channel, _ in self._replicas.values():
-                await channel.close()
+            for replica in self._replicas.values():
+                await replica.channel.close()
 
     async def route(self, tenant: str, prompt: Prompt, workers: Mapping[str, Worker]) -> Route:
         """Never fails. Pass the route to `release` unless its worker ends the request."""
@@ -143,27 +151,24 @@ class Router:
     async def _call(
         self, address: str, request: pb.AcquireRequest, seconds: float
     ) -> pb.AcquireResponse:
-        stub = self._replicas[address][1]
-        metadata = self._dialer.metadata
-        call = asyncio.ensure_future(stub.Acquire(request, metadata=metadata, timeout=seconds))
+        call = self._replicas[address].acquires.call(request, seconds)
         try:
             with self._metrics.acquire_seconds.time():
-                reply: pb.AcquireResponse = await asyncio.shield(call)  # It may make a lease.
+                return await _reply(call)
         except asyncio.CancelledError:
-            self._tasks.start(self._release_when_made(request, call))
+            self._tasks.start(self._release_when_made(request, call))  # It may yet make a lease.
             raise
-        return reply
 
-    async def _release_when_made(self, request: pb.AcquireRequest, call: Any) -> None:
+    async def _release_when_made(self, request: pb.AcquireRequest, call: Call) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):
-            reply = await call
+            reply = await _reply(call)
             await self._release(request.tenant, reply.pool_id, request.lease_id)
 
     async def _release(self, tenant: str, pool_id: str, lease_id: bytes) -> None:
         if address := self._pick_replica():
             request = pb.ReleaseRequest(tenant=tenant, pool_id=pool_id, lease_id=lease_id)
             with contextlib.suppress(grpc.aio.AioRpcError):
-                await self._replicas[address][1].Release(
+                await self._replicas[address].stub.Release(
                     request, metadata=self._dialer.metadata, timeout=_RELEASE_SECONDS
                 )
                 self._by_replica.close(address)
@@ -172,3 +177,7 @@ class Router:
         addresses = list(self._replicas)
         start = next(self._turn) % max(1, len(addresses))
         return next(filter(self._by_replica.allows, addresses[start:] + addresses[:start]), None)
+
+
+async def _reply(call: Call) -> pb.AcquireResponse:
+    return pb.AcquireResponse.FromString(await call.read() or b"")

@@ -80,11 +80,11 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
 async def test_a_run_that_the_purge_overtakes_is_refused(start):
     system = await start()
     [worker] = system.gateway.inner.fleet.serving.values()
-    run, sent, arrive = worker.stub.Run, asyncio.Event(), asyncio.Event()
+    run, sent, arrive = worker.runs.call, asyncio.Event(), asyncio.Event()
 
     class Delayed:
-        def __init__(self, spec, metadata):
-            self._start = lambda: run(spec, metadata=metadata)
+        def __init__(self, spec):
+            self._start = lambda: run(spec)
             sent.set()
 
         async def read(self):
@@ -94,7 +94,7 @@ async def test_a_run_that_the_purge_overtakes_is_refused(start):
         def cancel(self):
             pass
 
-    worker.stub.Run = Delayed
+    worker.runs.call = Delayed
     request = asyncio.create_task(cached(system.client(), tokens(50, 1)))
     await sent.wait()
     await system.client().purge()

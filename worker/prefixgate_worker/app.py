@@ -10,12 +10,13 @@ import structlog
 
 from prefixgate.internal.checkpoint import Checkpoint
 from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.multiplex import serve_multiplexed
 from prefixgate.internal.rpc import Dialer, internal_server
 from prefixgate.internal.serving import Health, background, http_listener, metrics_app
 from prefixgate.internal.settings import WorkerSettings
 from prefixgate.internal.telemetry import new_registry
 from prefixgate.internal.tenants import TenantsFile
-from prefixgate.internal.v1 import worker_pb2_grpc
+from prefixgate.internal.v1 import worker_pb2, worker_pb2_grpc
 from prefixgate_worker import erasure
 from prefixgate_worker.engine import Engine
 from prefixgate_worker.link import Link
@@ -40,6 +41,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Engine]:
     registry = new_registry()
     server = internal_server(settings)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
+    serve_multiplexed(server, worker_pb2.RunRequest, service.Run)
     health = Health(server)
     await health.set(False)
 

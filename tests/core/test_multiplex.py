@@ -1,0 +1,96 @@
+import asyncio
+
+import grpc
+import pytest
+
+from prefixgate.errors import retry_hint
+from prefixgate.internal.multiplex import Multiplexer, serve_multiplexed
+from prefixgate.internal.rpc import Refusal, abort
+from prefixgate.v1.gateway_pb2 import Message
+from prefixgate_cli.processes import free_port
+from tests.support.system import eventually
+
+Code = grpc.StatusCode
+
+
+class Peer:
+    """A server whose handler does what a message's role says."""
+
+    def __init__(self):
+        self.address, self.hanging = f"127.0.0.1:{free_port()}", 0
+
+    async def start(self):
+        self.server = grpc.aio.server()
+        self.server.add_insecure_port(self.address)
+        serve_multiplexed(self.server, Message, self.handle)
+        await self.server.start()
+
+    async def handle(self, request, context):
+        if request.role == "refuse":
+            await abort(context, Refusal(Code.RESOURCE_EXHAUSTED, "full", retry_seconds=2))
+        if request.role == "fail":
+            raise KeyError
+        if request.role == "hang":
+            self.hanging += 1
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.hanging -= 1
+        for letter in request.content:
+            await context.write(Message(content=letter))
+            await asyncio.sleep(0)
+
+
+@pytest.fixture
+async def peer():
+    peer = Peer()
+    await peer.start()
+    options = [("grpc.max_reconnect_backoff_ms", 100)]
+    async with grpc.aio.insecure_channel(peer.address, options) as peer.channel:
+        peer.calls = Multiplexer(peer.channel, ())
+        yield peer
+    await peer.server.stop(None)
+
+
+async def outcome(call):
+    text = ""
+    try:
+        while (message := await call.read()) is not None:
+            text += Message.FromString(message).content
+    except grpc.aio.AioRpcError as error:
+        return error.code(), retry_hint(error)
+    return text
+
+
+async def test_calls_at_once_keep_their_own_responses_and_errors(peer):
+    requests = [Message(content=str(n) * 20) for n in range(100)]
+    requests[50:50] = [Message(role="refuse"), Message(role="fail")]
+    outcomes = await asyncio.gather(*(outcome(peer.calls.call(each)) for each in requests))
+    assert outcomes[50:52] == [(Code.RESOURCE_EXHAUSTED, 2), (Code.UNKNOWN, None)]
+    assert outcomes[:50] + outcomes[52:] == [str(n) * 20 for n in range(100)]
+
+
+async def test_a_cancel_a_deadline_and_a_closed_channel_each_stop_the_handler(peer):
+    cancelled, closed = (peer.calls.call(Message(role="hang")) for _ in range(2))
+    await eventually(lambda: peer.hanging == 2)
+    assert (await outcome(peer.calls.call(Message(role="hang"), 0.05)))[0] == Code.DEADLINE_EXCEEDED
+    cancelled.cancel()
+    assert (await outcome(cancelled))[0] == Code.CANCELLED
+    await eventually(lambda: peer.hanging == 1)
+    await peer.channel.close()
+    assert (await outcome(closed))[0] == Code.UNAVAILABLE
+    await eventually(lambda: peer.hanging == 0)
+    assert (await outcome(peer.calls.call(Message())))[0] == Code.UNAVAILABLE
+
+
+async def test_a_lost_server_fails_its_calls_and_a_new_one_is_used(peer):
+    call = peer.calls.call(Message(role="hang"))
+    await eventually(lambda: peer.hanging)
+    await peer.server.stop(None)
+    assert (await outcome(call))[0] == Code.UNAVAILABLE
+    await peer.start()
+
+    async def is_answered():
+        return await outcome(peer.calls.call(Message(content="ok"))) == "ok"
+
+    await eventually(is_answered)
