@@ -18,7 +18,14 @@ Metadata = tuple[tuple[str, str], ...]
 
 _TOKEN_HEADER = "x-prefixgate-internal-token"
 _INTERNAL_MESSAGE_BYTES = 64 * 1024 * 1024
+_LEAN_OPTIONS = [
+    # A fixed window, in place of the pings with which gRPC sizes one. Each wakes both peers.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+    ("grpc.enable_channelz", 0),
+]
 _CHANNEL_OPTIONS = [
+    *_LEAN_OPTIONS,
     # By default gRPC backs off for up to two minutes, long after a peer has come back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -88,6 +95,7 @@ def _server(
     client_ca: Path | None,
 ) -> grpc.aio.Server:
     options = [
+        *_LEAN_OPTIONS,
         ("grpc.max_receive_message_length", max_message_bytes),
         ("grpc.so_reuseport", 0),  # Or a second server would silently take half of the calls.
         # Finds callers that vanished without closing their connection, and cancels their calls.

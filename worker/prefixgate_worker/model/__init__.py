@@ -8,6 +8,6 @@ import os
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 # An idle OpenMP thread spins 300,000 times by default, which takes milliseconds from the other
-# services. This many still bridges the gaps between a layer's operators.
+# services. This many still bridges the gaps in a step, also when they interrupt its main thread.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
