@@ -173,6 +173,8 @@ class Engine:
         if sampled:
             self.stats.generated_tokens += 1
             request.append(sampled)
+            if request.has_listed and len(request.logprobs) == 1:
+                self.outbox.flush(request.tenant)  # Others can now be routed to the whole prompt.
         elif not request.num_uncomputed:  # It only fills the cache.
             request.finish_reason = public.FINISH_REASON_LENGTH
         elif request.num_computed - num_tokens == request.cached_tokens:

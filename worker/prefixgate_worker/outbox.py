@@ -50,7 +50,8 @@ class Outbox:
         return not self.connected or bool(self._failing)
 
     def publish(self, tenant: str, blocks: Iterable[Block]) -> None:
-        self._put(tenant, [_listing(block) for block in blocks], urgent=True)
+        """They go with the next batch. A batch for every step would take CPU from the model."""
+        self._put(tenant, [_listing(block) for block in blocks], wake=False)
 
     def adopt(self, tenant: str, lease_id: bytes, block_hash: bytes) -> None:
         """Takes over the renewal of a lease that Acquire made."""
@@ -61,7 +62,7 @@ class Outbox:
     def hold(self, tenant: str, lease_id: bytes, block_hash: bytes) -> None:
         if self.leases.get(tenant, {}).get(lease_id) != block_hash:
             self.adopt(tenant, lease_id, block_hash)
-            self._put(tenant, [_hold(lease_id, block_hash)])
+            self._put(tenant, [_hold(lease_id, block_hash)], wake=False)
 
     def release(self, tenant: str, lease_id: bytes) -> None:
         leases = self.leases.get(tenant, {})
@@ -174,12 +175,15 @@ class Outbox:
         if block is not self._evicted_by_index:
             self._put(block.tenant, [pb.Change(drop=block.hash)])
 
-    def _put(self, tenant: str, items: Iterable[_Item], *, urgent: bool = False) -> bool:
+    def _put(
+        self, tenant: str, items: Iterable[_Item], *, wake: bool = True, urgent: bool = False
+    ) -> bool:
         if tenant == PUBLIC or not self.connected or tenant in self._failing:
             return False
         self._known.add(tenant)
         self._queues.setdefault(tenant, deque()).extend(items)
-        self._signal(urgent=urgent)
+        if wake:
+            self._signal(urgent=urgent)
         return True
 
     def _signal(self, *, urgent: bool) -> None:
