@@ -1,0 +1,53 @@
+"""A real workload for peer.py: MT-bench's two-turn chats, under each tenant's long system prompt.
+
+MT-bench is by LMSYS (lm-sys/FastChat, Apache-2.0).
+"""
+
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.harness import Ask
+from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.hashing import unpack_tokens
+from prefixgate.internal.settings import DEFAULT_MODEL
+from prefixgate.v1.gateway_pb2 import Message
+from prefixgate_cli import jsonl
+from prefixgate_cli.demo import SYSTEM_PROMPT
+from prefixgate_gateway.tokenizer import Tokenizer
+
+NUM_TENANTS = 4
+_CHATS_PER_TENANT = 4
+_ANSWER_TOKENS = 32
+
+
+def measure(sides: dict[str, Ask], path: Path) -> dict[str, dict[str, list[float]]]:
+    """Returns seconds, by row and side. The tenants chat at once, each starting cold."""
+    tokenizer = Tokenizer(Checkpoint.find(DEFAULT_MODEL, weights=False))
+    with jsonl.rows(path) as lines:
+        every = [row["turns"] for _, row in lines]
+    questions = every[:: len(every) // (NUM_TENANTS * _CHATS_PER_TENANT)]  # from every category
+    first_tokens: dict[str, list[float]] = defaultdict(list)
+    totals = dict.fromkeys(sides, 0.0)
+
+    def chat(side: str, tenant: int, turns: list[str]) -> None:
+        rules = f"Shop {tenant}. {SYSTEM_PROMPT}\n{SYSTEM_PROMPT}"
+        messages = [Message(role="system", content=rules)]
+        for turn in turns:
+            messages.append(Message(role="user", content=turn))
+            prompt = unpack_tokens(tokenizer.encode(tokenizer.render(messages, for_answer=True)))
+            timing = sides[side](prompt.tolist(), _ANSWER_TOKENS, tenant)
+            first_tokens[side].append(timing.first_token)
+            messages.append(Message(role="assistant", content=tokenizer.decode(timing.token_ids)))
+
+    with ThreadPoolExecutor(NUM_TENANTS) as threads:
+        for first in range(0, NUM_TENANTS * _CHATS_PER_TENANT, NUM_TENANTS):
+            for side in sides:
+                started = time.perf_counter()
+                list(threads.map(chat, [side] * NUM_TENANTS, range(NUM_TENANTS), questions[first:]))
+                totals[side] += time.perf_counter() - started
+    return {
+        "MT-bench first token": first_tokens,
+        "MT-bench, all 32 turns": {side: [total] for side, total in totals.items()},
+    }

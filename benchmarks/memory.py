@@ -1,0 +1,45 @@
+"""A worker's peak memory under full load with 8,000-token prompts. Linux only."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.harness import Targets, fresh_tokens, serving, timed
+from prefixgate import Client
+from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.settings import DEFAULT_MODEL
+from prefixgate_cli.output import print_table
+
+_PROMPT_TOKENS = 8000
+_TAIL_TOKENS = 48
+_NUM_REQUESTS = 64  # a full batch
+_POOL_BLOCKS = 1200  # The load fills it, so that none of it is an untouched allowance.
+_GB = 1e9
+
+
+def main() -> None:
+    checkpoint = Checkpoint.find(DEFAULT_MODEL, weights=True)
+    weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
+    with (
+        serving({"a": {}}, kv_blocks=_POOL_BLOCKS, device="cpu") as system,
+        Client(system.address, "a") as client,
+        ThreadPoolExecutor(_NUM_REQUESTS) as threads,
+    ):
+        prefixes = [fresh_tokens(_PROMPT_TOKENS - _TAIL_TOKENS) for _ in range(2)]
+        prompts = [prefixes[n % 2] + fresh_tokens(_TAIL_TOKENS) for n in range(_NUM_REQUESTS)]
+        list(threads.map(lambda prompt: timed(client, prompt, 16), prompts))
+        worker = system.group.children["worker-1"]
+        status = Path(f"/proc/{worker.process.pid}/status").read_text()
+        loaded = next(json.loads(line) for line in worker.output if "pool_gib" in line)
+    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    pool = loaded["pool_gib"] * 2**30
+
+    sizes = {"weights, as on disk": weights, "pool": pool, "peak resident": peak}
+    print_table(("", "GB"), [(name, f"{size / _GB:.2f}") for name, size in sizes.items()])
+    targets = Targets()
+    targets.at_most("peak / (weights + pool + 1 GB)", peak / (weights + pool + _GB), 1)
+    targets.conclude()
+
+
+if __name__ == "__main__":
+    main()
