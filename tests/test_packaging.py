@@ -34,7 +34,8 @@ def wheel(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_with_all_extras_runs_the_demo(tmp_path, wheel, source):
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    git_url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
+    url = wheel.as_uri() if source == "wheel" else git_url
     install(tmp_path, f"prefixgate[all] @ {url}")
     rows = [
         line.split()
