@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError
 
 from prefixgate.internal.routing import UNCACHED_WEIGHT
+from prefixgate.internal.serving import is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.connection import connect, disconnect
 
@@ -143,6 +144,8 @@ class Index:
         try:
             async with asyncio.timeout(_CALL_TIMEOUT_SECONDS), self._connections:
                 yield
+                if is_cancelling():  # On Python 3.11 redis-py can swallow a cancel while it sends.
+                    raise asyncio.CancelledError
         except (RedisError, RedisClusterException, OSError) as error:
             raise IndexAway(f"{type(error).__name__}: {error}") from error
 
