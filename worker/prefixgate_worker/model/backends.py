@@ -29,7 +29,8 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 # Steps of (tokens before the chunk, tokens in it) that reach every kernel.
 _TRIAL_STEPS = [[(300, 1)], [(0, 1), (200, 1), (333, 1)], [(290, 45), (0, 3), (260, 1)]]
 _LONG_TRIAL_STEP = [(70, 520), (9, 1)]
-_TRIAL_SHARED_TOKENS = 160
+_LONG_PREFIX_TRIAL_STEP = [(1100, 1), (1050, 2)]
+_MIN_TRIAL_SHARED_TOKENS = 160
 
 
 class Backend(NamedTuple):
@@ -59,7 +60,8 @@ def sdpa_backend(decoder: Decoder, pool: KVPool) -> Backend:
 
 
 def cpu_backend(decoder: Decoder, pool: KVPool) -> Backend:
-    check_against_sdpa(_cpu_attention, decoder.config, pool, _TRIAL_STEPS)
+    steps = [*_TRIAL_STEPS, _LONG_PREFIX_TRIAL_STEP]
+    check_against_sdpa(_cpu_attention, decoder.config, pool, steps)
     return Backend("cpu", partial(_forward, decoder, pool, _cpu_attention))
 
 
@@ -109,7 +111,7 @@ def check_against_sdpa(
 
 def _trial_chunks(step: list[tuple[int, int]], block_size: int) -> Iterator[Chunk]:
     """Chunks on a common run of blocks, each followed by scattered ones of its own."""
-    num_shared = _TRIAL_SHARED_TOKENS // block_size
+    num_shared = max(_MIN_TRIAL_SHARED_TOKENS, *(start // 2 for start, _ in step)) // block_size
     num_blocks = [-(-(start + length) // block_size) for start, length in step]
     free = random.Random(0).sample(range(num_shared, num_shared + sum(num_blocks)), sum(num_blocks))
     for (start, length), count in zip(step, num_blocks, strict=True):

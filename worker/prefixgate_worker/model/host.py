@@ -1,4 +1,4 @@
-"""How much of this machine's memory and CPU the process may use, inside a container too."""
+"""This machine's CPU and memory, and how much of them the process may use, in a container too."""
 
 import math
 import os
@@ -42,6 +42,10 @@ def usable_cores() -> int:
             case [quota, period] if quota.isdigit():
                 cores = min(cores, math.floor(int(quota) / int(period)))
     return max(cores, 1)
+
+
+def is_amd() -> bool:
+    return "AuthenticAMD" in _read(Path("/proc/cpuinfo"))
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from prefixgate_worker.model import host
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.cpu.reads import MIN_READ_TOKENS, Read, is_run, plan_reads
@@ -16,6 +18,8 @@ from prefixgate_worker.model.rope import rotate
 _LN_2 = math.log(2)
 # Under this many scores per KV head, one fused call beats the faster products of several.
 _MIN_PRODUCT_SCORES = 1 << 15
+# The flash operator gives a thread this many queries of one KV head at a time.
+_FLASH_QUERIES = 32
 # Short reads of single rows are padded to one length and done in one call.
 _MAX_BATCHED_TOKENS = 2 * MIN_READ_TOKENS
 
@@ -82,6 +86,12 @@ def gatherer(pool: KVPool, planes: range, slots: Tensor) -> Callable[[int], Tens
     return lambda layer: layers[layer].index_select(0, index)
 
 
+@cache
+def flash_is_slow() -> bool:
+    """Its products are MKL's, which runs at a third of oneDNN's speed on AMD's AVX-512."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and host.is_amd()
+
+
 def _is_short(read: Read) -> bool:
     return len(read.rows) == 1 and read.num_tokens <= _MAX_BATCHED_TOKENS
 
@@ -94,14 +104,26 @@ def _part(pool: KVPool, read: Read, group: int, causal: bool) -> _Part:
         fetch = pool.kv.narrow(3, first_slot, num_tokens).unbind().__getitem__
     else:
         fetch = _gathered(pool, pool.slots(read.blocks)[:num_tokens])
-    large = rows > 1 and rows * group * num_tokens >= _MIN_PRODUCT_SCORES
+    kernel: _Kernel = _by_flash
+    mask_width = num_tokens
+    if rows > 1 and rows * group * num_tokens >= _MIN_PRODUCT_SCORES and flash_is_slow():
+        kernel, mask_width = _by_products, rows
+    elif not causal and (pieces := _num_pieces(pool, rows * group, num_tokens)) > 1:
+        kernel = partial(_by_split_flash, pieces)
     mask = None
     if causal and rows > 1:
-        width = rows if large else num_tokens
-        mask = torch.full((rows, width), -torch.inf).triu_(width - rows + 1)
+        mask = torch.full((rows, mask_width), -torch.inf).triu_(mask_width - rows + 1)
         mask = mask.repeat_interleave(group, dim=0)
-    kernel = _by_products if large else _by_flash
     return _Part(slice(read.rows.start, read.rows.stop), fetch, mask, kernel)
+
+
+def _num_pieces(pool: KVPool, num_queries: int, num_tokens: int) -> int:
+    """How many equal pieces of the keys give every thread the same work."""
+    threads = torch.get_num_threads()
+    tasks = pool.kv.shape[2] * -(-num_queries // _FLASH_QUERIES)
+    if tasks >= 4 * threads or num_tokens < 4 * MIN_READ_TOKENS:
+        return 1
+    return math.gcd(num_tokens, threads // math.gcd(tasks, threads))
 
 
 def _batched_part(pool: KVPool, reads: list[Read]) -> _Part:
@@ -138,11 +160,18 @@ def _by_flash(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tenso
     return out.view(q.shape), log_sums.view(q.shape[:-1])
 
 
-def _by_products(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Plain softmax between two oneDNN products. The mask covers the last keys only.
+def _by_split_flash(
+    pieces: int, q: Tensor, kv: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For few queries, which would leave threads idle. It takes no mask."""
+    queries = q.flatten(1, 2).unsqueeze(1).expand(-1, pieces, -1, -1)
+    outs, log_sums = _flash(queries, kv.unflatten(2, (pieces, -1)), None)
+    out = outs.mul_(log_sums.softmax(1).unsqueeze_(-1)).sum(1)
+    return out.view(q.shape), log_sums.logsumexp(1).view(q.shape[:-1])
 
-    The flash operator multiplies with MKL, which runs at a third of this speed on AMD's AVX-512.
-    """
+
+def _by_products(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Plain softmax between two oneDNN products. The mask covers the last keys only."""
     product = torch.ops.mkldnn._linear_pointwise.default
     keys, values = kv.unbind()
     outs, peaks, totals = [], [], []
