@@ -18,7 +18,7 @@ _POSITIONAL: dict[str, Any] = {"positional": True}
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # How Python passes on bytes that are not UTF-8.
 _PLAIN = (str, int, float, bool, Path)
-_SERVICE_MODULES = ("structlog", "prometheus_client", "grpc_health", "starlette", "uvloop")
+_SERVICE_MODULES = ("numpy", "structlog", "prometheus_client", "grpc_health", "starlette", "uvloop")
 _EXTRA_MODULES = {
     "gateway": (*_SERVICE_MODULES, "transformers", "grpc_reflection", "jinja2"),
     "cache-service": (*_SERVICE_MODULES, "redis"),

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 import grpc
+import numpy as np
 
 from prefixgate.internal.rpc import Refusal
 from prefixgate.internal.serving import background
@@ -204,7 +205,7 @@ class Engine:
             raise Refusal(
                 invalid, f"input and max_tokens must be 1 to {self.context_tokens} tokens in all"
             )
-        if max(request.tokens) >= self.runner.vocab_size:
+        if np.frombuffer(request.tokens, np.uint32).max() >= self.runner.vocab_size:
             raise Refusal(invalid, f"token_ids must be below {self.runner.vocab_size}")
         if self.scheduler.queue_length(request.tenant) >= self._max_waiting:
             raise Refusal(

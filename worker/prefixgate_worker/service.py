@@ -19,6 +19,7 @@ from prefixgate_worker.public_prefixes import PublicPrefixes
 from prefixgate_worker.request import Request
 
 _PUBLISH_WAIT_SECONDS = 0.25
+_LAST_TOKENS_WAIT_SECONDS = 0.02  # They share the last message unless the index is slower.
 _WATCH_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1.0
 _MAX_PURGED_RUNS = 10_000
@@ -139,10 +140,11 @@ async def _stream(engine: Engine, request: Request, context: Context) -> None:
     if request.refusal:
         raise request.refusal
     if request.has_listed:
-        # The last message waits for the index, so that a chat's next turn hits. Tokens do not.
+        # The last message waits for the index, so that a chat's next turn hits.
         published = engine.outbox.flush(request.tenant)
-        await context.write(news())
-        await wait_for(published, _PUBLISH_WAIT_SECONDS)
+        if not await wait_for(published, _LAST_TOKENS_WAIT_SECONDS):
+            await context.write(news())
+            await wait_for(published, _PUBLISH_WAIT_SECONDS)
     last = news()
     last.finish_reason = request.finish_reason
     await context.write(last)
