@@ -57,8 +57,8 @@ def test_requests_on_a_shared_prefix_leave_it_untouched(folder_of, family):
     assert torch.equal(before, torch.stack([runner.block(i) for i in range(40)]))
 
 
-@pytest.mark.parametrize("kernel", ["_by_products", "_by_split_flash"])
-@pytest.mark.parametrize("threads", [3, 8])
+@pytest.mark.parametrize("kernel", ["_by_products", "_by_flash"])
+@pytest.mark.parametrize("threads", [4, 8])
 def test_each_kernel_for_a_long_prefix_on_any_processor(folder_of, monkeypatch, kernel, threads):
     runner, prefix = poisoned_runner(folder_of("llama")), random_tokens(960)
     spy = Mock(wraps=getattr(attention, kernel))
@@ -76,6 +76,8 @@ def test_each_kernel_for_a_long_prefix_on_any_processor(folder_of, monkeypatch, 
     ]
     run(runner, *requests)
     assert spy.called
+    if kernel == "_by_flash":
+        assert any(call.args[0].shape[1] > 1 for call in spy.call_args_list), "no keys were split"
     assert_answers_match(Reference(folder_of("llama")), [first, *requests])
 
 

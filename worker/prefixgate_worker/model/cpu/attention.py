@@ -1,9 +1,9 @@
 """Carries out a step's reads, and merges them by the logarithms of their softmax sums."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,65 +13,64 @@ from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.cpu.reads import MIN_READ_TOKENS, Read, is_run, plan_reads
 from prefixgate_worker.model.pool import KVPool
-from prefixgate_worker.model.rope import rotate
+from prefixgate_worker.model.rope import qkv_factors
 
 _LN_2 = math.log(2)
 # Under this many scores per KV head, one fused call beats the faster products of several.
 _MIN_PRODUCT_SCORES = 1 << 15
 # The flash operator gives a thread this many queries of one KV head at a time.
 _FLASH_QUERIES = 32
+_MAX_PIECES = 4  # of one read. Each costs a merge.
 # Short reads of single rows are padded to one length and done in one call.
 _MAX_BATCHED_TOKENS = 2 * MIN_READ_TOKENS
 
-# Queries [kv_heads, rows, group, head_size], KV [2, kv_heads, ..., tokens, head_size] and a mask
-# give outputs shaped like the queries, and log-sums [kv_heads, rows, group].
-_Kernel = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+# Outputs [kv_heads, rows, group, head_size], and their log-sums [kv_heads, rows, group, 1].
+_Partial = tuple[Tensor, Tensor]
+# A layer's keys and values, each [kv_heads, pieces, tokens, head_size].
+_Fetch = Callable[[int], Sequence[Tensor]]
 
 
-@dataclass(frozen=True)
-class _Part:
+class _Part(NamedTuple):
     rows: slice | Tensor
-    fetch: Callable[[int], Tensor]  # a layer's KV
-    mask: Tensor | None
-    kernel: _Kernel
-
-    def attend(self, layer: int, q: Tensor) -> tuple[Tensor, Tensor]:
-        return self.kernel(q[:, self.rows], self.fetch(layer), self.mask)
+    attend: Callable[[int], list[_Partial]]  # for a layer: one result, or one per piece of the keys
 
 
 class CpuAttention:
+    """A decode's small operators cost as much as their arithmetic, so views are made only once."""
+
     def __init__(self, config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> None:
-        self._config, self._rotations = config, rotations
+        c = config
+        # Scores are in base 2, since exp2 is several times faster than exp.
+        self._factors = qkv_factors(c, rotations, c.head_size**-0.5 / _LN_2)
+        self._rotated = torch.empty_like(self._factors)
+        q, kv = self._rotated.view(torch.float32).split([c.num_heads, 2 * c.num_kv_heads], dim=1)
+        self._new_kv, self._new_slots = kv.transpose(0, 1), torch.tensor(batch.slots)
         self._stored = pool.kv.flatten(1, 2).unbind()  # per layer [2 * kv_heads, slots, head_size]
-        self._new_slots = torch.tensor(batch.slots)
-        plan, group = plan_reads(batch, pool.block_size), config.group_size
-        self._earlier = [_part(pool, read, group, causal=False) for read in plan.earlier]
-        self._own = [_part(pool, r, group, causal=True) for r in plan.own if not _is_short(r)]
+        self._new_q = q.unflatten(1, (c.num_kv_heads, c.group_size)).transpose(0, 1)
+        self._q = q = torch.empty(self._new_q.shape)  # [kv_heads, rows, group, head_size]
+
+        plan = plan_reads(batch, pool.block_size)
+        self._own = [_part(pool, q, r, causal=True) for r in plan.own if not _is_short(r)]
         if short := [read for read in plan.own if _is_short(read)]:
-            self._own.append(_batched_part(pool, short))
+            self._own.append(_batched_part(pool, q, short))
+        self._result = torch.empty(len(batch.slots), c.num_heads * c.head_size)
+        self._out = self._result.view(-1, *q[:, 0].shape).transpose(0, 1)
+        self._log_sums = torch.empty(*q.shape[:-1], 1)
+        earlier = [_part(pool, q, read, causal=False) for read in plan.earlier]
+        self._earlier = [(p, self._out[:, p.rows], self._log_sums[:, p.rows]) for p in earlier]
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        c = self._config
-        rotate(qkv[:, : -c.num_kv_heads], self._rotations)
-        self._stored[layer].index_copy_(1, self._new_slots, qkv[:, c.num_heads :].transpose(0, 1))
-        grouped = qkv[:, : c.num_heads].view(-1, c.num_kv_heads, c.group_size, c.head_size)
-        # Scores are in base 2 from here on, since exp2 is several times faster than exp.
-        q = grouped.transpose(0, 1).contiguous().mul_(c.head_size**-0.5 / _LN_2)
-        out, log_sums = self._attend_own(layer, q)
-        for part in self._earlier:
-            part_out, part_sums = part.attend(layer, q)
-            sums = log_sums[:, part.rows]
-            out[:, part.rows].lerp_(part_out, (part_sums - sums).sigmoid_().unsqueeze_(-1))
-            torch.logaddexp(sums, part_sums, out=sums)
-        return out.transpose(0, 1).flatten(1)
-
-    def _attend_own(self, layer: int, q: Tensor) -> tuple[Tensor, Tensor]:
-        if len(self._own) == 1:
-            return self._own[0].attend(layer, q)
-        out, log_sums = torch.empty_like(q), q.new_empty(q.shape[:-1])
+        """The next call overwrites the result."""
+        torch.mul(qkv.view(torch.complex64), self._factors, out=self._rotated)
+        self._stored[layer].index_copy_(1, self._new_slots, self._new_kv)
+        self._q.copy_(self._new_q)
         for part in self._own:
-            out[:, part.rows], log_sums[:, part.rows] = part.attend(layer, q)
-        return out, log_sums
+            [(self._out[:, part.rows], self._log_sums[:, part.rows])] = part.attend(layer)
+        for part, out, log_sums in self._earlier:
+            for part_out, part_sums in part.attend(layer):
+                out.lerp_(part_out, (part_sums - log_sums).sigmoid_())
+                torch.logaddexp(log_sums, part_sums, out=log_sums)
+        return self._result
 
 
 def gatherer(pool: KVPool, planes: range, slots: Tensor) -> Callable[[int], Tensor]:
@@ -96,37 +95,36 @@ def _is_short(read: Read) -> bool:
     return len(read.rows) == 1 and read.num_tokens <= _MAX_BATCHED_TOKENS
 
 
-def _part(pool: KVPool, read: Read, group: int, causal: bool) -> _Part:
-    rows, num_tokens = len(read.rows), read.num_tokens
-    fetch: Callable[[int], Tensor]
-    if is_run(read.blocks):
-        first_slot = read.blocks[0] * pool.block_size
-        fetch = pool.kv.narrow(3, first_slot, num_tokens).unbind().__getitem__
-    else:
-        fetch = _gathered(pool, pool.slots(read.blocks)[:num_tokens])
-    kernel: _Kernel = _by_flash
-    mask_width = num_tokens
-    if rows > 1 and rows * group * num_tokens >= _MIN_PRODUCT_SCORES and flash_is_slow():
-        kernel, mask_width = _by_products, rows
-    elif not causal and (pieces := _num_pieces(pool, rows * group, num_tokens)) > 1:
-        kernel = partial(_by_split_flash, pieces)
-    mask = None
-    if causal and rows > 1:
-        mask = torch.full((rows, mask_width), -torch.inf).triu_(mask_width - rows + 1)
-        mask = mask.repeat_interleave(group, dim=0)
-    return _Part(slice(read.rows.start, read.rows.stop), fetch, mask, kernel)
+def _part(pool: KVPool, q: Tensor, read: Read, causal: bool) -> _Part:
+    rows = slice(read.rows.start, read.rows.stop)
+    q, num_rows, num_tokens = q[:, rows], len(read.rows), read.num_tokens
+    num_queries = num_rows * q.shape[2]
+
+    def mask(width: int) -> Tensor | None:
+        if not causal or num_rows == 1:
+            return None
+        future = torch.full((num_rows, width), -torch.inf).triu_(width - num_rows + 1)
+        return future.repeat_interleave(q.shape[2], dim=0)
+
+    if num_rows > 1 and num_queries * num_tokens >= _MIN_PRODUCT_SCORES and flash_is_slow():
+        return _Part(rows, partial(_by_products, q, _fetcher(pool, read, 1), mask(num_rows)))
+    pieces = 1 if causal else _num_pieces(pool, num_queries, num_tokens)
+    # All queries of a KV head go in as one matrix, so that its KV is read once.
+    queries = q.flatten(1, 2).unsqueeze(1).expand(-1, pieces, -1, -1)
+    fetch = _fetcher(pool, read, pieces)
+    return _Part(rows, partial(_by_flash, queries, num_rows, fetch, mask(num_tokens)))
 
 
 def _num_pieces(pool: KVPool, num_queries: int, num_tokens: int) -> int:
     """How many equal pieces of the keys give every thread the same work."""
     threads = torch.get_num_threads()
     tasks = pool.kv.shape[2] * -(-num_queries // _FLASH_QUERIES)
-    if tasks >= 4 * threads or num_tokens < 4 * MIN_READ_TOKENS:
+    if tasks >= 4 * threads or num_tokens < _MAX_PIECES * MIN_READ_TOKENS:
         return 1
-    return math.gcd(num_tokens, threads // math.gcd(tasks, threads))
+    return math.gcd(num_tokens, threads // math.gcd(tasks, threads), _MAX_PIECES)
 
 
-def _batched_part(pool: KVPool, reads: list[Read]) -> _Part:
+def _batched_part(pool: KVPool, q: Tensor, reads: list[Read]) -> _Part:
     size = pool.block_size
     width = max(len(read.blocks) for read in reads)
     slots = pool.slots([b for r in reads for b in r.blocks + [0] * (width - len(r.blocks))])
@@ -138,42 +136,49 @@ def _batched_part(pool: KVPool, reads: list[Read]) -> _Part:
     mask = torch.where(padding, -torch.inf, 0.0)[None, :, None]
     rows = [read.rows.start for read in reads]
     index = slice(rows[0], rows[-1] + 1) if is_run(rows) else torch.tensor(rows)
-    return _Part(index, fetch, mask, _flash)
+
+    def attend(layer: int) -> list[_Partial]:
+        out, log_sums = _flash(q[:, index], fetch(layer), mask)
+        return [(out, log_sums.unsqueeze(-1))]
+
+    return _Part(index, attend)
 
 
-def _gathered(pool: KVPool, slots: Tensor) -> Callable[[int], Tensor]:
+def _fetcher(pool: KVPool, read: Read, pieces: int) -> _Fetch:
+    if not is_run(read.blocks):
+        return _gathered(pool, pool.slots(read.blocks)[: read.num_tokens].view(pieces, -1))
+    in_place = pool.kv.narrow(3, read.blocks[0] * pool.block_size, read.num_tokens)
+    keys, values = in_place.unflatten(3, (pieces, -1)).unbind(1)
+    return list(zip(keys.unbind(), values.unbind(), strict=True)).__getitem__
+
+
+def _gathered(pool: KVPool, slots: Tensor) -> _Fetch:
     _, _, kv_heads, _, head_size = pool.kv.shape
     gather = gatherer(pool, range(2 * kv_heads), slots)
     shape = 2, kv_heads, *slots.shape, head_size
-    return lambda layer: gather(layer).view(shape)
+    return lambda layer: gather(layer).view(shape).unbind()
 
 
-def _flash(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each row has its own KV. Unlike public SDPA, this operator returns the log-sums."""
-    k, v = kv.unbind()
+def _flash(q: Tensor, kv: Sequence[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Unlike public SDPA, this operator returns the log-sums."""
+    k, v = kv
     return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=_LN_2)
 
 
-def _by_flash(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """All queries of a KV head go in as one matrix, so that its KV is read once."""
-    out, log_sums = _flash(q.flatten(1, 2).unsqueeze(1), kv.unsqueeze(2), mask)
-    return out.view(q.shape), log_sums.view(q.shape[:-1])
+def _by_flash(
+    queries: Tensor, num_rows: int, fetch: _Fetch, mask: Tensor | None, layer: int
+) -> list[_Partial]:
+    outs, log_sums = _flash(queries, fetch(layer), mask)
+    kv_heads, pieces, _, head_size = queries.shape
+    outs = outs.view(kv_heads, pieces, num_rows, -1, head_size)
+    log_sums = log_sums.view(kv_heads, pieces, num_rows, -1, 1)
+    return list(zip(outs.unbind(1), log_sums.unbind(1), strict=True))
 
 
-def _by_split_flash(
-    pieces: int, q: Tensor, kv: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """For few queries, which would leave threads idle. It takes no mask."""
-    queries = q.flatten(1, 2).unsqueeze(1).expand(-1, pieces, -1, -1)
-    outs, log_sums = _flash(queries, kv.unflatten(2, (pieces, -1)), None)
-    out = outs.mul_(log_sums.softmax(1).unsqueeze_(-1)).sum(1)
-    return out.view(q.shape), log_sums.logsumexp(1).view(q.shape[:-1])
-
-
-def _by_products(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def _by_products(q: Tensor, fetch: _Fetch, mask: Tensor | None, layer: int) -> list[_Partial]:
     """Plain softmax between two oneDNN products. The mask covers the last keys only."""
     product = torch.ops.mkldnn._linear_pointwise.default
-    keys, values = kv.unbind()
+    keys, values = (each.squeeze(1) for each in fetch(layer))
     outs, peaks, totals = [], [], []
     for head_q, k, v in zip(
         q.flatten(1, 2).unbind(), keys.unbind(), values.mT.unbind(), strict=True
@@ -187,4 +192,4 @@ def _by_products(q: Tensor, kv: Tensor, mask: Tensor | None) -> tuple[Tensor, Te
     total = torch.stack(totals)
     out = torch.stack(outs).div_(total)
     log_sums = total.log_().add_(torch.stack(peaks), alpha=_LN_2)
-    return out.view(q.shape), log_sums.view(q.shape[:-1])
+    return [(out.view(q.shape), log_sums.view(*q.shape[:-1], 1))]

@@ -13,6 +13,7 @@ from torch import Tensor
 from prefixgate_worker.model.batch import Batch, end_of, used_blocks
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.pool import KVPool
+from prefixgate_worker.model.rope import qkv_factors
 
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks are)")
 
@@ -20,10 +21,7 @@ warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invaria
 class SingleRowAttention:
     def __init__(self, config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> None:
         heads, kv_heads, head_size = config.num_heads, config.num_kv_heads, config.head_size
-        # One product rotates and scales the queries, rotates the keys and copies the values.
-        self._factors = rotations.repeat(1, heads + 2 * kv_heads, 1)
-        self._factors[:, :heads] *= head_size**-0.5
-        self._factors[:, -kv_heads:] = 1
+        self._factors = qkv_factors(config, rotations, head_size**-0.5)
         self._rotated = torch.empty_like(self._factors)
         self._q, self._kv = self._rotated.view(torch.float32)[0].split([heads, 2 * kv_heads])
         self._targets = pool.kv.flatten(1, 2)[:, :, batch.slots[0]].unbind()
