@@ -3,6 +3,7 @@
 MT-bench is by LMSYS (lm-sys/FastChat, Apache-2.0).
 """
 
+import random
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -29,10 +30,11 @@ def measure(sides: dict[str, Ask], path: Path) -> dict[str, dict[str, list[float
         every = [row["turns"] for _, row in lines]
     questions = every[:: len(every) // (NUM_TENANTS * _CHATS_PER_TENANT)]  # from every category
     first_tokens: dict[str, list[float]] = defaultdict(list)
+    shops = random.sample(range(10**6), NUM_TENANTS)  # new to a peer that served an earlier run
     totals = dict.fromkeys(sides, 0.0)
 
     def chat(side: str, tenant: int, turns: list[str]) -> None:
-        rules = f"Shop {tenant}. {SYSTEM_PROMPT}\n{SYSTEM_PROMPT}"
+        rules = f"Shop {shops[tenant]}. {SYSTEM_PROMPT}\n{SYSTEM_PROMPT}"
         messages = [Message(role="system", content=rules)]
         for turn in turns:
             messages.append(Message(role="user", content=turn))

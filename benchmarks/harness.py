@@ -20,8 +20,6 @@ SHARED_TOKENS = 2048
 NEW_TOKENS = 32
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 
-_random = random.Random(0)
-
 
 class Timing(NamedTuple):
     first_token: float  # seconds
@@ -34,8 +32,8 @@ Ask = Callable[[list[int], int, int], Timing]  # token ids, max_tokens, and a ca
 
 
 def fresh_tokens(count: int) -> list[int]:
-    """Random ids. A model's speed does not depend on their meaning."""
-    return _random.choices(range(1000, 30_000), k=count)
+    """A model's speed does not depend on their meaning. Unseeded, as a peer outlives one run."""
+    return random.choices(range(1000, 30_000), k=count)
 
 
 @contextlib.contextmanager

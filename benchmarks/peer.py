@@ -92,7 +92,9 @@ def synthetic(sides: dict[str, Ask], rounds: int) -> dict[str, dict[str, list[fl
     for _ in range(rounds):
         prompt = fresh_tokens(SHARED_TOKENS + NEW_TOKENS)
         for name, ask in turns():
-            samples[cold][name].append(ask(prompt, 1, 0).first_token)
+            timing = ask(prompt, 1, 0)
+            assert timing.cached_tokens <= 1, "a cold request hit"
+            samples[cold][name].append(timing.first_token)
     for _, ask in turns():
         for slot in range(_CONCURRENT):  # Each of llama-server's slots needs its own copy.
             ask(prefix + fresh_tokens(1), 1, slot)
