@@ -21,7 +21,7 @@ _POOL_BLOCKS = 400  # Three prompts, so that every cached request has to evict.
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--pairs", type=int, default=40)
     arguments = parser.parse_args()
 
     seconds: dict[bool, list[float]] = {False: [], True: []}
