@@ -73,18 +73,6 @@ class CpuAttention:
         return self._result
 
 
-def gatherer(pool: KVPool, planes: range, slots: Tensor) -> Callable[[int], Tensor]:
-    """Returns a function that copies `slots` out of a layer: [planes * slots, head_size].
-
-    The planes of a layer are its heads' keys, and then their values.
-    """
-    num_slots = pool.kv.shape[3]
-    # Selecting rows of a matrix is the one form of gather that torch does at memcpy speed.
-    index = (torch.tensor(planes)[:, None] * num_slots + slots.flatten()).flatten()
-    layers = pool.kv.flatten(1, 3).unbind()
-    return lambda layer: layers[layer].index_select(0, index)
-
-
 @cache
 def flash_is_slow() -> bool:
     """Its products are MKL's, which runs at a third of oneDNN's speed on AMD's AVX-512."""
@@ -153,10 +141,13 @@ def _fetcher(pool: KVPool, read: Read, pieces: int) -> _Fetch:
 
 
 def _gathered(pool: KVPool, slots: Tensor) -> _Fetch:
-    _, _, kv_heads, _, head_size = pool.kv.shape
-    gather = gatherer(pool, range(2 * kv_heads), slots)
+    """Copies `slots` out of each of a layer's planes: its heads' keys, and then their values."""
+    _, _, kv_heads, num_slots, head_size = pool.kv.shape
+    # Selecting rows of a matrix is the one form of gather that torch does at memcpy speed.
+    index = (torch.arange(2 * kv_heads)[:, None] * num_slots + slots.flatten()).flatten()
+    layers = pool.kv.flatten(1, 3).unbind()
     shape = 2, kv_heads, *slots.shape, head_size
-    return lambda layer: gather(layer).view(shape).unbind()
+    return lambda layer: layers[layer].index_select(0, index).view(shape).unbind()
 
 
 def _flash(q: Tensor, kv: Sequence[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor]:
