@@ -30,22 +30,18 @@ ENV HOME=/tmp USER=prefixgate
 ENTRYPOINT ["prefixgate"]
 
 FROM runtime AS worker-cpu
+# A worker compiles its kernels at start, for the processor that it finds. So does Triton.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build-worker /opt/prefixgate /opt/prefixgate
 # By number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 50053 9093
 CMD ["worker"]
 
-FROM runtime AS worker
-# Triton compiles a launcher for its kernels when the worker starts.
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
-COPY --from=build-worker /opt/prefixgate /opt/prefixgate
+FROM worker-cpu AS worker
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER 10001:10001
-EXPOSE 50053 9093
-CMD ["worker"]
 
 FROM runtime AS slim
 COPY --from=build-slim /opt/prefixgate /opt/prefixgate

@@ -4,7 +4,7 @@ name: prefixgate
 x-service: &service
   restart: unless-stopped
   read_only: true
-  tmpfs: ["/tmp:exec"]  # Triton loads what it compiles there.
+  tmpfs: ["/tmp:exec"]  # A worker loads the kernels that it compiles there.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   stop_grace_period: 40s

@@ -58,7 +58,7 @@ class BlockPool:
         self.num_holder_changes = 0
         self.on_unlist: list[Callable[[Block, Cause], None]] = []
         self.on_free: Callable[[], None] = lambda: None
-        # A heap: taking the lowest ids keeps tables consecutive, for attention to read in place.
+        # A heap: taking the lowest ids keeps tables consecutive, so attention reads in order.
         self._free = list(range(num_blocks))
         self._unerased: list[int] = []
 

@@ -1,10 +1,15 @@
 """Drives a runner the way the scheduler does."""
 
+import contextlib
+import functools
 import random
 
 import pytest
+import torch
 
 from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate_worker.model import linear
+from prefixgate_worker.model.cpu import attention, dense
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk, Sampling
 
@@ -19,6 +24,27 @@ def poisoned_runner(folder, *, block_size=16, num_blocks=256, device="cpu", **se
     for block_id in range(num_blocks):
         runner.block(block_id).fill_(float("nan"))
     return runner
+
+
+@contextlib.contextmanager
+def recompiled(**environment):
+    """The C kernels are compiled anew for the block."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        for module, name in [(attention, "_library"), (dense, "_library"), (linear, "_works")]:
+            patch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+        yield
+
+
+@contextlib.contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def random_tokens(count, seed=0):

@@ -2,13 +2,11 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import pytest
 import torch
 
 from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate_worker.model.cpu import attention
 from tests.support.checkpoints import FAMILIES, REAL_MODEL, make_checkpoint
 from tests.support.reference import Reference
 from tests.worker.model.driver import (
@@ -55,30 +53,6 @@ def test_requests_on_a_shared_prefix_leave_it_untouched(folder_of, family):
     run(runner, *requests, chunk_tokens=32)
     assert_answers_match(Reference(folder_of(family)), requests)
     assert torch.equal(before, torch.stack([runner.block(i) for i in range(40)]))
-
-
-@pytest.mark.parametrize("kernel", ["_by_products", "_by_flash"])
-@pytest.mark.parametrize("threads", [4, 8])
-def test_each_kernel_for_a_long_prefix_on_any_processor(folder_of, monkeypatch, kernel, threads):
-    runner, prefix = poisoned_runner(folder_of("llama")), random_tokens(960)
-    spy = Mock(wraps=getattr(attention, kernel))
-    monkeypatch.setattr(attention, kernel, spy)
-    monkeypatch.setattr(attention, "flash_is_slow", lambda: kernel == "_by_products")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    (first,) = run(runner, Request(prefix, range(61)), chunk_tokens=200)
-    requests = [
-        Request(
-            prefix + random_tokens(own, seed=own),
-            [*range(60), *range(own + 99, 200, 9)],
-            cached=960,
-        )
-        for own in (1, 5, 30)
-    ]
-    run(runner, *requests)
-    assert spy.called
-    if kernel == "_by_flash":
-        assert any(call.args[0].shape[1] > 1 for call in spy.call_args_list), "no keys were split"
-    assert_answers_match(Reference(folder_of("llama")), [first, *requests])
 
 
 @pytest.mark.parametrize("block_size", [1, 5, 16, 128])

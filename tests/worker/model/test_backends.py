@@ -5,14 +5,15 @@ import torch
 from structlog.testing import capture_logs
 
 from prefixgate_worker.model import backends, linear
+from prefixgate_worker.model.cpu import dense
 from prefixgate_worker.model.cpu.attention import CpuAttention
-from prefixgate_worker.model.cpu.single import SingleRowAttention
 from tests.support.reference import Reference
 from tests.worker.model.driver import (
     Request,
     assert_answers_match,
     poisoned_runner,
     random_tokens,
+    recompiled,
     run,
 )
 
@@ -27,19 +28,34 @@ def assert_falls_back(folder, reason):
     assert_answers_match(Reference(folder), run(runner, *requests, chunk_tokens=30))
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("block_size", [1, 16, 1000])
 def test_the_cpu_path_passes_its_own_check(folder_of, block_size):
     runner = poisoned_runner(folder_of("smollm2"), block_size=block_size, num_blocks=1)
     assert runner.backend.name == "cpu"
 
 
-@pytest.mark.parametrize("kind", [CpuAttention, SingleRowAttention])
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
-def test_attention_that_is_wrong_is_replaced(folder_of, monkeypatch, kind, factor):
-    attend = kind.__call__
-    monkeypatch.setattr(kind, "__call__", lambda *args: attend(*args) * factor)
+def test_attention_that_is_wrong_is_replaced(folder_of, monkeypatch, factor):
+    attend = CpuAttention.__call__
+    monkeypatch.setattr(CpuAttention, "__call__", lambda *args: attend(*args) * factor)
     assert_falls_back(folder_of("llama"), "differs from SDPA")
+
+
+def test_a_layer_that_is_wrong_is_replaced(folder_of, monkeypatch):
+    monkeypatch.setattr(dense, "silu_gate", lambda out, gate_up: out.zero_())
+    assert_falls_back(folder_of("llama"), "layer differs")
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        ({"CC": "no-such-compiler"}, "no-such-compiler is not installed: install gcc, or set CC"),
+        ({"CFLAGS": "--no-such-flag"}, "--no-such-flag"),
+    ],
+)
+def test_without_a_compiler_that_works_torch_does_it_all(folder_of, environment, reason):
+    with recompiled(**environment):
+        assert_falls_back(folder_of("llama"), reason)
 
 
 def test_triton_that_cannot_run_is_replaced(folder_of, monkeypatch):
@@ -56,9 +72,9 @@ def wrong_packer(weight, bias):
 
 
 @pytest.mark.parametrize("packer", [missing_packer, wrong_packer])
-@pytest.mark.parametrize("broken", [["_fbgemm_float16"], ["_fbgemm_float16", "_onednn_float32"]])
-def test_packed_weights_that_do_not_work_are_replaced(folder_of, monkeypatch, packer, broken):
-    for name in broken:
+@pytest.mark.parametrize("num_broken", [1, 2, 3])
+def test_packed_weights_that_do_not_work_are_replaced(folder_of, monkeypatch, packer, num_broken):
+    for name in ["PackedLinear", "_fbgemm_float16", "_onednn_float32"][:num_broken]:
         monkeypatch.setattr(linear, name, packer)
     requests = run(poisoned_runner(folder_of("qwen2")), Request(random_tokens(40), range(3)))
     assert_answers_match(Reference(folder_of("qwen2")), requests)

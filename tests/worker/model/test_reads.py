@@ -1,12 +1,12 @@
 """How the CPU path divides a step's attention."""
 
 import random
-from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.cpu.reads import MAX_READ_TOKENS, Read, is_run, plan_reads
+from prefixgate_worker.model.cpu.reads import Read, plan_reads, plan_tasks
 from prefixgate_worker.runner import Chunk
 from tests.support.reference import Reference
 from tests.worker.model.driver import (
@@ -22,28 +22,32 @@ def plan_of(*chunks):
     return plan_reads(Batch.of([Chunk([0] * n, start, b, None) for start, n, b in chunks], 16), 16)
 
 
-def slots_of(blocks, count, block_size):
-    return [blocks[p // block_size] * block_size + p % block_size for p in range(count)]
+def slots_of(blocks, start, stop, block_size):
+    return [blocks[p // block_size] * block_size + p % block_size for p in range(start, stop)]
 
 
 def test_a_shared_prefix_is_read_once_for_all_its_rows():
     prefix = list(range(100, 200))
-    plan = plan_of((1605, 1, [*prefix, 7]), (3, 1, [500]), (1600, 20, [*prefix, 9, 3]))
-    assert plan.earlier == [Read(range(1, 22), prefix, 1600)]
-    assert [read.blocks for read in plan.own] == [[500], [7], [9, 3]]
+    reads = plan_of((1605, 1, [*prefix, 7]), (3, 1, [500]), (1600, 20, [*prefix, 9, 3]))
+    assert reads == [
+        Read(range(1, 3), 0, 1600),
+        Read(range(1), 0, 4),
+        Read(range(1, 2), 1600, 1606),
+        Read(range(2, 3), 1600, 1620),
+    ]
 
 
 def test_nested_prefixes_are_each_read_once():
     system, chat = list(range(20)), list(range(40, 60))
     tables = [[*system, *chat, 90], [*system, 91], [*system, *chat, 92]]
-    plan = plan_of(*[((len(table) - 1) * 16, 1, table) for table in tables])
-    assert plan.earlier == [Read(range(3), system, 320), Read(range(1, 3), chat, 320)]
+    reads = plan_of(*[((len(table) - 1) * 16, 1, table) for table in tables])
+    assert reads[:-3] == [Read(range(3), 0, 320), Read(range(1, 3), 320, 640)]
 
 
-def test_long_runs_are_read_in_place_and_the_rest_together():
-    plan = plan_of((16 * 43, 1, [*range(20), 77, 70, *range(30, 50), 99, 60]))
-    assert [is_run(read.blocks) for read in plan.earlier] == [True, True]
-    assert plan.own == [Read(range(1), [77, 70, 99, 60], 49)]
+def test_one_row_with_a_long_context_has_work_for_every_thread():
+    batch = Batch.of([Chunk([0], 4095, range(256), None)], 16)
+    tasks = plan_tasks(batch, 16, group_size=3, task_queries=48, threads_per_head=8).tasks
+    assert len(tasks) >= 8 and len({task.stop - task.start for task in tasks}) == 1
 
 
 @pytest.mark.parametrize("block_size", [1, 7, 16, 300])
@@ -63,20 +67,26 @@ def test_every_row_reads_exactly_its_context(block_size):
                 next_block += count + rng.randint(0, 1)
             chunks.append(Chunk([0] * length, start, blocks, None))
         batch = Batch.of(rng.sample(chunks, len(chunks)), block_size)
-        plan, earlier = plan_reads(batch, block_size), defaultdict(list)
-        for read in plan.earlier:
-            assert read.num_tokens < MAX_READ_TOKENS + block_size
-            for row in set(read.rows) & set(batch.first_rows):
-                earlier[row] += slots_of(read.blocks, read.num_tokens, block_size)
-        for chunk, own in zip(batch.chunks, plan.own, strict=True):
-            length, own_slots = len(own.rows), slots_of(own.blocks, own.num_tokens, block_size)
-            context = slots_of(chunk.blocks, chunk.start + len(chunk.token_ids), block_size)
-            assert own_slots[-length:] == context[chunk.start :]
-            assert sorted(earlier[own.rows.start] + own_slots) == sorted(context)
+        group, task_queries = rng.choice([1, 3, 7]), rng.choice([12, 48])
+        plan = plan_tasks(batch, block_size, group, task_queries, rng.choice([0.25, 1, 16]))
+        assert max(task.num_queries for task in plan.tasks) <= task_queries
+        for chunk, (first, end) in zip(batch.chunks, pairwise(batch.first_rows), strict=True):
+            query = rng.randrange(first * group, end * group)
+            row = query // group
+            seen = batch.positions[row] + 1
+            tasks = [t for t in plan.tasks if 0 <= query - t.first_query < t.num_queries]
+            num_parts = plan.first_parts[row + 1] - plan.first_parts[row]
+            assert [task.part for task in tasks] == list(range(num_parts))
+            read = [
+                slot
+                for t in tasks
+                for slot in slots_of(plan.blocks[t.table :], t.start, min(t.stop, seen), block_size)
+            ]
+            assert read == slots_of(chunk.blocks, 0, seen, block_size)
 
 
 @pytest.mark.parametrize("fragmented", [False, True])
-def test_a_context_longer_than_one_read_matches_transformers(folder_of, fragmented):
+def test_a_long_context_matches_transformers(folder_of, fragmented):
     blocks = random.Random(0).sample(range(256), 256) if fragmented else range(256)
     request = Request(random_tokens(4000), blocks)
     run(poisoned_runner(folder_of("llama3")), request, chunk_tokens=250)

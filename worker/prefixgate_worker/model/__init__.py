@@ -3,8 +3,8 @@
 import os
 
 # These are read once, when torch loads or first uses them.
-# oneDNN and its wrapper keep a compiled kernel for each matrix shape, 1,024 by default. Attention's
-# shapes change with every prompt, so old kernels only take memory.
+# oneDNN and its wrapper keep a compiled kernel for each matrix shape, 1,024 by default. The number
+# of rows changes with every step, so old kernels only take memory.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 # An idle OpenMP thread spins 300,000 times by default, which takes milliseconds from the other

@@ -13,8 +13,8 @@ from torch import Tensor
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.cpu.attention import CpuAttention
-from prefixgate_worker.model.cpu.single import SingleRowAttention
-from prefixgate_worker.model.decoder import Attention, Decoder
+from prefixgate_worker.model.cpu.forward import Rows, cpu_forward
+from prefixgate_worker.model.decoder import Attention, Decoder, silu_gate
 from prefixgate_worker.model.pool import KVPool
 from prefixgate_worker.model.rope import Rope
 from prefixgate_worker.model.sdpa import SdpaAttention
@@ -31,11 +31,13 @@ _TRIAL_STEPS = [[(300, 1)], [(0, 1), (200, 1), (333, 1)], [(290, 45), (0, 3), (2
 _LONG_TRIAL_STEP = [(70, 520), (9, 1)]
 _LONG_PREFIX_TRIAL_STEP = [(1100, 1), (1050, 2)]
 _MIN_TRIAL_SHARED_TOKENS = 160
+_TRIAL_ROWS = 7
 
 
 class Backend(NamedTuple):
     name: str
-    # The last layer's output, a row per token and perhaps padding. The next call may reuse it.
+    # A row per token and perhaps padding, of which those that are sampled hold the last layer's
+    # output. The next call may reuse it.
     forward: Callable[[Batch], Tensor]
 
 
@@ -61,8 +63,9 @@ def sdpa_backend(decoder: Decoder, pool: KVPool) -> Backend:
 
 def cpu_backend(decoder: Decoder, pool: KVPool) -> Backend:
     steps = [*_TRIAL_STEPS, _LONG_PREFIX_TRIAL_STEP]
-    check_against_sdpa(_cpu_attention, decoder.config, pool, steps)
-    return Backend("cpu", partial(_forward, decoder, pool, _cpu_attention))
+    check_against_sdpa(CpuAttention, decoder.config, pool, steps)
+    _check_cpu_layer(decoder)
+    return Backend("cpu", partial(cpu_forward, decoder, pool))
 
 
 def triton_backend(decoder: Decoder, pool: KVPool, *, graphs: bool = True) -> Backend:
@@ -104,9 +107,29 @@ def check_against_sdpa(
             out = make(config, pool, batch, rotations)(0, qkv.clone())
             results.append((out.float(), pool.kv.float().nan_to_num(1.0)))
         for what, actual, expected in zip(("output", "stored KV"), *results, strict=True):
-            error = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-            if not error <= _TOLERANCES[dtype]:
+            if not (error := _error(actual, expected)) <= _TOLERANCES[dtype]:
                 raise ArithmeticError(f"its {what} differs from SDPA's by {error:.2g} on {step}")
+
+
+def _check_cpu_layer(decoder: Decoder) -> None:
+    """Raises unless the kernels around attention agree with `Layer.forward`."""
+    config, layer = decoder.config, decoder.layers[0]
+
+    def attention(layer: int, qkv: Tensor) -> Tensor:
+        return qkv[:, : config.num_heads].flatten(1).contiguous()
+
+    expected = torch.randn(
+        _TRIAL_ROWS, config.hidden_size, generator=torch.Generator().manual_seed(0)
+    )
+    rows = Rows(config, expected.clone())
+    actual = rows.finish(layer, attention(0, rows.qkv(layer)))
+    layer.forward(expected, attention, silu_gate)
+    if not (error := _error(actual, expected)) <= _TOLERANCES[torch.float32]:
+        raise ArithmeticError(f"its layer differs from torch's by {error:.2g}")
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
 def _trial_chunks(step: list[tuple[int, int]], block_size: int) -> Iterator[Chunk]:
@@ -124,8 +147,3 @@ def _forward(decoder: Decoder, pool: KVPool, make: MakeAttention, batch: Batch) 
     token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=decoder.device)
     attention = make(decoder.config, pool, batch, decoder.rope.rotations(positions))
     return decoder.forward(token_ids, attention)
-
-
-def _cpu_attention(config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> Attention:
-    kind = SingleRowAttention if len(batch.slots) == 1 else CpuAttention
-    return kind(config, pool, batch, rotations)

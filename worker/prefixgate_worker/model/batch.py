@@ -30,6 +30,11 @@ class Batch:
         return batch
 
 
+def sampled_rows(batch: Batch) -> list[int]:
+    """The last row of each chunk that wants a token."""
+    return [batch.first_rows[i + 1] - 1 for i, chunk in enumerate(batch.chunks) if chunk.sampling]
+
+
 def end_of(chunk: Chunk) -> int:
     """The number of positions that the chunk's last token attends to."""
     return chunk.start + len(chunk.token_ids)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.linear import Linear, make_linear
-from prefixgate_worker.model.norm import make_norm
 from prefixgate_worker.model.rope import Rope, pair_up
 from prefixgate_worker.model.weights import Weights
 
@@ -45,30 +44,33 @@ class Decoder:
             self._head = make_linear(self._embedding, None, dtype)
         else:
             self._head = load.linear({"lm_head": config.vocab_size}, config.hidden_size, False)
-        self._layers = [_Layer(config, load, index) for index in range(config.num_layers)]
+        self.layers = [Layer(config, load, index) for index in range(config.num_layers)]
         self._norm = load.norm("model.norm")
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return F.embedding(token_ids, self._embedding).to(self.dtype)
 
     def forward(self, token_ids: Tensor, attention: Attention, gate: Gate = silu_gate) -> Tensor:
         """Returns the last layer's output, [rows, hidden_size]."""
-        x = F.embedding(token_ids, self._embedding).to(self.dtype)
-        for layer in self._layers:
+        x = self.embed(token_ids)
+        for layer in self.layers:
             layer.forward(x, attention, gate)
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._norm(x))
+        return self._head(_normalize(x, self._norm, self.config))
 
 
-class _Layer:
+class Layer:
     def __init__(self, config: ModelConfig, load: "_Loader", index: int) -> None:
-        self._config, self._index = config, index
+        self._config, self.index = config, index
         hidden, head, mlp = config.hidden_size, config.head_size, config.mlp_size
         q_size, kv_size = config.num_heads * head, config.num_kv_heads * head
         self._qkv_shape = -1, config.num_heads + 2 * config.num_kv_heads, head
         name = f"model.layers.{index}"
         a, m = f"{name}.self_attn", f"{name}.mlp"
-        self._attention_norm = load.norm(f"{name}.input_layernorm")
-        self._qkv = load.linear(
+        self.attention_norm = load.norm(f"{name}.input_layernorm")
+        self.qkv = load.linear(
             {f"{a}.q_proj": q_size, f"{a}.k_proj": kv_size, f"{a}.v_proj": kv_size},
             hidden,
             config.qkv_bias,
@@ -78,22 +80,28 @@ class _Layer:
             q_norm = load.vector(f"{a}.q_norm", "weight", head).expand(config.num_heads, -1)
             k_norm = load.vector(f"{a}.k_norm", "weight", head).expand(config.num_kv_heads, -1)
             self._qk_norm = torch.cat([q_norm, k_norm])
-        self._output = load.linear({f"{a}.o_proj": hidden}, q_size, config.output_bias)
-        self._mlp_norm = load.norm(f"{name}.post_attention_layernorm")
-        self._gate_up = load.linear(
+        self.output = load.linear({f"{a}.o_proj": hidden}, q_size, config.output_bias)
+        self.mlp_norm = load.norm(f"{name}.post_attention_layernorm")
+        self.gate_up = load.linear(
             {f"{m}.gate_proj": mlp, f"{m}.up_proj": mlp}, hidden, config.mlp_bias
         )
-        self._down = load.linear({f"{m}.down_proj": hidden}, mlp, config.mlp_bias)
+        self.down = load.linear({f"{m}.down_proj": hidden}, mlp, config.mlp_bias)
 
     def forward(self, x: Tensor, attention: Attention, gate: Gate) -> None:
         """Adds the layer's output to x, [rows, hidden_size]."""
-        qkv = self._qkv(self._attention_norm(x)).view(self._qkv_shape)
+        qkv = self.qkv(_normalize(x, self.attention_norm, self._config)).view(self._qkv_shape)
+        self.normalize_qk(qkv)
+        x.add_(self.output(attention(self.index, qkv)))
+        x.add_(self.down(gate(self.gate_up(_normalize(x, self.mlp_norm, self._config)))))
+
+    def normalize_qk(self, qkv: Tensor) -> None:
         if self._qk_norm is not None:
             qk = qkv[:, : len(self._qk_norm)]
-            normed = F.rms_norm(qk, qk.shape[-1:], eps=self._config.norm_eps)
-            torch.mul(normed, self._qk_norm, out=qk)
-        x.add_(self._output(attention(self._index, qkv)))
-        x.add_(self._down(gate(self._gate_up(self._mlp_norm(x)))))
+            torch.mul(_normalize(qk, None, self._config), self._qk_norm, out=qk)
+
+
+def _normalize(x: Tensor, weight: Tensor | None, config: ModelConfig) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight, config.norm_eps)
 
 
 class _Loader:
@@ -105,9 +113,8 @@ class _Loader:
     def vector(self, module: str, kind: str, size: int) -> Tensor:
         return self._read(module, kind, size).to(self._dtype, copy=True)
 
-    def norm(self, module: str) -> Callable[[Tensor], Tensor]:
-        weight = self.vector(module, "weight", self._config.hidden_size)
-        return make_norm(weight, self._config.norm_eps)
+    def norm(self, module: str) -> Tensor:
+        return self.vector(module, "weight", self._config.hidden_size)
 
     def linear(self, outputs: dict[str, int], inputs: int, biased: bool) -> Linear:
         """Joins the projections of one input, given with their sizes, into one product."""

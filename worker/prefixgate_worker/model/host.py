@@ -44,10 +44,6 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
-def is_amd() -> bool:
-    return "AuthenticAMD" in _read(Path("/proc/cpuinfo"))
-
-
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, any of which may set a limit."""
     for line in _read(_MEMBERSHIP).splitlines():

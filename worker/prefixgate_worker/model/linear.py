@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prefixgate_worker.model.cpu.dense import PackedLinear
+
 log = structlog.get_logger()
 
 Linear = Callable[[Tensor], Tensor]  # [rows, inputs] -> [rows, outputs]
@@ -24,6 +26,8 @@ def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Line
     """Returns the product with `weight`, [outputs, inputs], for activations of `dtype`."""
     if weight.is_cuda or dtype != torch.float32:
         return _plain(weight.to(dtype), None if bias is None else bias.to(dtype))
+    if weight.dtype == torch.bfloat16 and _works(PackedLinear):
+        return PackedLinear(weight, bias)
     weights = weight.split(max(1, _PART_WEIGHTS // weight.shape[1]))
     biases = [None] * len(weights) if bias is None else bias.float().split(len(weights[0]))
     parts = [_pack(part.float(), bias) for part, bias in zip(weights, biases, strict=True)]
@@ -64,16 +68,16 @@ def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @cache
 def _works(packer: _Packer) -> bool:
-    """These operators are not public API, and some builds and processors lack them."""
+    """Ours needs a C compiler. torch's are not public API, and some builds lack them."""
     generator = torch.Generator().manual_seed(0)
-    weight = torch.randn(72, 40, generator=generator).half().float()
+    weight = torch.randn(72, 40, generator=generator).bfloat16().float()
     bias = torch.randn(72, generator=generator)
     x = torch.randn(19, 40, generator=generator)
     try:
         if torch.allclose(packer(weight, bias)(x), F.linear(x, weight, bias), atol=1e-4):
             return True
         reason = "it gave a wrong product"
-    except (AttributeError, RuntimeError, TypeError) as error:
+    except (AttributeError, OSError, RuntimeError, TypeError) as error:
         reason = str(error)
     log.warning("packed weights unavailable", kind=packer.__name__.lstrip("_"), reason=reason)
     return False

@@ -13,8 +13,8 @@ from prefixgate_worker.model.config import ModelConfig
 class KVPool:
     """One tensor, [layers, K and V, kv_heads, slots, head_size].
 
-    A slot is `block id * block_size + offset`. With heads outside slots, a run of consecutive
-    blocks is a plain matrix per head, which attention reads in place.
+    A slot is `block id * block_size + offset`. With heads outside slots, attention reads a run
+    of consecutive blocks as one stretch of memory per head.
     """
 
     def __init__(

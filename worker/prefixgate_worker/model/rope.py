@@ -31,14 +31,6 @@ def rotate(heads: Tensor, rotations: Tensor) -> None:
         heads.copy_(heads.float().view(torch.complex64).mul_(rotations).view(torch.float32))
 
 
-def qkv_factors(config: ModelConfig, rotations: Tensor, query_scale: float) -> Tensor:
-    """One product with these rotates and scales the queries, rotates the keys and copies values."""
-    factors = rotations.repeat(1, config.num_heads + 2 * config.num_kv_heads, 1)
-    factors[:, : config.num_heads] *= query_scale
-    factors[:, -config.num_kv_heads :] = 1
-    return factors
-
-
 def pair_up(parameter: Tensor, head_size: int) -> Tensor:
     """Reorders the first axis, heads of `head_size` each, so that each pair is adjacent."""
     halves = parameter.view(-1, 2, head_size // 2, *parameter.shape[1:])

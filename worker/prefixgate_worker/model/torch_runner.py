@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from prefixgate_worker.model.backends import Backend
-from prefixgate_worker.model.batch import Batch, end_of
+from prefixgate_worker.model.batch import Batch, end_of, sampled_rows
 from prefixgate_worker.model.decoder import Decoder
 from prefixgate_worker.model.pool import KVPool
 from prefixgate_worker.model.sampling import sample
@@ -44,7 +44,7 @@ class TorchRunner:
         samplings = {i: chunk.sampling for i, chunk in enumerate(batch.chunks) if chunk.sampling}
         if not samplings:
             return {}
-        last_rows = [batch.first_rows[i + 1] - 1 for i in samplings]
+        last_rows = sampled_rows(batch)
         if last_rows[-1] - last_rows[0] + 1 == len(last_rows):
             x = x[last_rows[0] : last_rows[-1] + 1]  # Uploading an index would wait for a GPU.
         else:

@@ -1,84 +1,83 @@
-"""Splits a step's attention into reads, each of some rows over some blocks. No tensors here.
+"""Divides a step's attention into reads, and those into tasks for threads. No tensors here.
 
 Softmax over a whole context can be put together from softmaxes over its parts. So a prefix that
-several chunks share is read once for all their rows, and a run of consecutive blocks is read in
-place whatever lies around it.
+several chunks share is read once for all their rows, and a long read is spread over the threads.
 """
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 from prefixgate_worker.model.batch import Batch, end_of, filled_blocks, used_blocks
 
-# A read has a fixed cost. Under this length it is cheaper to copy blocks into another read.
+# A task has a fixed cost, so fewer positions than this are neither shared nor split off.
 MIN_READ_TOKENS = 128
-# Bounds the scores and the gathered KV that exist at one time.
-MAX_READ_TOKENS = 2048
+_TASKS_PER_THREAD = 4  # so that a thread which is interrupted does not hold up the others
 
 
 class Read(NamedTuple):
-    rows: range
-    blocks: list[int]
-    num_tokens: int  # the last block may be partly written
+    """The rows of `chunks` attend to positions `start` to `stop`, each as far as its own."""
+
+    chunks: range
+    start: int
+    stop: int
+
+
+class Task(NamedTuple):
+    """Task in attention.c, which runs it for each KV head."""
+
+    first_query: int
+    num_queries: int
+    table: int
+    start: int
+    stop: int
+    part: int
 
 
 class Plan(NamedTuple):
-    own: list[Read]  # one per chunk. It ends with the chunk's own tokens, so it is causal
-    earlier: list[Read]  # every row sees all of such a read
+    tasks: list[Task]
+    blocks: list[int]  # the chunks' tables, one after another
+    first_parts: list[int]  # of each row, and then the number of parts
 
 
-def plan_reads(batch: Batch, block_size: int) -> Plan:
-    """Covers each row's context exactly once."""
-    plan = Plan([], [])
+def plan_reads(batch: Batch, block_size: int) -> list[Read]:
+    """Covers each row's context exactly once. A read comes after those of its prefixes."""
     tables = [filled_blocks(chunk, block_size) for chunk in batch.chunks]
-    num_shared = [0] * len(tables)
-
-    def read_earlier(chunks: range, pieces: list[list[int]]) -> None:
-        rows = range(batch.first_rows[chunks.start], batch.first_rows[chunks.stop])
-        for blocks in pieces:
-            plan.earlier.extend(_bounded_reads(rows, blocks, block_size))
-
+    reads, num_shared = [], [0] * len(tables)
     for chunks, start, stop in _shared_spans(tables, -(-MIN_READ_TOKENS // block_size)):
-        read_earlier(chunks, split_runs(tables[chunks.start][start:stop], block_size))
-        num_shared[chunks.start : chunks.stop] = [stop] * len(chunks)
-
-    for i, chunk in enumerate(batch.chunks):
-        blocks = used_blocks(chunk, block_size)
-        num_new = len(blocks) - len(tables[i])
-        *pieces, last = split_runs(blocks[num_shared[i] :], block_size, keep_last=num_new)
-        max_blocks = _max_blocks(block_size)
-        excess = max(len(last) - num_new - 1, 0) // max_blocks * max_blocks
-        read_earlier(range(i, i + 1), [*pieces, last[:excess]])
-        own = last[excess:]
-        num_tokens = end_of(chunk) - (len(blocks) - len(own)) * block_size
-        plan.own.append(Read(range(*batch.first_rows[i : i + 2]), own, num_tokens))
-    return plan
+        reads.append(Read(chunks, start * block_size, stop * block_size))
+        num_shared[chunks.start : chunks.stop] = [stop * block_size] * len(chunks)
+    own = [Read(range(i, i + 1), num_shared[i], end_of(c)) for i, c in enumerate(batch.chunks)]
+    return reads + own
 
 
-def split_runs(blocks: list[int], block_size: int, keep_last: int = 1) -> list[list[int]]:
-    """Returns each long run of consecutive blocks, and all the others as one piece.
+def plan_tasks(
+    batch: Batch, block_size: int, group_size: int, task_queries: int, threads_per_head: float
+) -> Plan:
+    """Cuts each read into tasks of at most `task_queries`, and long ones by position too."""
+    reads = plan_reads(batch, block_size)
+    rows = [range(batch.first_rows[r.chunks.start], batch.first_rows[r.chunks.stop]) for r in reads]
+    firsts = [range(r.start * group_size, r.stop * group_size, task_queries) for r in rows]
+    work = sum(len(each) * (r.stop - r.start) for r, each in zip(reads, firsts, strict=True))
+    task_tokens = max(work / (threads_per_head * _TASKS_PER_THREAD), MIN_READ_TOKENS)
 
-    The last piece ends with the last `keep_last` blocks, in order.
-    """
-    cuts = [i for i in range(1, len(blocks)) if blocks[i] != blocks[i - 1] + 1]
-    kept_from = len(blocks) - keep_last
-    if cuts and cuts[-1] > kept_from:
-        cuts = [cut for cut in cuts if cut < kept_from] + [kept_from]
-    runs, others = [], []
-    for start, stop in pairwise([0, *cuts, len(blocks)]):
-        run = blocks[start:stop]
-        if len(run) * block_size >= MIN_READ_TOKENS and is_run(run):
-            runs.append(run)
-        else:
-            others += run
-    pieces = [others, *runs] if runs and runs[-1][-1] == blocks[-1] else [*runs, others]
-    return [piece for piece in pieces if piece]
-
-
-def is_run(blocks: list[int]) -> bool:
-    return blocks == list(range(blocks[0], blocks[0] + len(blocks)))
+    tables = [used_blocks(chunk, block_size) for chunk in batch.chunks]
+    first_blocks = [0, *accumulate(map(len, tables))]
+    tasks, num_parts = [], [0] * len(batch.slots)
+    for read, read_rows, first_queries in zip(reads, rows, firsts, strict=True):
+        length, table = read.stop - read.start, first_blocks[read.chunks.start]
+        pieces = max(1, round(length / task_tokens))
+        cuts = [read.start + length * i // pieces for i in range(pieces + 1)]
+        first_part = num_parts[read_rows.start]  # Its rows have had the same reads so far.
+        for part, (start, stop) in enumerate(pairwise(cuts), first_part):
+            for first in first_queries:
+                count = min(task_queries, first_queries.stop - first)
+                seen = batch.positions[(first + count - 1) // group_size] + 1
+                tasks.append(Task(first, count, table, start, min(stop, seen), part))
+        num_parts[read_rows.start : read_rows.stop] = [first_part + pieces] * len(read_rows)
+    blocks = [block for table in tables for block in table]
+    return Plan(tasks, blocks, [0, *accumulate(num_parts)])
 
 
 def _shared_spans(tables: list[list[int]], min_blocks: int) -> Iterator[tuple[range, int, int]]:
@@ -101,14 +100,3 @@ def _shared_spans(tables: list[list[int]], min_blocks: int) -> Iterator[tuple[ra
 def _common_length(a: list[int], b: list[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
-
-
-def _bounded_reads(rows: range, blocks: list[int], block_size: int) -> Iterator[Read]:
-    step = _max_blocks(block_size)
-    for start in range(0, len(blocks), step):
-        piece = blocks[start : start + step]
-        yield Read(rows, piece, len(piece) * block_size)
-
-
-def _max_blocks(block_size: int) -> int:
-    return -(-MAX_READ_TOKENS // block_size)

@@ -1,0 +1,42 @@
+"""Compiles the C kernels at start, for this processor and this model's shape."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+# -fopenmp finds the runtime that torch has already loaded, so both use the same threads.
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+
+
+def compile_library(source: str, **constants: int) -> ctypes.CDLL:
+    """`source` is a file beside this one. As usual, CC names the compiler and CFLAGS adds flags."""
+    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    flags = [*_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+    flags += [f"-D{name}={value}" for name, value in constants.items()]
+    with tempfile.TemporaryDirectory(prefix="prefixgate-") as folder:
+        library = Path(folder) / "kernels.so"
+        command = [*compiler, *flags, str(Path(__file__).with_name(source)), "-o", str(library)]
+        try:
+            result = subprocess.run(command, capture_output=True)
+        except FileNotFoundError:
+            raise RuntimeError(f"{compiler[0]} is not installed: install gcc, or set CC") from None
+        if result.returncode:
+            raise RuntimeError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
+        return ctypes.CDLL(str(library))
+
+
+def constant(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.c_int64.in_dll(library, name).value
+
+
+def address(tensor: Tensor, *shape: int) -> int:
+    """Where a kernel finds the tensor. It checks nothing itself, and would read out of bounds."""
+    if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise ValueError(f"needs contiguous float32 {shape}, not {tensor.dtype} {tensor.shape}")
+    return tensor.data_ptr()
