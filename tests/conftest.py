@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -62,3 +64,10 @@ async def start(tmp_path_factory, redis_url, tiny_model):
     yield start
     for system in systems:
         await system.stop()
+
+
+@pytest.fixture
+def socket_folder():
+    """tmp_path is too long for a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import grpc
 import structlog
 
+from prefixgate.internal.local_streams import serve_locally
 from prefixgate.internal.multiplex import serve_multiplexed
 from prefixgate.internal.rpc import Context, internal_server
 from prefixgate.internal.serving import Detached, Health, http_listener, metrics_app
@@ -101,12 +102,16 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
     server = internal_server(settings)
     service = CacheService(index, metrics)
     cache_pb2_grpc.add_CacheServiceServicer_to_server(service, server)
-    serve_multiplexed(server, pb.AcquireRequest, service.Acquire)
+    acquires = serve_multiplexed(settings, server, pb.AcquireRequest, service.Acquire)
     await Health(server).set(True)
     await server.start()
     app = metrics_app(metrics.registry, lambda: True)
     try:
-        async with http_listener(app, settings, settings.metrics_port, "--metrics-port"):
+        async with (
+            acquires,
+            serve_locally(settings, "Sync", pb.SyncRequest, service.Sync),
+            http_listener(app, settings, settings.metrics_port, "--metrics-port"),
+        ):
             yield index
     finally:
         await server.stop(grace=0.2)  # Sync streams never end; workers move to another replica.

@@ -15,6 +15,7 @@ from pydantic import Field, FilePath
 from prefixgate.internal.errors import ConfigError
 from prefixgate.internal.listen import listen
 from prefixgate.internal.settings import (
+    INTERNAL,
     ComputeOptions,
     LogLevel,
     ModelOptions,
@@ -29,6 +30,7 @@ from prefixgate_cli.processes import Child, ProcessGroup, free_port
 
 _GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
 _GATEWAY_FIELDS = {*_GATEWAY_PORTS, "host", "model_name", "tls_cert", "tls_key", "drain_seconds"}
+_MAX_SOCKET_FOLDER_BYTES = 85  # A socket's whole path is limited to about 100.
 
 
 class LocalOptions(ComputeOptions, ModelOptions):
@@ -50,6 +52,7 @@ class LocalOptions(ComputeOptions, ModelOptions):
     tls_key: FilePath | None = Field(None, description="PEM private key of --tls-cert.")
     drain_seconds: Seconds = Field(5, description="How long requests may finish when stopping.")
     log_level: LogLevel = Field("info", description="Least severe level that is logged.")
+    grpc_only: bool = Field(False, description=f"{INTERNAL} No local streams, as in a fleet.")
 
 
 def spawn_service(
@@ -83,6 +86,11 @@ class LocalSystem:
         report("starting Redis")
         redis_url = options.redis_url or start_redis(self.group)
         common = {"internal_token": secrets.token_hex(32), "log_level": options.log_level}
+        if (
+            not options.grpc_only
+            and len(os.fsencode(self.group.folder)) <= _MAX_SOCKET_FOLDER_BYTES
+        ):
+            common["socket_folder"] = str(self.group.folder)
         cache = self._spawn_inner(
             "cache-service", "cache-service", {**common, "redis_url": redis_url}
         )

@@ -10,7 +10,7 @@ import structlog
 
 from prefixgate.internal.discovery import discover
 from prefixgate.internal.multiplex import Multiplexer
-from prefixgate.internal.rpc import Dialer, Metadata
+from prefixgate.internal.rpc import Dialer
 from prefixgate.internal.serving import Detached
 from prefixgate.internal.stubs import WorkerStub
 from prefixgate.internal.v1 import worker_pb2 as pb
@@ -23,11 +23,11 @@ log = structlog.get_logger()
 
 
 class Worker:
-    def __init__(self, address: str, channel: grpc.aio.Channel, metadata: Metadata) -> None:
+    def __init__(self, address: str, channel: grpc.aio.Channel, dialer: Dialer) -> None:
         self.address = address
         self.channel = channel
         self.stub = WorkerStub(channel)
-        self.runs = Multiplexer(channel, metadata)
+        self.runs = Multiplexer(dialer, address, channel)
         self.status = pb.WatchResponse(problem="not reached yet")
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
         self.has_served = False
@@ -69,7 +69,7 @@ class Fleet:
                     worker.retired = address not in replicas
                 for address in replicas.keys() - self.workers.keys():
                     channel = self._dialer.open(address, replicas[address])
-                    worker = Worker(address, channel, self.metadata)
+                    worker = Worker(address, channel, self._dialer)
                     self.workers[address] = worker
                     self._tasks.start(self._follow(worker))
                 self._review()

@@ -92,7 +92,7 @@ class Router:
                 for address in found.keys() - self._replicas.keys():
                     channel = self._dialer.open(address, found[address])
                     channel.get_state(try_to_connect=True)
-                    acquires = Multiplexer(channel, self._dialer.metadata)
+                    acquires = Multiplexer(self._dialer, address, channel)
                     self._replicas[address] = _Replica(channel, CacheStub(channel), acquires)
         finally:
             await self._tasks.close()

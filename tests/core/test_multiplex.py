@@ -1,11 +1,13 @@
 import asyncio
+import contextlib
 
 import grpc
 import pytest
 
 from prefixgate.errors import retry_hint
 from prefixgate.internal.multiplex import Multiplexer, serve_multiplexed
-from prefixgate.internal.rpc import Refusal, abort
+from prefixgate.internal.rpc import Dialer, Refusal, abort
+from prefixgate.internal.settings import CacheSettings
 from prefixgate.v1.gateway_pb2 import Message
 from prefixgate_cli.processes import free_port
 from tests.support.system import eventually
@@ -16,14 +18,23 @@ Code = grpc.StatusCode
 class Peer:
     """A server whose handler does what a message's role says."""
 
-    def __init__(self):
-        self.address, self.hanging = f"127.0.0.1:{free_port()}", 0
+    def __init__(self, socket_folder):
+        self.settings = CacheSettings(
+            grpc_port=free_port(), internal_token="a-token-for-tests", socket_folder=socket_folder
+        )
+        self.address, self.hanging = f"127.0.0.1:{self.settings.grpc_port}", 0
+        self._running = contextlib.AsyncExitStack()
+        self.stop = self._running.aclose
 
     async def start(self):
-        self.server = grpc.aio.server()
-        self.server.add_insecure_port(self.address)
-        serve_multiplexed(self.server, Message, self.handle)
-        await self.server.start()
+        server = grpc.aio.server()
+        local = serve_multiplexed(self.settings, server, Message, self.handle)
+        if self.settings.socket_folder:
+            await self._running.enter_async_context(local)
+        else:
+            server.add_insecure_port(self.address)
+            await server.start()
+            self._running.push_async_callback(server.stop, None)
 
     async def handle(self, request, context):
         if request.role == "refuse":
@@ -41,15 +52,15 @@ class Peer:
             await asyncio.sleep(0)
 
 
-@pytest.fixture
-async def peer():
-    peer = Peer()
+@pytest.fixture(params=["grpc", "local"])
+async def peer(request, socket_folder):
+    peer = Peer(socket_folder if request.param == "local" else None)
     await peer.start()
-    options = [("grpc.max_reconnect_backoff_ms", 100)]
-    async with grpc.aio.insecure_channel(peer.address, options) as peer.channel:
-        peer.calls = Multiplexer(peer.channel, ())
+    dialer = Dialer(peer.settings)
+    async with dialer.open(peer.address, "127.0.0.1") as peer.channel:
+        peer.calls = Multiplexer(dialer, peer.address, peer.channel)
         yield peer
-    await peer.server.stop(None)
+    await peer.stop()
 
 
 async def outcome(call):
@@ -70,13 +81,25 @@ async def test_calls_at_once_keep_their_own_responses_and_errors(peer):
     assert outcomes[:50] + outcomes[52:] == [str(n) * 20 for n in range(100)]
 
 
-async def test_a_cancel_a_deadline_and_a_closed_channel_each_stop_the_handler(peer):
-    cancelled, closed = (peer.calls.call(Message(role="hang")) for _ in range(2))
-    await eventually(lambda: peer.hanging == 2)
+async def test_a_message_larger_than_any_buffer_arrives_whole(peer):
+    requests = [Message(role="x" * 3_000_000, content="big"), Message(content="small")]
+    outcomes = await asyncio.gather(*(outcome(peer.calls.call(each)) for each in requests))
+    assert outcomes == ["big", "small"]
+
+
+async def test_a_cancel_and_a_deadline_each_stop_the_handler(peer):
+    cancelled = peer.calls.call(Message(role="hang"))
+    await eventually(lambda: peer.hanging)
     assert (await outcome(peer.calls.call(Message(role="hang"), 0.05)))[0] == Code.DEADLINE_EXCEEDED
     cancelled.cancel()
     assert (await outcome(cancelled))[0] == Code.CANCELLED
-    await eventually(lambda: peer.hanging == 1)
+    await eventually(lambda: peer.hanging == 0)
+
+
+@pytest.mark.parametrize("peer", ["grpc"], indirect=True)
+async def test_a_closed_channel_stops_the_handler(peer):
+    closed = peer.calls.call(Message(role="hang"))
+    await eventually(lambda: peer.hanging)
     await peer.channel.close()
     assert (await outcome(closed))[0] == Code.UNAVAILABLE
     await eventually(lambda: peer.hanging == 0)
@@ -86,8 +109,10 @@ async def test_a_cancel_a_deadline_and_a_closed_channel_each_stop_the_handler(pe
 async def test_a_lost_server_fails_its_calls_and_a_new_one_is_used(peer):
     call = peer.calls.call(Message(role="hang"))
     await eventually(lambda: peer.hanging)
-    await peer.server.stop(None)
+    await peer.stop()
     assert (await outcome(call))[0] == Code.UNAVAILABLE
+    assert (await outcome(peer.calls.call(Message())))[0] == Code.UNAVAILABLE
+    await eventually(lambda: peer.hanging == 0)
     await peer.start()
 
     async def is_answered():

@@ -81,7 +81,7 @@ class Link:
     async def _connect(self, outbox: Outbox, address: str, host: str) -> None:
         async with self._dialer.open(address, host) as channel:
             stub = CacheStub(channel)
-            stream = stub.Sync(metadata=self._dialer.metadata)
+            stream = self._dialer.streams(address, stub, "Sync", pb.SyncResponse)()
 
             async def exchange(batch: pb.SyncRequest) -> pb.SyncResponse:
                 async with asyncio.timeout(_ANSWER_SECONDS):
@@ -98,8 +98,15 @@ class Link:
                 await pump(outbox, self._pool_id, exchange)
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError) as error:
                 if not self._reported:
-                    reason = await stream.details() if stream.done() else ""
-                    log.warning("cache service away", address=address, error=reason or repr(error))
+                    reason = await _why_ended(stream, error)
+                    log.warning("cache service away", address=address, error=reason)
                 self._reported = True
             finally:
+                stream.cancel()
                 self._stub = None
+
+
+async def _why_ended(stream: object, error: Exception) -> str:
+    if isinstance(stream, grpc.aio.Call) and stream.done():  # A failed write does not say why.
+        return await stream.details() or repr(error)
+    return str(error.details()) if isinstance(error, grpc.aio.AioRpcError) else repr(error)

@@ -16,8 +16,10 @@ import grpc
 import structlog
 from google.protobuf.message import Message
 
-from prefixgate.internal.rpc import Context, Metadata
+from prefixgate.internal.local_streams import serve_locally
+from prefixgate.internal.rpc import Context, Dialer, Metadata
 from prefixgate.internal.serving import Detached, background
+from prefixgate.internal.settings import ServiceSettings
 from prefixgate.internal.v1 import multiplex_pb2 as pb
 from prefixgate.internal.v1 import multiplex_pb2_grpc
 
@@ -93,11 +95,11 @@ class _Stream:
         self.sender = _Sender()
         self.is_open = True
 
-    async def run(self, stub: Any, metadata: Metadata) -> None:
+    async def run(self, open_exchange: Callable[[], Any]) -> None:
         code, details = grpc.StatusCode.UNAVAILABLE, "the connection was closed"
         exchange = None
         try:
-            exchange = stub.Exchange(metadata=metadata)
+            exchange = open_exchange()
             async with background(self._send(exchange)):
                 while isinstance(batch := await exchange.read(), pb.ExchangeResponse):
                     for frame in batch.frames:
@@ -120,11 +122,11 @@ class _Stream:
 
 
 class Multiplexer:
-    """The caller's end. Its stream ends with the channel, and is opened again when needed."""
+    """The caller's end. When its stream has ended, the next call opens another."""
 
-    def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
-        self._stub = multiplex_pb2_grpc.MultiplexServiceStub(channel)
-        self._metadata = metadata
+    def __init__(self, dialer: Dialer, address: str, channel: grpc.aio.Channel) -> None:
+        stub = multiplex_pb2_grpc.MultiplexServiceStub(channel)
+        self._open_exchange = dialer.streams(address, stub, "Exchange", pb.ExchangeResponse)
         self._stream: _Stream | None = None
         self._call_ids = itertools.count()
         self._tasks = Detached()
@@ -132,7 +134,7 @@ class Multiplexer:
     def call(self, request: Message, timeout: float | None = None) -> Call:
         if self._stream is None or not self._stream.is_open:
             self._stream = _Stream()
-            self._tasks.start(self._stream.run(self._stub, self._metadata))
+            self._tasks.start(self._stream.run(self._open_exchange))
         call_id = next(self._call_ids)
         call = self._stream.calls[call_id] = Call(call_id, self._stream, timeout)
         message = request.SerializeToString()
@@ -202,12 +204,18 @@ class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
 
 
 def serve_multiplexed(
-    server: grpc.aio.Server, request_type: type[Message], handler: Handler
-) -> None:
-    """`handler` returns its response or writes several, as it would for an ordinary call."""
-    multiplex_pb2_grpc.add_MultiplexServiceServicer_to_server(
-        _Service(request_type, handler), server
-    )
+    settings: ServiceSettings,
+    server: grpc.aio.Server,
+    request_type: type[Message],
+    handler: Handler,
+) -> contextlib.AbstractAsyncContextManager[None]:
+    """Serves on `server` and, once the result is entered, on a local socket too.
+
+    `handler` returns its response or writes several, as it would for an ordinary call.
+    """
+    service = _Service(request_type, handler)
+    multiplex_pb2_grpc.add_MultiplexServiceServicer_to_server(service, server)
+    return serve_locally(settings, "Exchange", pb.ExchangeRequest, service.Exchange)
 
 
 def _end(call_id: int, code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> pb.Frame:

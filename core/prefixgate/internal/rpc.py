@@ -4,14 +4,17 @@ import hmac
 import math
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
+from google.protobuf.message import Message
 
 from prefixgate.errors import RETRY_HEADER
 from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.settings import ServiceSettings, join_address
+from prefixgate.internal.local_streams import LocalStream, socket_path
+from prefixgate.internal.settings import ServiceSettings, join_address, split_address
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Metadata = tuple[tuple[str, str], ...]
@@ -71,6 +74,7 @@ class Dialer:
     ) -> None:
         self.metadata: Metadata = ((_TOKEN_HEADER, settings.internal_token),)
         self._tls_name = settings.internal_tls_name
+        self._socket_folder = settings.socket_folder
         self._credentials = None
         if settings.internal_ca:
             identity: tuple[bytes, ...] = ()
@@ -86,6 +90,15 @@ class Dialer:
             return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         name = ("grpc.ssl_target_name_override", self._tls_name or host)
         return grpc.aio.secure_channel(address, self._credentials, [*_CHANNEL_OPTIONS, name])
+
+    def streams(
+        self, address: str, stub: object, method: str, response_type: type[Message]
+    ) -> Callable[[], Any]:
+        """Returns a function that opens a two-way stream, which has read, write and cancel."""
+        if self._socket_folder is None:
+            return partial(getattr(stub, method), metadata=self.metadata)
+        path = socket_path(self._socket_folder, split_address(address)[1], method)
+        return partial(LocalStream, path, response_type)
 
 
 def _server(

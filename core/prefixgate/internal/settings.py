@@ -110,6 +110,9 @@ class ServiceSettings(Options):
     mutual_tls: bool = Field(
         False, description="Internal calls present, and require, a certificate from --internal-ca."
     )
+    socket_folder: Path | None = Field(
+        None, description=f"{INTERNAL} A private folder, the same for all services, for streams."
+    )
     drain_seconds: Seconds = Field(30, description="How long requests may finish after SIGTERM.")
     log_level: LogLevel = Field("info", description="Least severe level that is logged.")
 
