@@ -1,5 +1,6 @@
 """Everything but the model: whole requests to a model-free worker, against a bare gRPC echo."""
 
+import argparse
 import asyncio
 import statistics
 import sys
@@ -24,7 +25,7 @@ from prefixgate_cli.output import print_table
 from prefixgate_cli.private_redis import wait_until_listening
 from prefixgate_cli.processes import free_port
 
-_ROUNDS = 8
+_ROUNDS = 24
 _CALLS_PER_ROUND = 150
 _CONCURRENCY = 32
 _SECONDS_PER_ROUND = 0.75
@@ -94,7 +95,10 @@ async def measure(gateway: str, echo_server: str) -> dict[str, tuple[float, floa
 
 
 def main() -> None:
-    with serving({"a": {}}, model_free=True, kv_blocks=100_000) as system:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--grpc-only", action="store_true", help="between services, as in a fleet")
+    grpc_only = parser.parse_args().grpc_only
+    with serving({"a": {}}, model_free=True, kv_blocks=100_000, grpc_only=grpc_only) as system:
         port = free_port()
         server = system.group.spawn("echo", [sys.executable, echo.__file__, str(port)])
         wait_until_listening(server, port)

@@ -5,6 +5,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -68,6 +69,6 @@ async def start(tmp_path_factory, redis_url, tiny_model):
 
 @pytest.fixture
 def socket_folder():
-    """tmp_path is too long for a socket."""
+    """tmp_path may be too long for a socket."""
     with tempfile.TemporaryDirectory() as folder:
-        yield folder
+        yield Path(folder)

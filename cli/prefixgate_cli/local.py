@@ -86,10 +86,7 @@ class LocalSystem:
         report("starting Redis")
         redis_url = options.redis_url or start_redis(self.group)
         common = {"internal_token": secrets.token_hex(32), "log_level": options.log_level}
-        if (
-            not options.grpc_only
-            and len(os.fsencode(self.group.folder)) <= _MAX_SOCKET_FOLDER_BYTES
-        ):
+        if not options.grpc_only and len(bytes(self.group.folder)) <= _MAX_SOCKET_FOLDER_BYTES:
             common["socket_folder"] = str(self.group.folder)
         cache = self._spawn_inner(
             "cache-service", "cache-service", {**common, "redis_url": redis_url}

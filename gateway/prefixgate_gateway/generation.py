@@ -180,7 +180,9 @@ class Generation:
             account.charge(len(job.generated) - unused)
             if metered:
                 self._meter(job, code)
-            _log(caller, job, code, "generate" if metered else "warm")
+            # Soon, not now: the last message can be on its way meanwhile.
+            event = "generate" if metered else "warm"
+            asyncio.get_running_loop().call_soon(_log, caller, job, code, event)
 
     def _meter(self, job: Job, code: grpc.StatusCode) -> None:
         series = self._metrics.of(job.tenant)

@@ -68,14 +68,15 @@ async def test_its_suggested_command_hits_and_it_leaves_nothing_behind(
     assert [r["tenant"] for r in records if r["event"] == "generate"] == ["dev", "dev"]
 
 
-async def test_a_service_that_dies_is_restarted(tmp_path, tiny_model):
-    with up(tmp_path, "--model", tiny_model) as (process, suggested):
+async def test_a_service_that_dies_is_restarted(socket_folder, tiny_model):
+    with up(socket_folder, "--model", tiny_model) as (process, suggested):
+        assert len(list(socket_folder.glob("prefixgate-*/*.Exchange"))) == 2
         [worker] = [
             c for c in psutil.Process(process.pid).children() if c.cmdline()[-1] == "worker"
         ]
         worker.kill()
         await eventually(lambda: run(*suggested, "--max-tokens", 2).returncode == 0, 60)
-    assert "worker-1 ended with status -9; restarting it" in (tmp_path / "log").read_text()
+    assert "worker-1 ended with status -9; restarting it" in (socket_folder / "log").read_text()
 
 
 def test_a_start_that_fails_says_why(tmp_path, tiny_model):

@@ -21,8 +21,9 @@ local function longest_match(tree)
   return low
 end
 
--- Gives new keys a life, and extends none: only a live worker keeps its pool's keys.
-local function expire_new_keys(tree)
+-- Saves, and gives new keys a life. It extends none: only a live worker keeps its pool's keys.
+local function finish(tree)
+  save(tree)
   for _, key in ipairs({ tree.pins, tree.leases, tree.expiry, tree.leaves }) do
     call('PEXPIRE', key, key_ttl_ms, 'NX')
   end
@@ -33,7 +34,7 @@ local longest = 0
 for n = 1, #KEYS / KEYS_PER_TREE do
   local tree = open_tree(n)
   -- This may be a retry, which counts once even if it picks another pool.
-  if release(tree, lease) then expire_new_keys(tree) end
+  if release(tree, lease) then finish(tree) end
   local match = longest_match(tree)
   local cost = tonumber(ARGV[6 + n]) + block_cost * (length - match)
   longest = math.max(longest, match)
@@ -43,5 +44,5 @@ if best.match == 0 then return { best.n, 0, 0, longest } end
 
 local tree, hash = best.tree, hash_at(best.match)
 hold(tree, lease, hash, deadline)
-expire_new_keys(tree)
+finish(tree)
 return { best.n, best.match, get(tree, hash).block, longest }

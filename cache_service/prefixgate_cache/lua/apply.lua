@@ -39,7 +39,7 @@ end
 
 function apply.X() -- reset
   call('UNLINK', tree.entries, tree.leaves) -- Freed in the background, however large.
-  tree.digest_change = 0
+  tree = open_tree(1)
 end
 
 for i = 4, #ARGV do apply[ARGV[i]:sub(1, 1)](ARGV[i]) end

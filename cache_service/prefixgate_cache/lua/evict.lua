@@ -9,6 +9,7 @@ reap_leases(tree)
 -- One leaf at a time, so that a parent competes as soon as it is exposed. Taking the N oldest at
 -- once would trim recent chains while the rest of an old one stayed.
 for _ = 1, tonumber(ARGV[3]) do
+  save(tree)
   local hash = call('ZRANGE', tree.leaves, '-inf', ARGV[4], 'BYSCORE', 'LIMIT', 0, 1)[1]
   if not hash then break end
   local entry = get(tree, hash)

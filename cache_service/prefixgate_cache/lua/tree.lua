@@ -24,25 +24,37 @@ local function open_tree(n)
   return {
     entries = KEYS[base + 1], leaves = KEYS[base + 2], pins = KEYS[base + 3],
     leases = KEYS[base + 4], expiry = KEYS[base + 5], digest_change = 0,
+    known = {}, changed = {}, -- entries by hash, so that a script reads and writes each once
   }
 end
 
 local function get(tree, hash)
+  if tree.known[hash] then return tree.known[hash] end
   local packed = call('HGET', tree.entries, hash)
   if not packed then return nil end
   local block, children, used, rest = struct.unpack(ENTRY, packed)
-  return { hash = hash, block = block, children = children, used = used, parent = packed:sub(rest) }
+  tree.known[hash] = {
+    hash = hash, block = block, children = children, used = used, parent = packed:sub(rest),
+  }
+  return tree.known[hash]
 end
 
--- Saves an entry, and keeps its place among the leaves right.
 local function put(tree, entry)
-  local packed = struct.pack(ENTRY, entry.block, entry.children, entry.used) .. entry.parent
-  call('HSET', tree.entries, entry.hash, packed)
-  if entry.children == 0 and call('HEXISTS', tree.pins, entry.hash) == 0 then
-    call('ZADD', tree.leaves, entry.used, entry.hash)
-  else
-    call('ZREM', tree.leaves, entry.hash)
+  tree.known[entry.hash], tree.changed[entry.hash] = entry, entry
+end
+
+-- Writes what was put, and keeps its place among the leaves right.
+local function save(tree)
+  for hash, entry in pairs(tree.changed) do
+    local packed = struct.pack(ENTRY, entry.block, entry.children, entry.used) .. entry.parent
+    call('HSET', tree.entries, hash, packed)
+    if entry.children == 0 and call('HEXISTS', tree.pins, hash) == 0 then
+      call('ZADD', tree.leaves, entry.used, hash)
+    else
+      call('ZREM', tree.leaves, hash)
+    end
   end
+  tree.changed = {}
 end
 
 -- Must equal prefixgate.internal.hashing.digest_term. Every value here is exact in a double.
@@ -53,6 +65,7 @@ local function add_to_digest(tree, entry, sign)
 end
 
 local function remove_leaf(tree, entry)
+  tree.known[entry.hash], tree.changed[entry.hash] = nil, nil
   call('HDEL', tree.entries, entry.hash)
   call('ZREM', tree.leaves, entry.hash)
   add_to_digest(tree, entry, -1)
@@ -103,6 +116,7 @@ end
 
 -- Ends a worker's script: saves the digest, keeps the keys alive, and describes the tree.
 local function close_tree(tree)
+  save(tree)
   local digest = tonumber(call('HGET', tree.entries, 'digest') or 0)
   digest = (digest + tree.digest_change) % DIGEST_MODULUS
   local count = call('HLEN', tree.entries) - call('HEXISTS', tree.entries, 'digest')

@@ -38,6 +38,7 @@ def run_until_signalled(service: contextlib.AbstractAsyncContextManager[object])
         async with service:
             _on_signals(stop.set)
             gc.freeze()  # Keeps the libraries' objects out of every later collection.
+            gc.set_threshold(10_000)  # At 700, a long prompt sets off collections by itself.
             log.info("started")
             await stop.wait()
             log.info("draining")
