@@ -1,7 +1,8 @@
 """Two-way streams over Unix sockets, for services that share a machine with the model.
 
 grpc.aio hands each message through three threads, and there that time is taken from the model.
-Both ends here behave like gRPC's. There is no token: the sockets' folder must be private.
+Both ends here are used like gRPC's, but a handler learns that its caller has gone only when it next
+reads or writes. There is no token: the sockets' folder must be private.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ class _Connection:
         await self._writer.drain()
 
     def close(self) -> None:
-        self._writer.close()
+        self._writer.transport.abort()  # close() would wait for a peer that has stopped reading.
 
 
 class LocalStream:

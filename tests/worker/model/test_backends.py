@@ -50,7 +50,8 @@ def test_a_layer_that_is_wrong_is_replaced(folder_of, monkeypatch):
     ("environment", "reason"),
     [
         ({"CC": "no-such-compiler"}, "no-such-compiler is not installed: install gcc, or set CC"),
-        ({"CFLAGS": "--no-such-flag"}, "--no-such-flag"),
+        ({"CC": "cc --no-such-flag"}, "--no-such-flag"),
+        ({"CC": "'cc"}, "No closing quotation"),
     ],
 )
 def test_without_a_compiler_that_works_torch_does_it_all(folder_of, environment, reason):

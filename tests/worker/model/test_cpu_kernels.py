@@ -1,5 +1,6 @@
 """The C kernels against torch, on awkward shapes, for each vector width that can run here."""
 
+import os
 import platform
 import random
 from dataclasses import replace
@@ -13,6 +14,7 @@ from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.cpu import dense
 from prefixgate_worker.model.cpu.attention import CpuAttention
+from prefixgate_worker.model.cpu.compiler import constant
 from prefixgate_worker.model.pool import KVPool
 from prefixgate_worker.model.rope import Rope
 from prefixgate_worker.model.sdpa import SdpaAttention
@@ -21,12 +23,14 @@ from tests.worker.model.driver import recompiled, using_threads
 
 CPU = torch.device("cpu")
 CONFIG = ModelConfig(10, 8, 8, 1, 6, 2, 16, 4096, 1e-5, 1e4)
-NARROWER = ["-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else []
+NARROWER = [("-mno-avx512f", 8), ("-mno-avx", 4)] if platform.machine() == "x86_64" else []
 
 
-@pytest.fixture(scope="module", autouse=True, params=["", *NARROWER])
+@pytest.fixture(scope="module", autouse=True, params=[("", 16), *NARROWER], ids=str)
 def vector_width(request):
-    with recompiled(CFLAGS=f"-Wall -Wextra -Werror {request.param}"):
+    flag, most_lanes = request.param
+    with recompiled(CC=f"{os.environ.get('CC', 'cc')} -Wall -Wextra -Werror {flag}"):
+        assert constant(dense._library(), "lanes") <= most_lanes
         torch.manual_seed(0)
         yield
 

@@ -11,3 +11,4 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 # services. This many still bridges the gaps in a step, also when they interrupt its main thread.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")  # The same for Clang's runtime, in milliseconds.

@@ -20,6 +20,7 @@ _Packer = Callable[[Tensor, Tensor | None], Linear]
 _MAX_FLOAT16_ERROR = 1e-6
 # Packing needs float32 copies, so a large matrix is packed in parts of this many weights.
 _PART_WEIGHTS = 1 << 25
+_TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a kernel of its own.
 
 
 def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
@@ -72,12 +73,14 @@ def _works(packer: _Packer) -> bool:
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(72, 40, generator=generator).bfloat16().float()
     bias = torch.randn(72, generator=generator)
-    x = torch.randn(19, 40, generator=generator)
+    x = torch.randn(sum(_TRIAL_ROWS), 40, generator=generator)
     try:
-        if torch.allclose(packer(weight, bias)(x), F.linear(x, weight, bias), atol=1e-4):
+        product = packer(weight, bias)
+        actual = torch.cat([product(rows) for rows in x.split(_TRIAL_ROWS)])
+        if torch.allclose(actual, F.linear(x, weight, bias), atol=1e-4):
             return True
         reason = "it gave a wrong product"
-    except (AttributeError, OSError, RuntimeError, TypeError) as error:
+    except (AttributeError, OSError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error)
     log.warning("packed weights unavailable", kind=packer.__name__.lstrip("_"), reason=reason)
     return False

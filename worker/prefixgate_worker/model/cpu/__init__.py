@@ -1,1 +1,1 @@
-"""The CPU path: float32 attention that reads the pool in place, and each shared prefix once."""
+"""The CPU path: float32 kernels in C, whose attention reads each shared prefix once, in place."""

@@ -10,16 +10,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-# -fopenmp finds the runtime that torch has already loaded, so both use the same threads.
+# With GCC, -fopenmp finds the runtime that torch has loaded, so both use the same threads.
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
 def compile_library(source: str, **constants: int) -> ctypes.CDLL:
-    """`source` is a file beside this one. As usual, CC names the compiler and CFLAGS adds flags."""
+    """`source` is a file beside this one. CC names the compiler.
+
+    CFLAGS is ignored: build environments such as conda's set it for the oldest processors.
+    """
     compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    flags = [*_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
-    flags += [f"-D{name}={value}" for name, value in constants.items()]
-    with tempfile.TemporaryDirectory(prefix="prefixgate-") as folder:
+    flags = [*_FLAGS, *(f"-D{name}={value}" for name, value in constants.items())]
+    with tempfile.TemporaryDirectory(prefix="prefixgate-", ignore_cleanup_errors=True) as folder:
         library = Path(folder) / "kernels.so"
         command = [*compiler, *flags, str(Path(__file__).with_name(source)), "-o", str(library)]
         try:
@@ -28,7 +30,10 @@ def compile_library(source: str, **constants: int) -> ctypes.CDLL:
             raise RuntimeError(f"{compiler[0]} is not installed: install gcc, or set CC") from None
         if result.returncode:
             raise RuntimeError(f"{compiler[0]} failed: {result.stderr.decode(errors='replace')}")
-        return ctypes.CDLL(str(library))
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            raise RuntimeError(f"{error}; is TMPDIR on a noexec mount?") from None
 
 
 def constant(library: ctypes.CDLL, name: str) -> int:
