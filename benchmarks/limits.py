@@ -10,6 +10,7 @@ from prefixgate.internal.checkpoint import Checkpoint
 from prefixgate.internal.settings import DEFAULT_MODEL
 from prefixgate_cli.output import print_table
 from prefixgate_worker.model.config import parse_config
+from prefixgate_worker.model.cpu.dense import PackedLinear
 
 _SIDE = 2048
 _MEMORY_FLOATS = 1 << 28
@@ -17,7 +18,7 @@ _MEMORY_FLOATS = 1 << 28
 
 def fastest(work: Callable[[], object]) -> float:
     seconds = []
-    for _ in range(10):
+    for _ in range(30):
         started = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - started)
@@ -27,7 +28,12 @@ def fastest(work: Callable[[], object]) -> float:
 def main() -> None:
     square, memory = torch.randn(_SIDE, _SIDE), torch.ones(_MEMORY_FLOATS)
     packed = square.to_mkldnn()  # type: ignore[no-untyped-call,unused-ignore]
-    products = [lambda: square @ square, lambda: torch.nn.functional.linear(packed, packed)]
+    ours = PackedLinear(square.bfloat16(), None)
+    products = [
+        lambda: square @ square,
+        lambda: torch.nn.functional.linear(packed, packed),
+        lambda: ours(square),
+    ]
     flops = 2 * _SIDE**3 / min(map(fastest, products))
     bandwidth = memory.nbytes / fastest(memory.sum)
 
@@ -38,8 +44,9 @@ def main() -> None:
 
     def step(num_requests: int, start: int, count: int) -> float:
         """Requests on one prefix, with 2-byte weights and 4-byte KV each read once."""
-        attended = count * (start + count / 2) * 2 * q_size * c.num_layers
-        work = 2 * num_requests * (count * layer_weights + attended + head_weights)
+        whole = count - (count - 1) / c.num_layers  # Only the last row needs the last layer.
+        attended = (start + count / 2) * 2 * q_size * c.num_layers
+        work = 2 * num_requests * (whole * (layer_weights + attended) + head_weights)
         traffic = 2 * (layer_weights + head_weights) + 4 * start * 2 * kv_size * c.num_layers
         return float(max(work / flops, traffic / bandwidth))
 
