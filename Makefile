@@ -14,7 +14,7 @@ install: .venv/.installed  ## Create .venv with everything in it
 demo: install  ## Show cold, warm and other-tenant requests on a real model
 	$(BIN)/prefixgate demo
 
-test: install  ## The tests that need only Python
+test: install  ## The tests that need only Python and gcc
 	$(BIN)/pytest
 
 test-slow: install  ## The rest: faults, Redis topologies, Helm, images, packaging

@@ -97,7 +97,8 @@ INLINE void weigh(int vectors, int width, const Row *weights, const Row decay, c
     for (int k = 0; k < KEYS; k++) {
         __builtin_prefetch(values + coming[k], 0, 2);
         UNROLL for (int d = 0; d < width; d++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[d][v] += values[offsets[k] + d] * weights[k][v];
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[d][v] += values[offsets[k] + d] * weights[k][v];
     }
     UNROLL for (int d = 0; d < width; d++)
         UNROLL for (int v = 0; v < vectors; v++) out[d][v] = sums[d][v];
@@ -132,8 +133,10 @@ INLINE void run_task(int vectors, const Step *step, const Task *task, int kv_hea
             score(vectors, q, keys, offsets + k, coming + k, scores + k);
         if (first + KEYS - 1 > seen_by_all)
             for (int k = 0; k < KEYS; k++)
-                for (int v = 0; v < vectors; v++)
-                    scores[k][v] = where(last[v] < (int32_t)(first + k), splat(-INFINITY), scores[k][v]);
+                for (int v = 0; v < vectors; v++) {
+                    ints unseen = last[v] < (int32_t)(first + k);
+                    scores[k][v] = where(unseen, splat(-INFINITY), scores[k][v]);
+                }
 
         Row before;
         UNROLL for (int v = 0; v < vectors; v++) before[v] = peak[v];
@@ -155,7 +158,8 @@ INLINE void run_task(int vectors, const Step *step, const Task *task, int kv_hea
     }
 
     for (int i = 0; i < task->num_queries; i++) {
-        int64_t query = task->first_query + i, index = step->first_parts[query / GROUP] + task->part;
+        int64_t query = task->first_query + i;
+        int64_t index = step->first_parts[query / GROUP] + task->part;
         Part *part = step->parts + index * HEADS + kv_head * GROUP + query % GROUP;
         part->peak = peak[i / LANES][i % LANES];
         part->total = total[i / LANES][i % LANES];
@@ -177,7 +181,7 @@ static void merge(const Step *step, int64_t row, int head) {
     for (int d = 0; d < HEAD_SIZE; d++) out[d] = sum[d] / total;
 }
 
-/* qkv is [rows, QKV_HEADS, HEAD_SIZE]. kv is a layer of the pool, [2, KV_HEADS, slots, HEAD_SIZE]. */
+/* qkv is [rows, QKV_HEADS, HEAD_SIZE]. kv is a layer: [2, KV_HEADS, slots, HEAD_SIZE]. */
 void store_kv(const Step *step, float *qkv, float *kv) {
     for (int64_t row = 0; row < step->num_rows; row++) rotate_and_store(step, row, qkv, kv);
 }

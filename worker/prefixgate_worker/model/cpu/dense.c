@@ -45,8 +45,9 @@ INLINE void multiply_tile(int rows, const Matrix *m, int64_t first, const float 
         UNROLL for (int v = 0; v < 2 * WORDS; v++) tile[r][v] = sums[r][v];
 }
 
-void multiply(int64_t threads, int64_t rows, const Matrix *m, const float *x, float *out, bool add) {
-    /* Guided: long runs of weights at first, and then a slowed thread leaves its tiles to others. */
+void multiply(int64_t threads, int64_t rows, const Matrix *m, const float *x, float *out,
+              bool add) {
+    /* Guided: long runs of weights first, and then a slowed thread leaves its tiles to others. */
 #pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
     for (int64_t first = 0; first < m->outputs; first += PANEL)
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
