@@ -58,7 +58,7 @@ def pick_backend(decoder: Decoder, pool: KVPool) -> Backend:
 
 
 def sdpa_backend(decoder: Decoder, pool: KVPool) -> Backend:
-    return Backend("sdpa", partial(_forward, decoder, pool, SdpaAttention))
+    return Backend("sdpa", partial(_sdpa_forward, decoder, pool))
 
 
 def cpu_backend(decoder: Decoder, pool: KVPool) -> Backend:
@@ -143,7 +143,7 @@ def _trial_chunks(step: list[tuple[int, int]], block_size: int) -> Iterator[Chun
         yield Chunk([0] * length, start, blocks, None)
 
 
-def _forward(decoder: Decoder, pool: KVPool, make: MakeAttention, batch: Batch) -> Tensor:
+def _sdpa_forward(decoder: Decoder, pool: KVPool, batch: Batch) -> Tensor:
     token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=decoder.device)
-    attention = make(decoder.config, pool, batch, decoder.rope.rotations(positions))
+    attention = SdpaAttention(decoder.config, pool, batch, decoder.rope.rotations(positions))
     return decoder.forward(token_ids, attention)
