@@ -87,13 +87,14 @@ async def test_a_message_larger_than_any_buffer_arrives_whole(peer):
     assert outcomes == ["big", "small"]
 
 
-async def test_a_cancel_and_a_deadline_each_stop_the_handler(peer):
-    cancelled = peer.calls.call(Message(role="hang"))
-    await eventually(lambda: peer.hanging)
+async def test_a_cancel_and_a_deadline_each_stop_only_their_own_handler(peer):
+    cancelled, _ = (peer.calls.call(Message(role="hang")) for _ in range(2))
+    await eventually(lambda: peer.hanging == 2)
     assert (await outcome(peer.calls.call(Message(role="hang"), 0.05)))[0] == Code.DEADLINE_EXCEEDED
     cancelled.cancel()
     assert (await outcome(cancelled))[0] == Code.CANCELLED
-    await eventually(lambda: peer.hanging == 0)
+    assert await outcome(peer.calls.call(Message(content="ok"))) == "ok"
+    await eventually(lambda: peer.hanging == 1)
 
 
 @pytest.mark.parametrize("peer", ["grpc"], indirect=True)

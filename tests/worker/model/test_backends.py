@@ -83,7 +83,10 @@ def test_packed_weights_that_do_not_work_are_replaced(folder_of, monkeypatch, pa
 
 @pytest.mark.parametrize("scale", [1e-7, 1, 1e6])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-def test_products_keep_float32_accuracy_in_parts_too(monkeypatch, scale, stored):
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_products_keep_float32_accuracy_in_parts_too(monkeypatch, scale, stored, has_kernel):
+    if not has_kernel:  # bfloat16 weights are then held as float16, where they fit.
+        monkeypatch.setattr(linear, "PackedLinear", missing_packer)
     monkeypatch.setattr(linear, "_PART_WEIGHTS", 64 * 30)
     weight, bias = (torch.randn(100, 64) * scale).to(stored), torch.randn(100) * scale
     x = torch.randn(5, 64)
