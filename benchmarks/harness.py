@@ -36,16 +36,21 @@ def fresh_tokens(count: int) -> list[int]:
     return random.choices(range(1000, 30_000), k=count)
 
 
+def write_tenants(path: Path, tenants: Mapping[str, Mapping[str, Any]]) -> None:
+    """`tenants` maps names to quotas. Each tenant's key is its name."""
+    entries = {
+        name: {"keys": [{"id": "k1", "sha256": key_digest(name)}], **quota}
+        for name, quota in tenants.items()
+    }
+    path.write_text(json.dumps({"tenants": entries}))
+
+
 @contextlib.contextmanager
 def serving(tenants: Mapping[str, Mapping[str, Any]], **options: Any) -> Iterator[LocalSystem]:
-    """Runs what `prefixgate up` runs. Each tenant's key is its name."""
+    """Runs what `prefixgate up` runs."""
     local = LocalOptions(grpc_port=0, http_port=0, metrics_port=0, **options)
     with LocalSystem(local) as system:
-        entries = {
-            name: {"keys": [{"id": "k1", "sha256": key_digest(name)}], **quota}
-            for name, quota in tenants.items()
-        }
-        system.tenants.write_text(json.dumps({"tenants": entries}))
+        write_tenants(system.tenants, tenants)
         system.start()
         yield system
 
