@@ -10,7 +10,7 @@ import grpc
 import uvloop
 
 from benchmarks.harness import Targets, milliseconds
-from prefixgate.internal.stubs import CacheStub
+from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.index import Index
 from prefixgate_cli.local import spawn_service

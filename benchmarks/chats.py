@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import Ask
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.hashing import unpack_tokens
-from prefixgate.internal.settings import DEFAULT_MODEL
+from prefixgate.internal.cache.hashing import unpack_tokens
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate.v1.gateway_pb2 import Message
 from prefixgate_cli import jsonl
 from prefixgate_cli.demo import SYSTEM_PROMPT

@@ -17,12 +17,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.backends import sdpa_backend, triton_backend
 from prefixgate_worker.model.config import ModelConfig
 from prefixgate_worker.model.decoder import Decoder
 from prefixgate_worker.model.pool import KVPool, block_bytes
 from prefixgate_worker.model.torch_runner import TorchRunner
-from prefixgate_worker.runner import Chunk, Sampling
+from prefixgate_worker.runner import Chunk
 
 CONFIG = ModelConfig(
     vocab_size=128_256,

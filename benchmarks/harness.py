@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefixgate import Client
-from prefixgate.internal.tenants import key_digest
+from prefixgate.internal.config.tenants import key_digest
 from prefixgate_cli.local import LocalOptions, LocalSystem
 from prefixgate_cli.output import print_table
 

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from benchmarks.harness import Targets, serving
-from prefixgate.internal.tenants import key_digest
+from prefixgate.internal.config.tenants import key_digest
 from prefixgate_cli.output import print_table
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.harness import NEW_TOKENS, SHARED_TOKENS, hardware, milliseconds
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.settings import DEFAULT_MODEL
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate_cli.output import print_table
 from prefixgate_worker.model.config import parse_config
 from prefixgate_worker.model.cpu.dense import PackedLinear

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.harness import Targets, fresh_tokens, serving, timed
 from prefixgate import Client
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.settings import DEFAULT_MODEL
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate_cli.output import print_table
 
 _PROMPT_TOKENS = 8000

@@ -23,10 +23,10 @@ import psutil
 from redis import Redis
 
 from prefixgate import AsyncClient, Error
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.hashing import pack_tokens
-from prefixgate.internal.settings import DEFAULT_MODEL
-from prefixgate.internal.tenants import key_digest
+from prefixgate.internal.cache.hashing import pack_tokens
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.settings import DEFAULT_MODEL
+from prefixgate.internal.config.tenants import key_digest
 from prefixgate.v1 import admin_pb2, admin_pb2_grpc
 from prefixgate_cli.local import LocalOptions, LocalSystem
 from prefixgate_cli.output import print_table

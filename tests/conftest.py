@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
-from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate_cli import private_redis
 from prefixgate_cli.processes import ProcessGroup
 from prefixgate_gateway.tokenizer import Tokenizer

@@ -4,8 +4,13 @@ import re
 
 import pytest
 
-from prefixgate.internal import tenants
-from prefixgate.internal.settings import INTERNAL, CacheSettings, GatewaySettings, WorkerSettings
+from prefixgate.internal.config import tenants
+from prefixgate.internal.config.settings import (
+    INTERNAL,
+    CacheSettings,
+    GatewaySettings,
+    WorkerSettings,
+)
 from prefixgate_cli.options import flag
 from tests.support.needs import ROOT
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from redis.exceptions import NoScriptError, OutOfMemoryError, RedisClusterException, RedisError
 
-from prefixgate.internal.routing import UNCACHED_WEIGHT
-from prefixgate.internal.serving import is_cancelling
+from prefixgate.internal.cache.routing import UNCACHED_WEIGHT
+from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.connection import connect, disconnect
 

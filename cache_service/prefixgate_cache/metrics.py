@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from prefixgate.internal.telemetry import LATENCY_BUCKETS, new_registry
+from prefixgate.internal.runtime.telemetry import LATENCY_BUCKETS, new_registry
 
 
 class CacheMetrics:

@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 import grpc
 import structlog
 
-from prefixgate.internal.grpc_server import internal_server
-from prefixgate.internal.http_server import metrics_listener
-from prefixgate.internal.local_streams import serve_locally
-from prefixgate.internal.multiplex import serve_multiplexed
-from prefixgate.internal.rpc import Context
-from prefixgate.internal.serving import Detached, Health
-from prefixgate.internal.settings import CacheSettings
+from prefixgate.internal.config.settings import CacheSettings
+from prefixgate.internal.rpc.calls import Context
+from prefixgate.internal.rpc.grpc_server import internal_server
+from prefixgate.internal.rpc.local_streams import serve_locally
+from prefixgate.internal.rpc.multiplex import serve_multiplexed
+from prefixgate.internal.runtime.http_server import metrics_listener
+from prefixgate.internal.runtime.serving import Detached, Health
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1 import cache_pb2_grpc
 from prefixgate_cache.index import Index, IndexAway

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from prefixgate.internal.eviction import Eviction, Standing
+from prefixgate.internal.cache.eviction import Eviction, Standing
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.index import REDIS_FULL, CrampedTree, Index, IndexAway, Tree
 
@@ -34,8 +34,8 @@ class SyncSession:
             await applying[0]  # The usual case, without the cost of a task.
         else:
             await asyncio.gather(*applying)
-        if request.HasField("room"):
-            await self._make_room(request.pool_id, request.room, response)
+        if request.HasField("shortfall"):
+            await self._make_room(request.pool_id, request.shortfall, response)
         return response
 
     async def _apply(self, pool_id: str, update: pb.Update, response: pb.SyncResponse) -> None:
@@ -58,10 +58,10 @@ class SyncSession:
             return False
         return (tree.num_entries, tree.digest) != (expected.count, expected.sum)
 
-    async def _make_room(self, pool_id: str, room: pb.Room, response: pb.SyncResponse) -> None:
+    async def _make_room(self, pool_id: str, room: pb.Shortfall, response: pb.SyncResponse) -> None:
         standings = [
             Standing(s.tenant, s.held, s.awaited, s.reserved, s.share, s.ceiling)
-            for s in room.standings
+            for s in room.usages
         ]
         lapsed_before = self._index.clock() - room.protection_seconds
         eviction = Eviction(room.num_blocks, standings, dict(self._oldest), lapsed_before)

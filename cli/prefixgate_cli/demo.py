@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from prefixgate import Client, Usage
-from prefixgate.internal.settings import ComputeOptions, ModelOptions
+from prefixgate.internal.config.settings import ComputeOptions, ModelOptions
 from prefixgate_cli import tenants_editor
 from prefixgate_cli.local import LocalOptions, LocalSystem
 from prefixgate_cli.output import print_table, printable, stdout

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from prefixgate import GenerateOptions
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.options import argument
 from prefixgate_cli.output import stderr
 from prefixgate_cli.remote import RemoteOptions

@@ -14,7 +14,7 @@ from typing import IO, Any
 import pydantic_core
 from rich.progress import Progress
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.output import stderr
 
 

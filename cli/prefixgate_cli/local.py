@@ -12,9 +12,8 @@ from typing import Self
 
 from pydantic import Field, FilePath
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.listen import listen
-from prefixgate.internal.settings import (
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import (
     INTERNAL,
     ComputeOptions,
     ConnectionOptions,
@@ -26,6 +25,7 @@ from prefixgate.internal.settings import (
     Seconds,
     join_address,
 )
+from prefixgate.internal.runtime.listen import listen
 from prefixgate_cli.options import flag, variable
 from prefixgate_cli.private_redis import start_redis
 from prefixgate_cli.processes import Child, ProcessGroup, free_port

@@ -11,7 +11,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its lines are not JSON; we re
 import typer
 
 from prefixgate import Error
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli import audit, demo, generate, services, status, tenant, up
 from prefixgate_cli.explain import command as explain
 from prefixgate_cli.options import command

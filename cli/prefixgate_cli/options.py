@@ -11,8 +11,8 @@ import typer
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.settings import INTERNAL, Options
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import INTERNAL, Options
 
 _POSITIONAL: dict[str, Any] = {"positional": True}
 

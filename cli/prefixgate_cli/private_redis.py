@@ -8,7 +8,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.processes import Child, ProcessGroup, free_port, writing_temporary_files
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, FilePath, StringConstraints
 
 from prefixgate import Client
-from prefixgate.internal.client_wire import DEFAULT_ADDRESS
-from prefixgate.internal.settings import Options
+from prefixgate.internal.config.settings import Options
+from prefixgate.internal.rpc.client_wire import DEFAULT_ADDRESS
 
 ApiKey = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
 

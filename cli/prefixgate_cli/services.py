@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
-from prefixgate.internal.settings import (
+from prefixgate.internal.config.settings import (
     CacheSettings,
     GatewaySettings,
     ServiceSettings,
@@ -53,9 +53,9 @@ def keep_torch_out() -> None:
 def _serve(
     name: str, run: Callable[[Settings], AbstractAsyncContextManager[object]], settings: Settings
 ) -> None:
-    from prefixgate.internal.connections import raise_file_limit
-    from prefixgate.internal.serving import run_until_signalled
-    from prefixgate.internal.telemetry import configure_logging
+    from prefixgate.internal.runtime.connections import raise_file_limit
+    from prefixgate.internal.runtime.serving import run_until_signalled
+    from prefixgate.internal.runtime.telemetry import configure_logging
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would break the JSON lines.
     configure_logging(name, settings.log_level)

@@ -8,7 +8,7 @@ import grpc
 from pydantic import Field
 
 from prefixgate import CacheStatus, Error
-from prefixgate.internal import client_wire as wire
+from prefixgate.internal.rpc import client_wire as wire
 from prefixgate.v1 import admin_pb2
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
 from prefixgate_cli.output import percent, print_table, stderr

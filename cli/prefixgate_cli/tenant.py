@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from prefixgate.internal.settings import Options
-from prefixgate.internal.tenants import NAME_PATTERN, NAME_RULE, TenantsFile
+from prefixgate.internal.config.settings import Options
+from prefixgate.internal.config.tenants import NAME_PATTERN, NAME_RULE, TenantsFile
 from prefixgate_cli import tenants_editor as editor
 from prefixgate_cli.options import argument
 from prefixgate_cli.output import print_table, stderr

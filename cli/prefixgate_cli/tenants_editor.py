@@ -12,9 +12,9 @@ from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.tenants import Tenants, key_digest, parse, read
-from prefixgate.internal.yaml_file import decode
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.tenants import Tenants, key_digest, parse, read
+from prefixgate.internal.config.yaml_file import decode
 from prefixgate_cli import yaml_edit
 
 _NEW_FILE = b"tenants:\n"

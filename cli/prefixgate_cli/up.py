@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 
 from rich.text import Text
 
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.client_wire import DEFAULT_ADDRESS
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.tenants import TenantsFile
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.tenants import TenantsFile
+from prefixgate.internal.rpc.client_wire import DEFAULT_ADDRESS
 from prefixgate_cli import tenants_editor
 from prefixgate_cli.local import LocalOptions, LocalSystem
 from prefixgate_cli.output import stderr

@@ -6,7 +6,7 @@ from typing import Self, Unpack
 
 import grpc
 
-from prefixgate.internal import client_wire as wire
+from prefixgate.internal.rpc import client_wire as wire
 from prefixgate.results import CacheStatus, Chunk, Completion, GenerateOptions, Input, Warmed
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import grpc
 
-from prefixgate.internal.rpc import Refusal
-from prefixgate.internal.tenants import Tenant, Tenants, key_digest
+from prefixgate.internal.config.tenants import Tenant, Tenants, key_digest
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate_gateway.turns import Turns
 
 

@@ -12,8 +12,8 @@ from urllib.parse import quote
 import grpc
 import structlog
 
-from prefixgate.internal.pace import Pace
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.runtime.pace import Pace
 from prefixgate_gateway.access import Access, Account, OverLimit
 from prefixgate_gateway.dispatch import Job
 from prefixgate_gateway.metrics import GatewayMetrics, miss_reason_name

@@ -9,10 +9,10 @@ import grpc
 import structlog
 
 from prefixgate.errors import retry_hint
-from prefixgate.internal.hashing import pack_tokens
-from prefixgate.internal.multiplex import Call
-from prefixgate.internal.routing import load_tokens
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.cache.hashing import pack_tokens
+from prefixgate.internal.cache.routing import load_tokens
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.rpc.multiplex import Call
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1.cache_pb2 import Plan
 from prefixgate.v1 import gateway_pb2 as public

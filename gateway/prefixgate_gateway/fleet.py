@@ -8,12 +8,12 @@ from typing import Any
 import grpc
 import structlog
 
-from prefixgate.internal.discovery import discover
-from prefixgate.internal.multiplex import Multiplexer
-from prefixgate.internal.outage import Outage
-from prefixgate.internal.rpc import Dialer
-from prefixgate.internal.serving import Detached
-from prefixgate.internal.stubs import WorkerStub
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.discovery import discover
+from prefixgate.internal.rpc.multiplex import Multiplexer
+from prefixgate.internal.rpc.stubs import WorkerStub
+from prefixgate.internal.runtime.outage import Outage
+from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.v1 import worker_pb2 as pb
 
 SILENCE_SECONDS = 4.0  # Workers speak at least once a second.

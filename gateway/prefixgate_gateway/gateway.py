@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator
 
 import structlog
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.rpc import Dialer, Refusal
-from prefixgate.internal.serving import Detached, background
-from prefixgate.internal.settings import GatewaySettings
-from prefixgate.internal.tenants import Tenants, TenantsFile
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import GatewaySettings
+from prefixgate.internal.config.tenants import Tenants, TenantsFile
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate_gateway import operations, shape
 from prefixgate_gateway.access import Access
 from prefixgate_gateway.admission import Admission

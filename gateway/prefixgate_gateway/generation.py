@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import grpc
 
-from prefixgate.internal.hashing import TOKEN_BYTES
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.cache.hashing import TOKEN_BYTES
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1.worker_pb2 import RunRequest, RunResponse
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import validation

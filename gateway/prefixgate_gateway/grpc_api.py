@@ -14,10 +14,10 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from prefixgate.internal.decoding import decode, inflate, is_compressed
-from prefixgate.internal.grpc_connections import GrpcConnections
-from prefixgate.internal.rpc import Context, Refusal, read_message, refuse
-from prefixgate.internal.tenants import NAME_PATTERN, NAME_RULE
+from prefixgate.internal.config.tenants import NAME_PATTERN, NAME_RULE
+from prefixgate.internal.rpc.calls import Context, Refusal, read_message, refuse
+from prefixgate.internal.rpc.decoding import decode, inflate, is_compressed
+from prefixgate.internal.rpc.grpc_connections import GrpcConnections
 from prefixgate.v1 import admin_pb2
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import operations, shape

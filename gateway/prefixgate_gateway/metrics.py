@@ -3,7 +3,12 @@
 import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
-from prefixgate.internal.telemetry import LATENCY_BUCKETS, NO_TENANT, TenantLabels, new_registry
+from prefixgate.internal.runtime.telemetry import (
+    LATENCY_BUCKETS,
+    NO_TENANT,
+    TenantLabels,
+    new_registry,
+)
 from prefixgate.v1 import gateway_pb2 as pb
 
 REJECTION_REASONS = ("concurrency", "token_rate", "worker_full")

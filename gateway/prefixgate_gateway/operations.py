@@ -7,9 +7,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from prefixgate.internal import hashing
-from prefixgate.internal.rpc import Refusal
-from prefixgate.internal.serving import is_cancelling
+from prefixgate.internal.cache import hashing
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import worker_pb2
 from prefixgate.v1 import admin_pb2, gateway_pb2
 from prefixgate_gateway.fleet import Fleet, Worker

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prefixgate.internal import hashing
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.hashing import TOKEN_BYTES
-from prefixgate.internal.tenants import PublicPrefix
+from prefixgate.internal.cache import hashing
+from prefixgate.internal.cache.hashing import TOKEN_BYTES
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.tenants import PublicPrefix
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.token_memo import TokenMemo
 from prefixgate_gateway.tokenizer import NO_LIMIT, TemplateError, Tokenizer, TooManyTokens

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import grpc
 import structlog
 
-from prefixgate.internal.discovery import discover
-from prefixgate.internal.multiplex import Call, Multiplexer
-from prefixgate.internal.outage import Outage
-from prefixgate.internal.routing import UNCACHED_WEIGHT, rendezvous
-from prefixgate.internal.rpc import Dialer
-from prefixgate.internal.serving import Detached
-from prefixgate.internal.stubs import CacheStub
+from prefixgate.internal.cache.routing import UNCACHED_WEIGHT, rendezvous
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.discovery import discover
+from prefixgate.internal.rpc.multiplex import Call, Multiplexer
+from prefixgate.internal.rpc.stubs import CacheStub
+from prefixgate.internal.runtime.outage import Outage
+from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_gateway.fleet import Worker
 from prefixgate_gateway.metrics import GatewayMetrics

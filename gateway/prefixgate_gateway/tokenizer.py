@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.hashing import TOKEN_BYTES, pack_tokens
+from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
 
 NO_LIMIT = 2**60
 

@@ -8,7 +8,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from prefixgate.internal.pace import Pace, body_pace
+from prefixgate.internal.runtime.pace import Pace, body_pace
 
 THREADS_PER_TENANT = 2
 LARGE_INPUT_BYTES = 256 * 1024

@@ -2,7 +2,7 @@
 
 import grpc
 
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 
 MAX_MESSAGES = 20_000

@@ -4,14 +4,14 @@ import asyncio
 
 import pytest
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache import sync
 from prefixgate_cache.index import IndexAway
 from prefixgate_cli.private_redis import find_server
 from prefixgate_cli.replay import fleet
 from prefixgate_cli.replay.trace import Row
-from prefixgate_worker import link
+from prefixgate_worker.index_sync import link
 from tests.support.load import Load, ask
 from tests.support.needs import program
 from tests.support.redis_servers import Cluster, Sentinels, Standalone

@@ -6,10 +6,10 @@ import itertools
 import grpc
 import pytest
 
-from prefixgate.internal.rpc import Dialer
-from prefixgate.internal.stubs import CacheStub
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate_cli.private_redis import find_server
-from prefixgate_worker.outbox import MAX_CHANGES_PER_UPDATE
+from prefixgate_worker.index_sync.outbox import MAX_CHANGES_PER_UPDATE
 from tests.support.load import Load, ask, record_updates, stop_digests
 from tests.support.redis_servers import Cluster, Node, Proxy, until
 from tests.support.system import B, eventually, tokens

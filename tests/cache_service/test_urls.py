@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cache.connection import connect
 from prefixgate_cli.private_redis import find_server
 from tests.support.redis_servers import PASSWORD, Node

@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.explain.command import ExplainOptions, explain_file
 from prefixgate_cli.explain.report import as_text
 from tests.support import logs

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from prefixgate.internal.hashing import unpack_tokens
+from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate_cli.explain.command import explain_file
 from prefixgate_cli.explain.json_keys import sorted_texts
 from tests.support import logs

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.tenants import TenantsFile, key_digest
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.tenants import TenantsFile, key_digest
 from prefixgate_cli import tenants_editor as editor
 from tests.support.cli import run
 

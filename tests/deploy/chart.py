@@ -6,7 +6,7 @@ import subprocess
 
 from ruamel.yaml import YAML
 
-from prefixgate.internal.settings import CacheSettings, GatewaySettings, WorkerSettings
+from prefixgate.internal.config.settings import CacheSettings, GatewaySettings, WorkerSettings
 from tests.support.needs import ROOT, program
 
 CHART = ROOT / "deploy/helm/prefixgate"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefixgate.internal.tenants import key_digest, parse
+from prefixgate.internal.config.tenants import key_digest, parse
 from tests.deploy.chart import CPU, EVERYTHING, Failed, by_part, part_of
 from tests.deploy.cluster import wait_until
 from tests.support.system import write_tenants

@@ -8,12 +8,12 @@ import typing
 import pytest
 from pydantic import BaseModel
 
-from prefixgate.internal import tenants
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config import tenants
+from prefixgate.internal.config.errors import ConfigError
 from tests.deploy.chart import CHART, Failed, load_yaml, run
 from tests.support.needs import ROOT
 
-RELEASED = [path.read_text() for path in sorted(ROOT.glob("tests/core/released/*.yaml"))]
+RELEASED = [path.read_text() for path in sorted(ROOT.glob("tests/core/config/released/*.yaml"))]
 DIGEST = "ab" * 32
 KEY = f"{{id: k1, sha256: {DIGEST}}}"
 LOOK_TYPED = "007 7 no off on y null true 1e3 1e30 0x1f 0b1 2024-01-01 99999999999999999999"

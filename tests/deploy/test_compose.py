@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from prefixgate.internal.tenants import TenantsFile, key_digest
+from prefixgate.internal.config.tenants import TenantsFile, key_digest
 from prefixgate_cli.options import variable
 from tests.deploy.chart import SETTINGS, Failed, load_yaml, run
 from tests.support.needs import ROOT

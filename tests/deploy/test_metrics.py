@@ -8,8 +8,8 @@ from prometheus_client import generate_latest
 
 from prefixgate import AsyncClient, Error
 from prefixgate_gateway.metrics import GatewayMetrics
-from prefixgate_worker.metrics import EngineCollector
-from prefixgate_worker.pool import Cause
+from prefixgate_worker.api.metrics import EngineCollector
+from prefixgate_worker.kv.blocks import Cause
 from tests.support.needs import ROOT
 from tests.support.system import GREEDY, B, eventually, parse_metrics, tokens, write_tenants
 

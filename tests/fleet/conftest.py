@@ -2,10 +2,10 @@ import socket
 
 import pytest
 
-from prefixgate.internal import discovery
+from prefixgate.internal.rpc import discovery
 from prefixgate_cli.private_redis import find_server
 from prefixgate_cli.processes import ProcessGroup
-from prefixgate_worker import link
+from prefixgate_worker.index_sync import link
 from tests.support.load import Gate
 from tests.support.redis_servers import Standalone
 

@@ -1,6 +1,6 @@
 """What the fleet's tests ask of a system that runs in their own process."""
 
-from prefixgate.internal.hashing import chain, namespace_key, pack_tokens
+from prefixgate.internal.cache.hashing import chain, namespace_key, pack_tokens
 from tests.support.load import ask
 from tests.support.system import B, eventually
 from tests.support.trees import Pool

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from prefixgate.internal import discovery
+from prefixgate.internal.rpc import discovery
 from tests.support.load import ask
 from tests.support.system import B, eventually, tokens
 

@@ -13,8 +13,8 @@ import time
 import grpc
 import pytest
 
-from prefixgate.internal.rpc import Dialer
-from prefixgate.internal.stubs import CacheStub
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cli.private_redis import find_server
 from tests.fleet.faults import Faults

@@ -135,7 +135,7 @@ async def test_a_worker_that_goes_while_the_index_is_asked_costs_no_request(star
 async def test_a_pause_of_the_gateway_is_not_taken_for_its_workers_silence(start, monkeypatch):
     """The pause is longer than the silence allowed, and the worker's heartbeat comes after it."""
     monkeypatch.setattr(fleet, "SILENCE_SECONDS", 2)
-    monkeypatch.setattr("prefixgate_worker.service._HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr("prefixgate_worker.api.service._HEARTBEAT_SECONDS", 0)
     system = await start()
     lost = []
     system.gateway.inner.fleet.workers[system.workers[0].address].on_lost.add(

@@ -8,8 +8,12 @@ from redis import Redis
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache import index as index_module
 from prefixgate_cache.index import tree_keys
-from prefixgate_worker.outbox import MAX_CHANGES_PER_UPDATE, MAX_UPDATES_PER_BATCH, Outbox
-from prefixgate_worker.pool import BlockPool
+from prefixgate_worker.index_sync.outbox import (
+    MAX_CHANGES_PER_UPDATE,
+    MAX_UPDATES_PER_BATCH,
+    Outbox,
+)
+from prefixgate_worker.kv.blocks import BlockPool
 from tests.fleet.helpers import STEPPED, cached, chain_of, faults, hits_are_planned, tree_of
 from tests.support.load import ask, record_updates, stop_digests
 from tests.support.system import B, eventually, tokens

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate_gateway.tokenizer import Tokenizer
 
 

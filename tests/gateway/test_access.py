@@ -1,6 +1,6 @@
 import pytest
 
-from prefixgate.internal.tenants import Tenant
+from prefixgate.internal.config.tenants import Tenant
 from prefixgate_gateway.access import Account, OverLimit
 from prefixgate_gateway.admission import request_id
 

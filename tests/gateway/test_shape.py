@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1.gateway_pb2 import GenerateRequest
 from prefixgate_gateway import shape
 from prefixgate_gateway.openai.requests import parse_json

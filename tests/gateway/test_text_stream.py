@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixgate.internal.hashing import unpack_tokens
+from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate_gateway.text_stream import TextStream
 
 

@@ -6,7 +6,7 @@ import random
 import threading
 
 from prefixgate import Error
-from prefixgate.internal.hashing import pack_tokens
+from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate_worker.model_free import next_token
 from tests.support.system import VOCAB, B, eventually, tokens
 

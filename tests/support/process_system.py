@@ -5,7 +5,7 @@ import signal
 
 import httpx
 
-from prefixgate.internal.settings import CacheSettings, GatewaySettings, WorkerSettings
+from prefixgate.internal.config.settings import CacheSettings, GatewaySettings, WorkerSettings
 from prefixgate_cli.local import spawn_service
 from tests.support.ports import free_port
 from tests.support.system import Service, System, eventually

@@ -14,9 +14,9 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixgate import AsyncClient
-from prefixgate.internal.hashing import pack_tokens
-from prefixgate.internal.settings import CacheSettings, GatewaySettings, WorkerSettings
-from prefixgate.internal.tenants import key_digest
+from prefixgate.internal.cache.hashing import pack_tokens
+from prefixgate.internal.config.settings import CacheSettings, GatewaySettings, WorkerSettings
+from prefixgate.internal.config.tenants import key_digest
 from prefixgate.v1 import admin_pb2, admin_pb2_grpc, gateway_pb2_grpc
 from prefixgate_cache.server import run_cache_service
 from prefixgate_gateway.app import run_gateway

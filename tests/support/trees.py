@@ -2,7 +2,7 @@
 
 import secrets
 
-from prefixgate.internal.hashing import DIGEST_MODULUS, chain, digest_term, pack_tokens
+from prefixgate.internal.cache.hashing import DIGEST_MODULUS, chain, digest_term, pack_tokens
 from prefixgate.internal.v1 import cache_pb2 as pb
 
 FOREVER = float("inf")

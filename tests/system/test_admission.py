@@ -15,8 +15,8 @@ from grpc_reflection.v1alpha import reflection_pb2
 from structlog.testing import capture_logs
 
 from prefixgate import Error
-from prefixgate.internal import keyless
-from prefixgate.internal.pace import Pace
+from prefixgate.internal.rpc import keyless
+from prefixgate.internal.runtime.pace import Pace
 from prefixgate.v1 import admin_pb2, gateway_pb2
 from prefixgate.v1.gateway_pb2 import GenerateRequest, PurgeRequest, WarmRequest
 from prefixgate_gateway import admission, grpc_api, operations, shape

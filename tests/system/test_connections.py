@@ -13,14 +13,14 @@ import pytest
 import uvloop
 from starlette.responses import PlainTextResponse
 
-from prefixgate.internal import http_server
-from prefixgate.internal.http_protocol import (
+from prefixgate.internal.config.settings import CacheSettings, ConnectionOptions
+from prefixgate.internal.runtime import http_server
+from prefixgate.internal.runtime.http_protocol import (
     FREE_CHUNKS,
     MAX_HEADER_BYTES,
     MAX_HEADERS,
     LimitedProtocol,
 )
-from prefixgate.internal.settings import CacheSettings, ConnectionOptions
 from prefixgate_cli.processes import ProcessGroup
 from tests.support import wire
 from tests.support.certificates import make_certificates

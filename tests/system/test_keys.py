@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from prefixgate.internal.hashing import pack_tokens
+from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.v1 import cache_pb2, multiplex_pb2, worker_pb2
 from prefixgate.v1 import admin_pb2, gateway_pb2
 from tests.support.system import ADMIN, auth, cached, key_of, tokens

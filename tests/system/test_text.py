@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from prefixgate import Error
-from prefixgate.internal.hashing import unpack_tokens
+from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate_worker.runner import Sampled
 from tests.support.checkpoints import BOS, CHAT_TEMPLATE
 from tests.support.system import GREEDY, B, eventually

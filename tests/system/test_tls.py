@@ -8,7 +8,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from prefixgate import AsyncClient, Error
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from tests.support.certificates import make_certificates
 from tests.support.system import cached, key_of, tokens
 

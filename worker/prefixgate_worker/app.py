@@ -8,24 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.grpc_server import internal_server
-from prefixgate.internal.http_server import metrics_listener
-from prefixgate.internal.multiplex import serve_multiplexed
-from prefixgate.internal.rpc import Dialer
-from prefixgate.internal.serving import Health, background
-from prefixgate.internal.settings import WorkerSettings
-from prefixgate.internal.telemetry import new_registry
-from prefixgate.internal.tenants import TenantsFile
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import WorkerSettings
+from prefixgate.internal.config.tenants import TenantsFile
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.grpc_server import internal_server
+from prefixgate.internal.rpc.multiplex import serve_multiplexed
+from prefixgate.internal.runtime.http_server import metrics_listener
+from prefixgate.internal.runtime.serving import Health, background
+from prefixgate.internal.runtime.telemetry import new_registry
 from prefixgate.internal.v1 import worker_pb2, worker_pb2_grpc
-from prefixgate_worker import erasure
-from prefixgate_worker.engine import Engine
-from prefixgate_worker.link import Link
-from prefixgate_worker.metrics import EngineCollector
+from prefixgate_worker.api.metrics import EngineCollector
+from prefixgate_worker.api.service import WorkerService, new_worker_id
+from prefixgate_worker.engine import erasure
+from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.runner import Runner
-from prefixgate_worker.service import WorkerService, new_worker_id
 
 _MODEL_FREE_BLOCKS = 4096
 _FIRST_SYNC_SECONDS = 1.0

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Sequence
 
-from prefixgate.internal.hashing import TOKEN_BYTES, pack_tokens
+from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
 from prefixgate_worker.runner import Chunk, Sampled
 
 

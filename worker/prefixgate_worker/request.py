@@ -2,13 +2,14 @@
 
 import asyncio
 
-from prefixgate.internal import hashing
-from prefixgate.internal.routing import load_tokens
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.cache import hashing
+from prefixgate.internal.cache.routing import load_tokens
+from prefixgate.internal.rpc import released
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate.v1 import gateway_pb2 as public
-from prefixgate_worker.pool import Block
-from prefixgate_worker.runner import Sampled, Sampling
+from prefixgate_worker.kv.blocks import Block
+from prefixgate_worker.runner import Sampled
 
 
 class Request:
@@ -16,8 +17,8 @@ class Request:
         self.spec = spec
         self.tenant = spec.tenant
         self.block_size = block_size
-        self.sampling = Sampling(spec.temperature, spec.top_p, spec.top_k, spec.seed)
-        self.stop_token_ids = frozenset(spec.stop_token_ids)
+        self.sampling = released.sampling_of(spec)
+        self.stop_token_ids = frozenset(self.sampling.stop_token_ids)
 
         packed = spec.token_ids
         self.tokens = hashing.unpack_tokens(packed)  # the input, then the answer

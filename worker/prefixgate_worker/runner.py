@@ -4,19 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from prefixgate.internal.v1.worker_pb2 import Sampling
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How to pick a token.
 
-    The random draw depends on `seed` and the token's position alone, so batching, preemption and
-    a move to another worker do not change it.
-    """
-
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
-    seed: int = 0  # any signed 64-bit integer
+class DeviceLost(Exception):
+    """The runner can compute nothing more, and its KV cannot be trusted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +51,7 @@ class Runner(Protocol):
         """Writes each chunk's KV into its blocks, and samples where the chunk asks for it.
 
         Chunks may share blocks that earlier steps filled. Positions not yet written may hold
-        anything, NaN included.
+        anything, NaN included. After any exception but DeviceLost, each chunk can be run again.
         """
 
     def zero(self, blocks: Sequence[int]) -> None:

@@ -57,7 +57,7 @@ local function save(tree)
   tree.changed = {}
 end
 
--- Must equal prefixgate.internal.hashing.digest_term. Every value here is exact in a double.
+-- Must equal prefixgate.internal.cache.hashing.digest_term. Every value here is exact in a double.
 local function add_to_digest(tree, entry, sign)
   local factor, addend = struct.unpack('<I2I6', entry.hash)
   local term = (factor + 1) * (entry.block + 1) + addend

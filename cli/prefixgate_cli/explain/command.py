@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.settings import ModelOptions
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import ModelOptions
 from prefixgate_cli.lookalikes import warn_of_lookalikes
 from prefixgate_cli.options import argument
 from prefixgate_cli.output import printable, stderr, stdout

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate_cli import jsonl
 from prefixgate_cli.explain.entry import Entry
 from prefixgate_cli.explain.rows import Row, read_request

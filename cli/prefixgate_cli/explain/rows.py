@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_cli.explain.entry import Entry
 from prefixgate_gateway import validation

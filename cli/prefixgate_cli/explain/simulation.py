@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
-from prefixgate.internal import hashing
+from prefixgate.internal.cache import hashing
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_cli.explain.entry import Entry
 from prefixgate_gateway.prompts import Prompts

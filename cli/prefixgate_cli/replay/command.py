@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, field_validator
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.settings import Options, Positive
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import Options, Positive
 from prefixgate_cli import jsonl
 from prefixgate_cli.lookalikes import warn_of_lookalikes
 from prefixgate_cli.options import argument, require

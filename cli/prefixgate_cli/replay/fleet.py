@@ -9,21 +9,21 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from prefixgate.internal.errors import ConfigError
-from prefixgate.internal.hashing import namespace_key
-from prefixgate.internal.routing import rendezvous
-from prefixgate.internal.rpc import Refusal
-from prefixgate.internal.serving import background
-from prefixgate.internal.settings import ComputeOptions
+from prefixgate.internal.cache.hashing import namespace_key
+from prefixgate.internal.cache.routing import rendezvous
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import ComputeOptions
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.v1 import cache_pb2, worker_pb2
 from prefixgate_cache.index import Index, IndexAway
 from prefixgate_cache.sync import SyncSession
 from prefixgate_cli.replay.trace import Row
-from prefixgate_worker.engine import Engine
-from prefixgate_worker.link import pump
+from prefixgate_worker.api.service import new_worker_id
+from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.index_sync.link import pump
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.request import Request
-from prefixgate_worker.service import new_worker_id
 
 # A trace has no tokens. Each of its blocks becomes two, which hold the block's 64-bit id, and a
 # partial block becomes one.

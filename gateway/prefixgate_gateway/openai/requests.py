@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 import pydantic_core
 
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import shape
 from prefixgate_gateway.validation import MAX_MESSAGES

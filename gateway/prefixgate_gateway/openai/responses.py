@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from starlette.responses import JSONResponse
 
-from prefixgate.internal.rpc import Refusal
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.metrics import miss_reason_name
 from prefixgate_gateway.openai.requests import BadField, Parsed

@@ -14,10 +14,10 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from prefixgate.internal.http_server import connection_in_use
-from prefixgate.internal.lingering import discard_at
-from prefixgate.internal.rpc import Refusal
-from prefixgate.internal.settings import GatewaySettings
+from prefixgate.internal.config.settings import GatewaySettings
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.runtime.http_server import connection_in_use
+from prefixgate.internal.runtime.lingering import discard_at
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.admission import Caller, Kind, request_id
 from prefixgate_gateway.gateway import Gateway

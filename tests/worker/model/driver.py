@@ -7,11 +7,12 @@ import random
 import pytest
 import torch
 
-from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model import linear
 from prefixgate_worker.model.cpu import attention, dense
 from prefixgate_worker.model.load import load_runner
-from prefixgate_worker.runner import Chunk, Sampling
+from prefixgate_worker.runner import Chunk
 
 GREEDY = Sampling()
 

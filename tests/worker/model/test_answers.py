@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.config.checkpoint import Checkpoint
 from tests.support.checkpoints import FAMILIES, REAL_MODEL, make_checkpoint
 from tests.support.reference import Reference
 from tests.worker.model.driver import (

@@ -7,7 +7,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from prefixgate.internal.checkpoint import Checkpoint
+from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk

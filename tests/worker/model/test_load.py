@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.config import parse_config
 from prefixgate_worker.model.load import load_runner

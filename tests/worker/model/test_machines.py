@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import backends, load
 from prefixgate_worker.model.cpu.compiler import compile_library
 

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 import torch
 
+from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.sampling import sample
-from prefixgate_worker.runner import Sampling
 from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run
 
 PROBABILITIES = [0.1, 0.4, 0.0, 0.2, 0.3]
@@ -47,13 +47,20 @@ def test_draws_follow_the_distribution(logits, settings, weights):
 
 def test_every_seed_gives_its_own_draws(logits):
     seeds = [0, 1, -1, 2**32, 2**63 - 1, -(2**63)]
-    draws = {tuple(sample(logits[:40], [Sampling(1, seed=s)] * 40, range(40))) for s in seeds}
+    draws = {
+        tuple(sample(logits[:40], [Sampling(temperature=1, seed=s)] * 40, range(40))) for s in seeds
+    }
     assert len(draws) == len(seeds)
 
 
 def test_a_row_does_not_depend_on_its_neighbours():
     logits = torch.randn(60, 100_000, generator=torch.Generator().manual_seed(0))
-    kinds = [Sampling(), Sampling(1, seed=3), Sampling(0.7, top_p=0.9), Sampling(2, top_k=50)]
+    kinds = [
+        Sampling(),
+        Sampling(temperature=1, seed=3),
+        Sampling(temperature=0.7, top_p=0.9),
+        Sampling(temperature=2, top_k=50),
+    ]
     samplings = kinds * 15
     alone = [sample(logits[i : i + 1], [samplings[i]], [i])[0] for i in range(60)]
     assert sample(logits, samplings, range(60)) == alone

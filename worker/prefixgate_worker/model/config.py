@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError
 
 _COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
 _QWEN_DEFAULTS = {

@@ -6,8 +6,8 @@ import time
 import structlog
 import torch
 
-from prefixgate.internal.checkpoint import Checkpoint
-from prefixgate.internal.errors import ConfigError
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.backends import pick_backend
 from prefixgate_worker.model.config import ModelConfig, parse_config

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prefixgate_worker.runner import Sampled, Sampling
+from prefixgate.internal.v1.worker_pb2 import Sampling
+from prefixgate_worker.runner import Sampled
 
 # Below this, dividing by the temperature could overflow, and the result is greedy in any case.
 _MIN_TEMPERATURE = 1e-6
@@ -32,7 +33,11 @@ def sample(
 
 
 def _is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1 or sampling.top_p <= 0
+    return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1 or _top_p(sampling) <= 0
+
+
+def _top_p(sampling: Sampling) -> float:
+    return sampling.top_p if sampling.HasField("top_p") else 1.0
 
 
 def _uniform(seed: int, position: int) -> float:
@@ -45,7 +50,7 @@ def _draw(logprobs: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[fl
     """Inverts each row's cumulative distribution at its uniform number."""
     vocab_size = logprobs.shape[1]
     settings = [
-        (sampling.temperature, sampling.top_p, min(sampling.top_k or vocab_size, vocab_size), u)
+        (sampling.temperature, _top_p(sampling), min(sampling.top_k or vocab_size, vocab_size), u)
         for sampling, u in zip(samplings, uniforms, strict=True)
     ]
     columns = torch.tensor(settings, dtype=torch.float64, device=logprobs.device).split(1, dim=1)

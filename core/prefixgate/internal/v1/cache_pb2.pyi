@@ -30,7 +30,7 @@ class AcquireRequest(google.protobuf.message.Message):
     hashes: builtins.bytes
     """The 16-byte hashes of the reusable private blocks, joined."""
     block_size: builtins.int
-    """Tokens per block."""
+    """Tokens per block, to weigh a match against load_tokens."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """The earlier one wins a tie."""
@@ -59,7 +59,7 @@ class Candidate(google.protobuf.message.Message):
     pool_id: builtins.str
     """The worker's id, which names its pool."""
     load_tokens: builtins.int
-    """Its outstanding work."""
+    """Release 0.1 has the index choose the worker, by this as well as by its match."""
     def __init__(
         self,
         *,
@@ -72,20 +72,25 @@ global___Candidate = Candidate
 
 @typing.final
 class AcquireResponse(google.protobuf.message.Message):
-    """Where to run, and what to reuse there."""
+    """What each candidate has cached."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOL_ID_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     LONGEST_MATCH_FIELD_NUMBER: builtins.int
+    PLANS_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
-    """The chosen candidate."""
+    """The candidate with the deepest match, which has the lease."""
     longest_match: builtins.int
     """The longest match on any candidate, in blocks."""
     @property
     def plan(self) -> global___Plan:
         """What the index believes it holds."""
+
+    @property
+    def plans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Plan]:
+        """One for each candidate, in order. Release 0.1 sends none."""
 
     def __init__(
         self,
@@ -93,9 +98,10 @@ class AcquireResponse(google.protobuf.message.Message):
         pool_id: builtins.str = ...,
         plan: global___Plan | None = ...,
         longest_match: builtins.int = ...,
+        plans: collections.abc.Iterable[global___Plan] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["longest_match", b"longest_match", "plan", b"plan", "pool_id", b"pool_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["longest_match", b"longest_match", "plan", b"plan", "plans", b"plans", "pool_id", b"pool_id"]) -> None: ...
 
 global___AcquireResponse = AcquireResponse
 
@@ -108,7 +114,7 @@ class Plan(google.protobuf.message.Message):
     NUM_BLOCKS_FIELD_NUMBER: builtins.int
     LAST_BLOCK_FIELD_NUMBER: builtins.int
     num_blocks: builtins.int
-    """Private blocks matched. There is a lease only if this is not 0."""
+    """Private blocks matched. Nothing is leased for 0."""
     last_block: builtins.int
     """The physical block that holds the deepest."""
     def __init__(
@@ -161,13 +167,13 @@ global___ReleaseResponse = ReleaseResponse
 
 @typing.final
 class SyncRequest(google.protobuf.message.Message):
-    """One batch from a worker."""
+    """A worker's changes since its last request."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOL_ID_FIELD_NUMBER: builtins.int
     UPDATES_FIELD_NUMBER: builtins.int
-    ROOM_FIELD_NUMBER: builtins.int
+    SHORTFALL_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
     """The worker's id."""
     @property
@@ -175,7 +181,7 @@ class SyncRequest(google.protobuf.message.Message):
         """At most one per tenant."""
 
     @property
-    def room(self) -> global___Room:
+    def shortfall(self) -> global___Shortfall:
         """Answered after the updates are applied."""
 
     def __init__(
@@ -183,10 +189,10 @@ class SyncRequest(google.protobuf.message.Message):
         *,
         pool_id: builtins.str = ...,
         updates: collections.abc.Iterable[global___Update] | None = ...,
-        room: global___Room | None = ...,
+        shortfall: global___Shortfall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["room", b"room"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["pool_id", b"pool_id", "room", b"room", "updates", b"updates"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["shortfall", b"shortfall"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pool_id", b"pool_id", "shortfall", b"shortfall", "updates", b"updates"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -324,7 +330,7 @@ class Digest(google.protobuf.message.Message):
     count: builtins.int
     """How many there are."""
     sum: builtins.int
-    """The sum of prefixgate.internal.hashing.digest_term over them, modulo 2^48."""
+    """The sum of prefixgate.internal.cache.hashing.digest_term over them, modulo 2^48."""
     def __init__(
         self,
         *,
@@ -336,36 +342,36 @@ class Digest(google.protobuf.message.Message):
 global___Digest = Digest
 
 @typing.final
-class Room(google.protobuf.message.Message):
+class Shortfall(google.protobuf.message.Message):
     """A request for blocks to drop."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NUM_BLOCKS_FIELD_NUMBER: builtins.int
-    STANDINGS_FIELD_NUMBER: builtins.int
+    USAGES_FIELD_NUMBER: builtins.int
     PROTECTION_SECONDS_FIELD_NUMBER: builtins.int
     num_blocks: builtins.int
     """How many are wanted, beyond any that ceilings force out."""
     protection_seconds: builtins.float
     """How long a share protects an unused block."""
     @property
-    def standings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Standing]:
-        """Every tenant that holds or awaits blocks."""
+    def usages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Usage]:
+        """The tenants that may lose blocks: those that would be first to, by the worker's reckoning."""
 
     def __init__(
         self,
         *,
         num_blocks: builtins.int = ...,
-        standings: collections.abc.Iterable[global___Standing] | None = ...,
+        usages: collections.abc.Iterable[global___Usage] | None = ...,
         protection_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["num_blocks", b"num_blocks", "protection_seconds", b"protection_seconds", "standings", b"standings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["num_blocks", b"num_blocks", "protection_seconds", b"protection_seconds", "usages", b"usages"]) -> None: ...
 
-global___Room = Room
+global___Shortfall = Shortfall
 
 @typing.final
-class Standing(google.protobuf.message.Message):
-    """A tenant's position in a pool, in blocks. See prefixgate.internal.eviction."""
+class Usage(google.protobuf.message.Message):
+    """What a tenant has of a pool and is entitled to, in blocks. See prefixgate.internal.cache.eviction."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -399,11 +405,11 @@ class Standing(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "ceiling", b"ceiling", "held", b"held", "reserved", b"reserved", "share", b"share", "tenant", b"tenant"]) -> None: ...
 
-global___Standing = Standing
+global___Usage = Usage
 
 @typing.final
 class SyncResponse(google.protobuf.message.Message):
-    """The answer to one batch."""
+    """The answer to one SyncRequest."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

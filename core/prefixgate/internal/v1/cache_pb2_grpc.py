@@ -62,7 +62,7 @@ class CacheServiceServicer(object):
     """
 
     def Acquire(self, request, context):
-        """Picks a worker for a request, and leases the prefix that it has cached.
+        """Finds how much of a chain each worker has cached, and leases the deepest match.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,7 +25,7 @@ class CacheServiceStub:
         prefixgate.internal.v1.cache_pb2.AcquireRequest,
         prefixgate.internal.v1.cache_pb2.AcquireResponse,
     ]
-    """Picks a worker for a request, and leases the prefix that it has cached."""
+    """Finds how much of a chain each worker has cached, and leases the deepest match."""
 
     Release: grpc.UnaryUnaryMultiCallable[
         prefixgate.internal.v1.cache_pb2.ReleaseRequest,
@@ -52,7 +52,7 @@ class CacheServiceAsyncStub:
         prefixgate.internal.v1.cache_pb2.AcquireRequest,
         prefixgate.internal.v1.cache_pb2.AcquireResponse,
     ]
-    """Picks a worker for a request, and leases the prefix that it has cached."""
+    """Finds how much of a chain each worker has cached, and leases the deepest match."""
 
     Release: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.internal.v1.cache_pb2.ReleaseRequest,
@@ -81,7 +81,7 @@ class CacheServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.internal.v1.cache_pb2.AcquireRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.internal.v1.cache_pb2.AcquireResponse, collections.abc.Awaitable[prefixgate.internal.v1.cache_pb2.AcquireResponse]]:
-        """Picks a worker for a request, and leases the prefix that it has cached."""
+        """Finds how much of a chain each worker has cached, and leases the deepest match."""
 
     @abc.abstractmethod
     def Release(

@@ -21,6 +21,42 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Ability:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _AbilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Ability.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ABILITY_UNSPECIFIED: _Ability.ValueType  # 0
+    """Not used."""
+    ABILITY_ERASE: _Ability.ValueType  # 1
+    """It zeroes a tenant's blocks on Erase."""
+    ABILITY_PIN: _Ability.ValueType  # 2
+    """It honours pin_seconds."""
+    ABILITY_QUOTAS: _Ability.ValueType  # 3
+    """It keeps tenants' reservations, ceilings and idle TTLs."""
+    ABILITY_PUBLIC_PREFIXES: _Ability.ValueType  # 4
+    """It holds public prefixes."""
+    ABILITY_RESUME: _Ability.ValueType  # 5
+    """It continues another worker's answer with the tokens that that one would have chosen."""
+
+class Ability(_Ability, metaclass=_AbilityEnumTypeWrapper):
+    """Something that not every kind of worker can do."""
+
+ABILITY_UNSPECIFIED: Ability.ValueType  # 0
+"""Not used."""
+ABILITY_ERASE: Ability.ValueType  # 1
+"""It zeroes a tenant's blocks on Erase."""
+ABILITY_PIN: Ability.ValueType  # 2
+"""It honours pin_seconds."""
+ABILITY_QUOTAS: Ability.ValueType  # 3
+"""It keeps tenants' reservations, ceilings and idle TTLs."""
+ABILITY_PUBLIC_PREFIXES: Ability.ValueType  # 4
+"""It holds public prefixes."""
+ABILITY_RESUME: Ability.ValueType  # 5
+"""It continues another worker's answer with the tokens that that one would have chosen."""
+global___Ability = Ability
+
 class _PublicState:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -61,13 +97,15 @@ class RunRequest(google.protobuf.message.Message):
     LEASE_ID_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
+    SAMPLING_FIELD_NUMBER: builtins.int
+    NUM_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PIN_SECONDS_FIELD_NUMBER: builtins.int
+    RESUMED_FIELD_NUMBER: builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
-    PIN_SECONDS_FIELD_NUMBER: builtins.int
-    RESUMED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """For logs."""
     gateway_id: builtins.str
@@ -86,25 +124,31 @@ class RunRequest(google.protobuf.message.Message):
     """Names the request's lease, whether or not the index has made it yet."""
     max_tokens: builtins.int
     """0 only fills the cache."""
-    temperature: builtins.float
-    """0 is greedy."""
-    top_p: builtins.float
-    """1 keeps every token."""
-    top_k: builtins.int
-    """0 keeps every token."""
-    seed: builtins.int
-    """Always set, so that another worker can resume."""
+    num_prompt_tokens: builtins.int
+    """Where the prompt ends in token_ids. 0 means that all of them are the prompt."""
     pin_seconds: builtins.int
     """How long to keep the blocks referenced afterwards."""
     resumed: builtins.bool
     """Another worker has counted this request in its tenant's hit rate."""
+    temperature: builtins.float
+    """See Sampling."""
+    top_p: builtins.float
+    """See Sampling."""
+    top_k: builtins.int
+    """See Sampling."""
+    seed: builtins.int
+    """See Sampling."""
     @property
     def plan(self) -> prefixgate.internal.v1.cache_pb2.Plan:
         """Unset when the index was away."""
 
     @property
+    def sampling(self) -> global___Sampling:
+        """How to choose them. Release 0.1 has fields 11 to 15 in its place."""
+
+    @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Any of these ends the answer."""
+        """A copy for release 0.1, as are the next four. See prefixgate.internal.rpc.released."""
 
     def __init__(
         self,
@@ -119,18 +163,58 @@ class RunRequest(google.protobuf.message.Message):
         lease_id: builtins.bytes = ...,
         plan: prefixgate.internal.v1.cache_pb2.Plan | None = ...,
         max_tokens: builtins.int = ...,
+        sampling: global___Sampling | None = ...,
+        num_prompt_tokens: builtins.int = ...,
+        pin_seconds: builtins.int = ...,
+        resumed: builtins.bool = ...,
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         temperature: builtins.float = ...,
         top_p: builtins.float = ...,
         top_k: builtins.int = ...,
         seed: builtins.int = ...,
-        pin_seconds: builtins.int = ...,
-        resumed: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_public_blocks", b"num_public_blocks", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___RunRequest = RunRequest
+
+@typing.final
+class Sampling(google.protobuf.message.Message):
+    """How tokens are chosen. The gateway makes it, and it reaches the sampler as it is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    TOP_P_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    temperature: builtins.float
+    """0 is greedy."""
+    top_p: builtins.float
+    """Unset keeps every token."""
+    top_k: builtins.int
+    """0 keeps every token."""
+    seed: builtins.int
+    """A draw depends on this and the token's position alone, so another worker can resume."""
+    @property
+    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Any of these ends the answer."""
+
+    def __init__(
+        self,
+        *,
+        temperature: builtins.float = ...,
+        top_p: builtins.float | None = ...,
+        top_k: builtins.int = ...,
+        seed: builtins.int = ...,
+        stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_top_p", b"_top_p", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_top_p", b"_top_p", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
+
+global___Sampling = Sampling
 
 @typing.final
 class RunResponse(google.protobuf.message.Message):
@@ -208,6 +292,7 @@ class WatchResponse(google.protobuf.message.Message):
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: builtins.int
     LOAD_TOKENS_FIELD_NUMBER: builtins.int
     PUBLIC_STATE_FIELD_NUMBER: builtins.int
+    DECLARATION_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start. It names the pool."""
     problem: builtins.str
@@ -224,6 +309,10 @@ class WatchResponse(google.protobuf.message.Message):
     """Outstanding work from the other gateways; each knows its own."""
     public_state: global___PublicState.ValueType
     """Of the prefixes in this call's request."""
+    @property
+    def declaration(self) -> global___Declaration:
+        """Unset, as in release 0.1, means any model with its tokenizer, and abilities 1 to 5."""
+
     def __init__(
         self,
         *,
@@ -235,10 +324,36 @@ class WatchResponse(google.protobuf.message.Message):
         weights_fingerprint: builtins.str = ...,
         load_tokens: builtins.int = ...,
         public_state: global___PublicState.ValueType = ...,
+        declaration: global___Declaration | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "load_tokens", b"load_tokens", "problem", b"problem", "public_state", b"public_state", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "worker_id", b"worker_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["declaration", b"declaration"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "problem", b"problem", "public_state", b"public_state", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "worker_id", b"worker_id"]) -> None: ...
 
 global___WatchResponse = WatchResponse
+
+@typing.final
+class Declaration(google.protobuf.message.Message):
+    """What a worker serves, and what it can do. It is sent nothing else."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    ABILITIES_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Its --model."""
+    @property
+    def abilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Ability.ValueType]:
+        """Beyond generating. A gateway ignores those that it does not know."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        abilities: collections.abc.Iterable[global___Ability.ValueType] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "model", b"model"]) -> None: ...
+
+global___Declaration = Declaration
 
 @typing.final
 class EraseRequest(google.protobuf.message.Message):

@@ -1,0 +1,1 @@
+"""What operators write: options, the tenants file and the checkpoint."""

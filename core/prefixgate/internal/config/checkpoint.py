@@ -1,0 +1,65 @@
+"""Finds a Hugging Face checkpoint, and reads what gateway and worker must agree on."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefixgate.internal.config.errors import ConfigError
+
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @classmethod
+    def find(cls, model: str, revision: str | None = None, *, weights: bool) -> "Checkpoint":
+        """Returns the folder `model`, or downloads the hub model of that name."""
+        if Path(model).is_dir():
+            folder = Path(model)
+        elif model.startswith((".", "/", "~")):
+            raise ConfigError(f"model folder {model} does not exist")
+        else:
+            folder = _download(model, revision, weights)
+        if not (folder / "config.json").is_file():
+            raise ConfigError(f"{model} is not a Hugging Face checkpoint: it has no config.json")
+        return cls(folder)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Returns the object in one of the checkpoint's files; empty if there is no such file."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"{path} is not a JSON object: {error}") from None
+
+    def vocab_size(self) -> int:
+        size = self.read_json("config.json").get("vocab_size")
+        if not isinstance(size, int):
+            raise ConfigError(f"{self.folder} is not a text model: config.json has no vocab_size")
+        return size
+
+    def tokenizer_fingerprint(self) -> str:
+        """Equal for two checkpoints only if a token id means the same in both."""
+        digest = hashlib.blake2b(digest_size=8)
+        for name in _VOCABULARY_FILES:
+            if (path := self.folder / name).is_file():
+                digest.update(path.read_bytes())
+        return digest.hexdigest()
+
+
+def _download(model: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # The hub's errors have no common base.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ConfigError(
+            f"model {model} is not a folder, and could not be downloaded: {reason}"
+        ) from error

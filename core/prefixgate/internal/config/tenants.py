@@ -1,0 +1,175 @@
+"""The tenants file: who may call, with what quota, and which text is public.
+
+Every released form of this file must go on loading; tests/core/config/released has samples.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
+from pydantic_core import ErrorDetails
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.yaml_file import Document, Place, decode
+
+NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,62}$"
+NAME_RULE = "must be 1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen"
+POLL_SECONDS = 0.5
+
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Limit = Annotated[int, Field(gt=0, lt=2**53)]
+_BlankIsEmptyList = BeforeValidator(lambda value: [] if value is None else value)
+_BlankIsEmptyMapping = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Key(_Section):
+    id: Annotated[str, StringConstraints(min_length=1)]
+    sha256: Annotated[
+        str, StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^[0-9a-fA-F]{64}$")
+    ]
+
+
+class Tenant(_Section):
+    keys: Annotated[list[Key], _BlankIsEmptyList]
+    weight: float = Field(1, ge=0.001, le=1_000_000)
+    reserved_tokens_per_worker: Count = 0
+    max_cached_tokens_per_worker: Count | None = None
+    idle_ttl_seconds: float | None = Field(None, gt=0)
+    max_concurrent_requests_per_gateway: Limit | None = 64
+    tokens_per_minute_per_gateway: Limit | None = None
+
+
+class Message(_Section):
+    role: Annotated[str, StringConstraints(min_length=1)]
+    content: str
+
+
+class PublicPrefix(_Section):
+    name: Annotated[str, StringConstraints(min_length=1)]
+    messages: list[Message] = Field(min_length=1)
+
+
+class Tenants(_Section):
+    tenants: Annotated[dict[Name, Tenant], _BlankIsEmptyMapping]
+    admin_keys: Annotated[list[Key], _BlankIsEmptyList] = []
+    public_prefixes: Annotated[list[PublicPrefix], _BlankIsEmptyList] = []
+
+
+def key_digest(api_key: str) -> str:
+    return hashlib.sha256(api_key.encode(errors="replace")).hexdigest()
+
+
+def parse(content: bytes, source: object) -> Tenants:
+    """Raises ConfigError, naming `source` and the line, for anything but a wholly valid file."""
+    try:
+        document = Document(decode(content))
+        if document.value is None:
+            raise ConfigError("the file is empty; for no tenants, write `tenants: {}`")
+        try:
+            tenants = Tenants.model_validate(document.value)
+        except ValidationError as error:
+            problems = [_explain(detail, document) for detail in error.errors()[:5]]
+        else:
+            problems = list(_conflicts(tenants, document))[:5]
+        if problems:
+            raise ConfigError("; ".join(problems))
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}") from None
+    return tenants
+
+
+def read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read the tenants file {path}: {error.strerror}") from None
+
+
+class TenantsFile:
+    """The last good version of a tenants file. A bad file at start raises ConfigError."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._content = read(path)
+        self.current = parse(self._content, path)
+
+    async def edits(self) -> AsyncIterator[Tenants | ConfigError]:
+        """Yields each new version, or what is wrong with it.
+
+        Content is compared, as Kubernetes swaps the file under a symlink. It must hold for two
+        polls, because half of a file that is being saved can be valid, and would purge tenants.
+        """
+        handled: bytes | str = self._content
+        previous = handled
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            seen = await asyncio.to_thread(self._content_or_problem)
+            if seen == previous and seen != handled:
+                handled = seen
+                yield await self._load(seen)
+            previous = seen
+
+    def _content_or_problem(self) -> bytes | str:
+        try:
+            return read(self._path)
+        except ConfigError as error:
+            return str(error)
+
+    async def _load(self, seen: bytes | str) -> Tenants | ConfigError:
+        if isinstance(seen, str):
+            return ConfigError(seen)
+        try:
+            self.current = await asyncio.to_thread(parse, seen, self._path)
+        except ConfigError as error:
+            return error
+        return self.current
+
+
+def _explain(detail: ErrorDetails, document: Document) -> str:
+    place = detail["loc"]
+    if place[-1:] == ("[key]",):
+        return f"{document.describe(place[:-1])}: a tenant's name {NAME_RULE}"
+    problem = {
+        "extra_forbidden": "unknown key",
+        "missing": "missing",
+        "model_type": "must be a mapping",
+        "string_pattern_mismatch": "must be the SHA-256 of the API key, as 64 hex digits",
+    }.get(detail["type"], detail["msg"].replace("Input should", "must"))
+    return f"{document.describe(place)}: {problem}"
+
+
+def _conflicts(tenants: Tenants, document: Document) -> Iterator[str]:
+    first_use: dict[Any, Place] = {}
+
+    def repeated(value: Any, place: Place) -> Iterator[str]:
+        if (first := first_use.setdefault(value, place)) != place:
+            yield f"{document.describe(place)}: repeats {document.describe(first)}"
+
+    owners: dict[Place, list[Key]] = {("admin_keys",): tenants.admin_keys}
+    for name, tenant in tenants.tenants.items():
+        owners["tenants", name, "keys"] = tenant.keys
+        ceiling = tenant.max_cached_tokens_per_worker
+        if ceiling is not None and ceiling < tenant.reserved_tokens_per_worker:
+            place = document.describe(("tenants", name, "max_cached_tokens_per_worker"))
+            yield f"{place}: is below reserved_tokens_per_worker"
+    for owner, keys in owners.items():
+        for i, key in enumerate(keys):
+            yield from repeated(key.sha256, (*owner, i, "sha256"))
+            yield from repeated((owner, key.id), (*owner, i, "id"))
+    for i, prefix in enumerate(tenants.public_prefixes):
+        yield from repeated(("prefix", prefix.name), ("public_prefixes", i, "name"))

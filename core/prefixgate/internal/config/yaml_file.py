@@ -1,0 +1,83 @@
+"""Reads YAML as people save it, keeping scalars as text and remembering where each came from."""
+
+import codecs
+import re
+from typing import Any
+
+from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.error import MarkedYAMLError
+
+from prefixgate.internal.config.errors import ConfigError
+
+Place = tuple[str | int, ...]
+
+_MAX_NODES = 2_000_000  # Aliases can make a small file expand without end.
+_MAX_DEPTH = 32
+_API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
+
+
+def decode(content: bytes) -> str:
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line}: not UTF-8; save the file as UTF-8") from None
+
+
+class Document:
+    """A parsed file. Scalars stay strings, so `007` is a name and `12e3...` is a digest."""
+
+    def __init__(self, text: str) -> None:
+        self._lines: dict[Place, int] = {}
+        self._num_nodes = 0
+        try:
+            root = YAML().compose(text)
+        except MarkedYAMLError as error:
+            # Not str(error): that quotes the line, where someone may have pasted a key.
+            mark, problem = error.problem_mark or error.context_mark, error.problem or error.context
+            raise ConfigError(f"line {mark.line + 1}: {problem}") from None
+        except Exception as error:  # The parser also asserts, and lets ValueError through.
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(f"not YAML 1.2: {reason}") from None
+        self.value = None if root is None else self._convert(root, ())
+
+    def describe(self, place: Place) -> str:
+        """Names a place, with the line of its nearest part that exists."""
+        known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in self._lines), ())
+        path = _API_KEY.sub("(an API key)", ".".join(map(str, place))) or "the file"
+        return f"line {self._lines.get(known, 1)}: {path}"
+
+    def _convert(self, node: Any, place: Place) -> Any:
+        self._num_nodes += 1
+        if self._num_nodes > _MAX_NODES or len(place) > _MAX_DEPTH:
+            raise ConfigError(f"line {node.start_mark.line + 1}: too large or too deeply nested")
+        self._lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, SequenceNode):
+            return [self._convert(item, (*place, i)) for i, item in enumerate(node.value)]
+        if isinstance(node, MappingNode):
+            return self._convert_mapping(node, place)
+        return None if str(node.tag).endswith(":null") else _text(node)
+
+    def _convert_mapping(self, node: MappingNode, place: Place) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            name = _text(key)
+            self._lines[(*place, name)] = key.start_mark.line + 1
+            if name in own:
+                raise ConfigError(f"{self.describe((*place, name))}: appears twice")
+            own[name] = self._convert(value, (*place, name))
+        merged = own.pop("<<", [])
+        for source in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(source, dict):
+                raise ConfigError(f"{self.describe((*place, '<<'))}: only mappings can be merged")
+            own = source | own
+        return own
+
+
+def _text(node: Any) -> str:
+    """JSON writes an emoji as two escapes, which the parser leaves unjoined."""
+    try:
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise ConfigError(f"line {node.start_mark.line + 1}: half of a surrogate pair") from None

@@ -1,0 +1,1 @@
+"""gRPC: servers, channels and the calls between the services."""

@@ -1,0 +1,91 @@
+"""Channels between the services, with TLS and the internal token."""
+
+import ssl
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import ServiceSettings, split_address
+from prefixgate.internal.rpc.calls import Metadata
+from prefixgate.internal.rpc.local_streams import LocalStream, socket_path
+from prefixgate.internal.runtime import keepalive
+
+TOKEN_HEADER = "x-prefixgate-internal-token"
+INTERNAL_MESSAGE_BYTES = 64 * 1024 * 1024
+INTERNAL_WINDOW_BYTES = 1 << 20
+LEAN_OPTIONS = [
+    # A fixed window, in place of the pings with which gRPC sizes one. Each wakes both peers.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.enable_channelz", 0),
+]
+_CHANNEL_OPTIONS = [
+    *LEAN_OPTIONS,
+    *keepalive.client_options(),
+    ("grpc.http2.lookahead_bytes", INTERNAL_WINDOW_BYTES),
+    # By default gRPC backs off for up to two minutes, long after a peer has come back.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", INTERNAL_MESSAGE_BYTES),
+]
+
+
+class Dialer:
+    """Opens channels to the other services. Pass `metadata` with every call."""
+
+    def __init__(
+        self, settings: ServiceSettings, cert: Path | None = None, key: Path | None = None
+    ) -> None:
+        self.metadata: Metadata = ((TOKEN_HEADER, settings.internal_token),)
+        self._tls_name = settings.internal_tls_name
+        self._socket_folder = settings.socket_folder
+        self._credentials = None
+        if settings.internal_ca:
+            identity: tuple[bytes, ...] = ()
+            if settings.mutual_tls:
+                own = (cert, key) if cert or key else (settings.tls_cert, settings.tls_key)
+                identity = read_identity(*own)
+            roots = read_roots(settings.internal_ca)
+            self._credentials = grpc.ssl_channel_credentials(roots, *identity)
+
+    def open(self, address: str, host: str) -> grpc.aio.Channel:
+        """`address` is what `host` resolved to."""
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        name = ("grpc.ssl_target_name_override", self._tls_name or host)
+        return grpc.aio.secure_channel(address, self._credentials, [*_CHANNEL_OPTIONS, name])
+
+    def streams(
+        self, address: str, stub: object, method: str, response_type: type[Message]
+    ) -> Callable[[], Any]:
+        """Returns a function that opens a two-way stream, which has read, write and cancel."""
+        if self._socket_folder is None:
+            return partial(getattr(stub, method), metadata=self.metadata)
+        path = socket_path(self._socket_folder, split_address(address)[1], method)
+        return partial(LocalStream, path, response_type)
+
+
+def read_identity(cert: Path | None, key: Path | None) -> tuple[bytes, bytes]:
+    if cert is None or key is None:
+        raise ConfigError("a TLS certificate and its key go together")
+    try:
+        # gRPC would report a bad pair only as a failure to bind or to connect.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise ConfigError(f"{cert} and {key} are not a PEM certificate and key: {error}") from None
+    return key.read_bytes(), cert.read_bytes()
+
+
+def read_roots(path: Path) -> bytes:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except OSError as error:
+        raise ConfigError(f"{path} holds no PEM certificates: {error}") from None
+    return path.read_bytes()

@@ -1,0 +1,103 @@
+"""The services' gRPC ports."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import GatewaySettings, ServiceSettings, join_address
+from prefixgate.internal.config.tenants import Tenants
+from prefixgate.internal.rpc import channels
+from prefixgate.internal.rpc.calls import Refusal, refuse
+from prefixgate.internal.rpc.keyless import KeylessGuard, is_keyless
+from prefixgate.internal.runtime import keepalive
+from prefixgate.internal.runtime.connections import connections_per_port
+
+_PUBLIC_WINDOW_BYTES = 64 * 1024  # What a caller can send of a call that has not been admitted.
+_LEAST_STREAMS = 256
+MAX_UNREAD_CALLS = 4096
+
+
+def _default_streams(tenants: Tenants) -> int:
+    """Few, since a neighbour's call can wait behind them all, but enough for any tenant."""
+    limits = [each.max_concurrent_requests_per_gateway for each in tenants.tenants.values()]
+    largest = max((limit or MAX_UNREAD_CALLS for limit in limits), default=0)
+    return min(max(_LEAST_STREAMS, 2 * largest), MAX_UNREAD_CALLS)
+
+
+def public_server(settings: GatewaySettings, tenants: Tenants) -> grpc.aio.Server:
+    options = [
+        ("grpc.max_receive_message_length", settings.max_request_bytes),
+        ("grpc.http2.lookahead_bytes", _PUBLIC_WINDOW_BYTES),
+        ("grpc.max_concurrent_streams", settings.max_streams or _default_streams(tenants)),
+        # It counts ended calls until Python has freed them, and so fails callers within the limit.
+        ("grpc.http.overload_protection", 0),
+        # Past the first, gRPC cancels new calls at random, whoever made them.
+        ("grpc.server.max_pending_requests", MAX_UNREAD_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_UNREAD_CALLS),
+    ]
+    return _server(settings, options, interceptors=[], client_ca=None)
+
+
+def internal_server(settings: ServiceSettings) -> grpc.aio.Server:
+    options = [
+        ("grpc.max_receive_message_length", channels.INTERNAL_MESSAGE_BYTES),
+        ("grpc.http2.lookahead_bytes", channels.INTERNAL_WINDOW_BYTES),
+    ]
+    client_ca = settings.internal_ca if settings.mutual_tls else None
+    return _server(settings, options, [_TokenCheck(settings.internal_token)], client_ca)
+
+
+def _server(
+    settings: ServiceSettings,
+    own_options: keepalive.GrpcOptions,
+    interceptors: Sequence[Any],
+    client_ca: Path | None,
+) -> grpc.aio.Server:
+    options = [
+        *own_options,
+        *channels.LEAN_OPTIONS,
+        *keepalive.server_options(),
+        ("grpc.per_message_decompression", 0),  # See decoding.py.
+        ("grpc.so_reuseport", 0),  # Or a second server would silently take half of the calls.
+        ("grpc.max_allowed_incoming_connections", connections_per_port(settings)),
+        ("grpc.server_handshake_timeout_ms", round(settings.header_seconds * 1000)),
+        ("grpc.max_connection_idle_ms", round(settings.idle_connection_seconds * 1000)),
+    ]
+    server = grpc.aio.server(interceptors=[*interceptors, KeylessGuard()], options=options)
+    address = join_address(settings.host, settings.grpc_port)
+    try:
+        if settings.tls_cert:
+            identity = channels.read_identity(settings.tls_cert, settings.tls_key)
+            roots = channels.read_roots(client_ca) if client_ca else None
+            credentials = grpc.ssl_server_credentials([identity], roots, roots is not None)
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigError(f"cannot listen on {address} (--grpc-port): is it in use?") from None
+    return server
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = str(dict(handler_call_details.invocation_metadata).get(channels.TOKEN_HEADER, ""))
+        has_token = hmac.compare_digest(given.encode(), self._token)
+        if has_token or is_keyless(handler_call_details.method):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: Any, context: Any) -> None:
+    problem = "wrong or missing internal token"
+    refuse(context, Refusal(grpc.StatusCode.UNAUTHENTICATED, problem))

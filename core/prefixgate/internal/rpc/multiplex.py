@@ -1,0 +1,224 @@
+"""Many calls of one method over one long-lived stream.
+
+Starting a call, and each message, costs grpc.aio more than a request's own bookkeeping does. Here a
+call costs no set-up, and whatever is waiting goes in one message: a whole batch's tokens, say.
+Handlers and callers see an ordinary call, except that nothing holds a writer back.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+from google.protobuf.message import Message
+
+from prefixgate.internal.config.settings import ServiceSettings
+from prefixgate.internal.rpc.calls import Context, Metadata
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.local_streams import serve_locally
+from prefixgate.internal.runtime.serving import Detached, background
+from prefixgate.internal.v1 import multiplex_pb2 as pb
+from prefixgate.internal.v1 import multiplex_pb2_grpc
+
+_BATCH_BYTES = 1 << 20
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+Handler = Callable[[Any, Any], Awaitable[Message | None]]
+
+log = structlog.get_logger()
+
+
+class _Sender:
+    def __init__(self) -> None:
+        self._frames: deque[pb.Frame] = deque()
+        self._waiting = asyncio.Event()
+
+    def put(self, frame: pb.Frame) -> None:
+        self._frames.append(frame)
+        self._waiting.set()
+
+    async def run(self, envelope: Any, write: Callable[[Any], Awaitable[None]]) -> None:
+        while True:
+            await self._waiting.wait()
+            self._waiting.clear()
+            while self._frames:
+                batch, size = envelope(), 0
+                while self._frames and size < _BATCH_BYTES:
+                    size += self._frames[0].ByteSize()
+                    batch.frames.append(self._frames.popleft())
+                await write(batch)
+
+
+class Call:
+    """One call. Cancel it when done with it."""
+
+    def __init__(self, call_id: int, stream: "_Stream", timeout: float | None) -> None:
+        self._id = call_id
+        self._stream = stream
+        self._frames: asyncio.Queue[pb.Frame] = asyncio.Queue()
+        self._timer = None
+        if timeout is not None:
+            late = grpc.StatusCode.DEADLINE_EXCEEDED
+            self._timer = asyncio.get_running_loop().call_later(timeout, self.cancel, late)
+
+    async def read(self) -> bytes | None:
+        """Returns the next response, or None after the last. Raises AioRpcError if it failed."""
+        frame = await self._frames.get()
+        if not frame.HasField("end"):
+            return frame.message
+        if not frame.end.code:
+            return None
+        trailers = grpc.aio.Metadata(*frame.end.trailers.items())
+        code = _CODES[frame.end.code]
+        raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, frame.end.details)
+
+    def cancel(self, code: grpc.StatusCode = grpc.StatusCode.CANCELLED) -> None:
+        if self._id in self._stream.calls:
+            end = _end(self._id, code, code.value[1])
+            self._stream.sender.put(end)
+            self.deliver(end)
+
+    def deliver(self, frame: pb.Frame) -> None:
+        self._frames.put_nowait(frame)
+        if frame.HasField("end"):
+            del self._stream.calls[self._id]
+            if self._timer:
+                self._timer.cancel()
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.calls: dict[int, Call] = {}
+        self.sender = _Sender()
+        self.is_open = True
+
+    async def run(self, open_exchange: Callable[[], Any]) -> None:
+        code, details = grpc.StatusCode.UNAVAILABLE, "the connection was closed"
+        exchange = None
+        try:
+            exchange = open_exchange()
+            async with background(self._send(exchange)):
+                while isinstance(batch := await exchange.read(), pb.ExchangeResponse):
+                    for frame in batch.frames:
+                        if call := self.calls.get(frame.call_id):
+                            call.deliver(frame)
+        except grpc.aio.AioRpcError as error:
+            details = f"{error.code().name}: {error.details()}"
+        except grpc.aio.UsageError:
+            pass  # The channel is closed.
+        finally:
+            self.is_open = False
+            if exchange:
+                exchange.cancel()
+            for call_id, call in list(self.calls.items()):
+                call.deliver(_end(call_id, code, details))
+
+    async def _send(self, exchange: Any) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self.sender.run(pb.ExchangeRequest, exchange.write)  # The reader says why not.
+
+
+class Multiplexer:
+    """The caller's end. When its stream has ended, the next call opens another."""
+
+    def __init__(self, dialer: Dialer, address: str, channel: grpc.aio.Channel) -> None:
+        stub = multiplex_pb2_grpc.MultiplexServiceStub(channel)
+        self._open_exchange = dialer.streams(address, stub, "Exchange", pb.ExchangeResponse)
+        self._stream: _Stream | None = None
+        self._call_ids = itertools.count()
+        self._tasks = Detached()
+
+    def call(self, request: Message, timeout: float | None = None) -> Call:
+        if self._stream is None or not self._stream.is_open:
+            self._stream = _Stream()
+            self._tasks.start(self._stream.run(self._open_exchange))
+        call_id = next(self._call_ids)
+        call = self._stream.calls[call_id] = Call(call_id, self._stream, timeout)
+        message = request.SerializeToString()
+        self._stream.sender.put(
+            pb.Frame(call_id=call_id, message=message, timeout_seconds=timeout or 0)
+        )
+        return call
+
+
+class _Aborted(Exception):
+    pass
+
+
+class _Context:
+    """As much of a ServicerContext as the handlers use."""
+
+    def __init__(self, start: pb.Frame, sender: _Sender) -> None:
+        self._call_id = start.call_id
+        self._timeout = start.timeout_seconds
+        self._sender = sender
+
+    def time_remaining(self) -> float | None:
+        return self._timeout or None
+
+    async def write(self, response: Message) -> None:
+        self._sender.put(pb.Frame(call_id=self._call_id, message=response.SerializeToString()))
+
+    async def abort(self, code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> NoReturn:
+        raise _Aborted(_end(self._call_id, code, details, trailers))
+
+
+class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
+    def __init__(self, request_type: type[Message], handler: Handler) -> None:
+        self._request_type = request_type
+        self._handler = handler
+
+    async def Exchange(self, requests: Any, context: Context) -> None:  # type: ignore[override]
+        sender = _Sender()
+        calls: dict[int, asyncio.Task[None]] = {}
+        try:
+            async with background(sender.run(pb.ExchangeResponse, context.write)):
+                async for batch in requests:
+                    for frame in batch.frames:
+                        if not frame.HasField("end"):
+                            serving = self._serve(frame, sender, calls)
+                            calls[frame.call_id] = asyncio.create_task(serving)
+                        elif task := calls.pop(frame.call_id, None):
+                            task.cancel()
+        finally:
+            for task in calls.values():
+                task.cancel()
+
+    async def _serve(self, start: pb.Frame, sender: _Sender, calls: dict[int, Any]) -> None:
+        context = _Context(start, sender)
+        try:
+            response = await self._handler(self._request_type.FromString(start.message), context)
+            if response is not None:
+                await context.write(response)
+            sender.put(_end(start.call_id, grpc.StatusCode.OK, ""))
+        except _Aborted as aborted:
+            sender.put(aborted.args[0])
+        except Exception:
+            log.exception("handler failed")
+            sender.put(_end(start.call_id, grpc.StatusCode.UNKNOWN, "the handler failed"))
+        finally:
+            calls.pop(start.call_id, None)
+
+
+def serve_multiplexed(
+    settings: ServiceSettings,
+    server: grpc.aio.Server,
+    request_type: type[Message],
+    handler: Handler,
+) -> contextlib.AbstractAsyncContextManager[None]:
+    """Serves on `server` and, once the result is entered, on a local socket too.
+
+    `handler` returns its response or writes several, as it would for an ordinary call.
+    """
+    service = _Service(request_type, handler)
+    multiplex_pb2_grpc.add_MultiplexServiceServicer_to_server(service, server)
+    return serve_locally(settings, "Exchange", pb.ExchangeRequest, service.Exchange)
+
+
+def _end(call_id: int, code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> pb.Frame:
+    status = pb.Status(code=code.value[0], details=details, trailers=dict(trailers))
+    return pb.Frame(call_id=call_id, end=status)

@@ -1,0 +1,1 @@
+"""What every service process needs: its life cycle, logs, metrics and HTTP ports."""

@@ -1,0 +1,1 @@
+"""What the worker answers: gRPC handlers, reports and metrics."""

@@ -1,0 +1,1 @@
+"""Who runs in each step, and who gives way."""

@@ -1,0 +1,64 @@
+"""Holds the prefixes that gateways declare public, computed ahead of any tenant's use."""
+
+import asyncio
+from collections.abc import Sequence
+
+import structlog
+
+from prefixgate.internal.cache.hashing import PUBLIC_KEY
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.kv.blocks import PUBLIC
+from prefixgate_worker.request import Request
+
+# Each is pinned again for as long as it is declared. The pin outlasts a gateway's restart, and
+# the time that a gateway goes on using an old prefix while a new one is computed.
+_PIN_SECONDS = 60
+_RENEW_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+class PublicPrefixes:
+    """One gateway's prefixes."""
+
+    def __init__(self, engine: Engine, prefixes: Sequence[bytes]) -> None:
+        self.state = pb.PUBLIC_STATE_UNSPECIFIED if prefixes else pb.PUBLIC_STATE_HELD
+        self._engine = engine
+        self._prefixes = prefixes
+
+    async def hold(self) -> None:
+        while self._prefixes:
+            problem = await self._pin_all()
+            if problem and self.state != pb.PUBLIC_STATE_REFUSED:
+                log.error("public prefixes refused", error=problem)
+            self.state = pb.PUBLIC_STATE_REFUSED if problem else pb.PUBLIC_STATE_HELD
+            await asyncio.sleep(_RENEW_SECONDS)
+
+    async def _pin_all(self) -> str:
+        """Returns what went wrong, if anything."""
+        engine = self._engine
+        requests = [Request(_spec(prefix), engine.block_size) for prefix in self._prefixes]
+        needed = len({block_hash for request in requests for block_hash in request.hashes})
+        if needed > engine.pool.num_blocks // 2:
+            return f"they need {needed} blocks, over half of the pool's {engine.pool.num_blocks}"
+        try:
+            for request in requests:
+                engine.submit(request)
+            for request in requests:
+                await request.ended()
+                if request.refusal:
+                    raise request.refusal
+        except Refusal as refusal:
+            return refusal.message
+        finally:
+            for request in filter(engine.requests().__contains__, requests):
+                engine.end(request)
+        return ""
+
+
+def _spec(prefix: bytes) -> pb.RunRequest:
+    return pb.RunRequest(
+        tenant=PUBLIC, namespace_key=PUBLIC_KEY, token_ids=prefix, pin_seconds=_PIN_SECONDS
+    )
