@@ -93,9 +93,9 @@ class Index:
         self._connections = asyncio.Semaphore(max_connections)
 
     async def acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse:
-        """Picks the cheapest candidate, and leases its longest match if it has one."""
+        """Returns each candidate's match, and leases the deepest."""
         candidates = request.candidates
-        number, num_blocks, last_block, longest = await self._run(
+        number, matches = await self._run(
             _ACQUIRE,
             [key for each in candidates for key in tree_keys(request.tenant, each.pool_id)],
             request.lease_id,
@@ -104,10 +104,12 @@ class Index:
             UNCACHED_WEIGHT * request.block_size,
             *(each.load_tokens for each in candidates),
         )
+        plans = [pb.Plan(num_blocks=length, last_block=block) for length, block in matches]
         return pb.AcquireResponse(
             pool_id=candidates[number - 1].pool_id,
-            plan=pb.Plan(num_blocks=num_blocks, last_block=last_block),
-            longest_match=longest,
+            plan=plans[number - 1],
+            longest_match=max(plan.num_blocks for plan in plans),
+            plans=plans,
         )
 
     async def apply(self, tenant: str, pool_id: str, changes: Sequence[pb.Change]) -> Tree:

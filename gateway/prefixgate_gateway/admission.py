@@ -27,7 +27,11 @@ KEYLESS_LINES_AT_ONCE = 20
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 _DEADLINE_SLACK_SECONDS = 0.02  # The caller's clock for a deadline started before ours.
 # A request that a worker turned away costs none of the tenant's token rate.
-_NOT_RUN = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE)
+_NOT_RUN = (
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
 
 log = structlog.get_logger()
 
@@ -87,22 +91,25 @@ class Admission:
         self._keyless_refusals = Refusals()
         self._num_unlogged = 0
 
-    @contextlib.asynccontextmanager
-    async def tenant(
-        self, kind: Kind, authorization: str, request_id: str, timeout: float | None = None
-    ) -> AsyncIterator[Caller]:
-        """Checks the key, holds one of its tenant's places, and accounts for the call at its end.
-
-        Send the last of the answer after the block. A caller that has seen it then finds its place
-        free, and the counters complete.
-        """
+    async def identify(self, kind: Kind, authorization: str, request_id: str) -> Account:
+        """Returns the account of the key's tenant, or raises Refusal."""
         try:
-            account = self._access.tenant(authorization)
+            return self._access.tenant(authorization)
         except Refusal as refusal:
             if kind in (Kind.GENERATE, Kind.WARM):
                 self._metrics.count_refused_key(refusal.code)
             await self.refuse_keyless(kind, request_id, refusal.code)
             raise
+
+    @contextlib.asynccontextmanager
+    async def admit(
+        self, kind: Kind, account: Account, request_id: str, timeout: float | None = None
+    ) -> AsyncIterator[Caller]:
+        """Holds one of the tenant's places, and accounts for the call at its end.
+
+        Send the last of the answer after the block. A caller that has seen it then finds its place
+        free, and the counters complete.
+        """
         caller = Caller(account, Job(account.tenant, request_id), timeout)
         code = grpc.StatusCode.INTERNAL
         try:

@@ -15,7 +15,6 @@ from prefixgate.internal.rpc.grpc_server import public_server
 from prefixgate.internal.runtime.connections import connections_per_port
 from prefixgate.internal.runtime.http_server import http_listener, metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
-from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api import SERVICES, add_services
 from prefixgate_gateway.openai.routes import http_app
@@ -51,7 +50,7 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
             http_listener(http_app(gateway), settings, settings.http_port, "--http-port")
         )
         ready = True
-        async with background(_report_health(gateway.fleet, health), connections.keep_room()):
+        async with background(_report_health(gateway, health), connections.keep_capacity()):
             yield gateway
         ready = False
         await health.set(False)
@@ -63,8 +62,8 @@ def _load_tokenizer(settings: GatewaySettings) -> Tokenizer:
     return Tokenizer(Checkpoint.find(settings.model, settings.revision, weights=False))
 
 
-async def _report_health(fleet: Fleet, health: Health) -> None:
+async def _report_health(gateway: Gateway, health: Health) -> None:
     while True:
-        fleet.changed.clear()
-        await health.set(bool(fleet.serving))
-        await fleet.changed.wait()
+        gateway.serving_changed.clear()
+        await health.set(gateway.num_serving > 0)
+        await gateway.serving_changed.wait()

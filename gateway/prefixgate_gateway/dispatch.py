@@ -11,11 +11,14 @@ import structlog
 from prefixgate.errors import retry_hint
 from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.cache.routing import load_tokens
+from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.rpc import refusals, released
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.rpc.multiplex import Call
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate.internal.v1.cache_pb2 import Plan
 from prefixgate.v1 import gateway_pb2 as public
+from prefixgate_gateway import abilities
+from prefixgate_gateway.abilities import Ability
 from prefixgate_gateway.access import OverLimit
 from prefixgate_gateway.fleet import Fleet, Worker
 from prefixgate_gateway.metrics import GatewayMetrics
@@ -71,39 +74,50 @@ class Dispatcher:
         self._block_size = block_size
         self._metrics = metrics
 
-    async def run(self, job: Job, prompt: Prompt, spec: pb.RunRequest, receive: Receiver) -> None:
-        """Completes `spec`, which has the sampling fields, and runs it. Raises Refusal."""
+    async def run(
+        self, job: Job, quota: Tenant, prompt: Prompt, spec: pb.RunRequest, receive: Receiver
+    ) -> None:
+        """Completes `spec`, which says what to generate or pin, and runs it. Raises Refusal."""
         spec.request_id, spec.gateway_id = job.request_id, self._fleet.gateway_id
         spec.tenant, spec.scope_id = job.tenant, prompt.scope_id
-        spec.namespace_key, spec.num_public_blocks = prompt.namespace_key, prompt.num_public_blocks
+        spec.namespace_key, spec.num_prompt_tokens = prompt.namespace_key, prompt.num_tokens
+        released.copy_sampling(spec)
         max_tokens = spec.max_tokens
         avoided: set[str] = set()
         num_failures = 0
+        fits_nowhere = True
         while True:
-            route = await self._router.route(job.tenant, prompt, await self._candidates(avoided))
-            if job.purged:
-                self._router.release(job.tenant, route)
-                raise Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
-            if route.worker.retired:  # It left while the index was asked; its channel may be shut.
-                self._router.release(job.tenant, route)
-                continue
-            # A resumed request's prompt ends with the tokens sent so far, so none is repeated.
+            # A resumed request's input ends with the tokens sent so far, so none is repeated.
             spec.token_ids = prompt.tokens + pack_tokens(job.generated)
             spec.max_tokens = max_tokens - len(job.generated)
             spec.resumed = job.cached_tokens is not None
-            avoided.add(route.pool_id)
+            needs = abilities.needed(quota, spec, is_resumed=bool(job.generated))
+            workers = await self._candidates(needs, avoided)
+            route = await self._router.route(
+                job.tenant, prompt, workers, len(job.generated), spec.max_tokens
+            )
+            # One that left while the index was asked may have its channel shut.
+            if job.purged or route.worker.retired:
+                route.book(0)
+                self._router.release(job.tenant, route)
+                if job.purged:
+                    raise Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
+                continue
+            avoided.add(route.worker_id)
             try:
                 await self._attempt(job, route, spec, receive)
-            except OverLimit:
-                if self._fleet.serving.keys() <= avoided:
+            except OverLimit as refusal:
+                fits_nowhere &= refusal.message.endswith(refusals.DO_NOT_FIT)
+                if self._fleet.able_to(needs).keys() - avoided:
+                    continue
+                if not (fits_nowhere and job.generated):  # Else it is as long as it can get.
                     raise
-                continue
             except _WorkerFailed as failure:
                 log.warning(
                     "worker failed",
                     request_id=job.request_id,
                     tenant=job.tenant,
-                    worker_id=route.pool_id,
+                    worker_id=route.worker_id,
                     error=str(failure),
                 )
                 if not _is_complete(job.generated, max_tokens, spec):
@@ -114,11 +128,14 @@ class Dispatcher:
                     continue
             return
 
-    async def _candidates(self, avoided: set[str]) -> dict[str, Worker]:
+    async def _candidates(self, needs: set[Ability], avoided: set[str]) -> dict[str, Worker]:
+        fleet = self._fleet
         deadline = time.monotonic() + (_REPLACEMENT_WAIT_SECONDS if avoided else 0)
-        while not (found := {i: w for i, w in self._fleet.serving.items() if i not in avoided}):
+        while not (found := {i: w for i, w in fleet.able_to(needs).items() if i not in avoided}):
             if time.monotonic() >= deadline:
-                raise Refusal(grpc.StatusCode.UNAVAILABLE, self._fleet.why_none_serve())
+                if fleet.serving:
+                    raise abilities.refusal(needs, (w.abilities for w in fleet.serving.values()))
+                raise Refusal(grpc.StatusCode.UNAVAILABLE, fleet.why_none_serve())
             await asyncio.sleep(0.25)  # By then the fleet knows whether those workers are gone.
             avoided.clear()
         return found
@@ -128,43 +145,39 @@ class Dispatcher:
     ) -> None:
         worker = route.worker
         spec.lease_id = job.lease_id = route.lease_id
-        spec.plan.CopyFrom(route.plan or Plan())
-        num_planned = (spec.num_public_blocks + spec.plan.num_blocks) * self._block_size
-        num_uncached = max(0, job.prompt_tokens + len(job.generated) - num_planned)
+        spec.num_public_blocks = route.num_public_blocks
+        spec.plan.CopyFrom(route.plan)
         num_left = spec.max_tokens
-        load = load_tokens(num_uncached, num_left)
         finished = False
         call = worker.runs.call(spec)
         interrupt = call.cancel
-        worker.own_load += load
         worker.on_lost.add(interrupt)
         try:
             while not finished:
                 message = await _read(worker, call)
                 finished = bool(message.finish_reason)
-                self._note(job, route, spec, message)
+                self._note(job, route, message)
                 if message.token_ids:
                     num_left -= len(message.token_ids)
-                    before, load = load, load_tokens(0, num_left)
-                    worker.own_load += load - before
+                    route.book(load_tokens(0, num_left))
                 if await receive(message):
                     return
         finally:
-            worker.own_load -= load
+            route.book(0)
             worker.on_lost.discard(interrupt)
             call.cancel()
             if not finished:
                 self._router.release(job.tenant, route)
 
-    def _note(self, job: Job, route: Route, spec: pb.RunRequest, message: pb.RunResponse) -> None:
-        job.worker_id = route.pool_id
+    def _note(self, job: Job, route: Route, message: pb.RunResponse) -> None:
+        job.worker_id = route.worker_id
         if job.cached_tokens is not None:
             # What any worker had to compute was not cached.
             job.cached_tokens = min(job.cached_tokens, message.cached_tokens)
             return
         job.cached_tokens, job.miss_reason = message.cached_tokens, message.miss_reason
-        best = (spec.num_public_blocks + route.longest_match) * self._block_size
-        if route.longest_match > spec.plan.num_blocks and message.cached_tokens < best:
+        best = (route.num_public_blocks + route.longest_match) * self._block_size
+        if route.longest_match > route.plan.num_blocks and message.cached_tokens < best:
             job.miss_reason = public.MISS_REASON_CACHED_ON_BUSIER_WORKER
         may_be_elsewhere = route.index_away and len(self._fleet.serving) > 1
         if may_be_elsewhere and job.miss_reason == public.MISS_REASON_NEW_CONTENT:
@@ -179,6 +192,8 @@ async def _read(worker: Worker, call: Call) -> pb.RunResponse:
         details = str(error.details())
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise OverLimit("worker_full", details, retry_hint(error) or 1) from None
+        if error.code() == grpc.StatusCode.INTERNAL and details == refusals.MODEL_FAILED:
+            raise refusals.model_failed() from None
         if error.code() in _CALLERS_FAULT:
             raise Refusal(error.code(), details) from None
         raise _WorkerFailed(worker.status.problem or details) from None
@@ -190,5 +205,5 @@ async def _read(worker: Worker, call: Call) -> pb.RunResponse:
 def _is_complete(generated: list[int], max_tokens: int, spec: pb.RunRequest) -> bool:
     """Whether only the last message was lost."""
     return bool(generated) and (
-        len(generated) == max_tokens or generated[-1] in spec.stop_token_ids
+        len(generated) == max_tokens or generated[-1] in spec.sampling.stop_token_ids
     )

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 import structlog
 
+from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.discovery import discover
 from prefixgate.internal.rpc.multiplex import Multiplexer
@@ -15,6 +16,7 @@ from prefixgate.internal.rpc.stubs import WorkerStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate_gateway.abilities import Ability
 
 SILENCE_SECONDS = 4.0  # Workers speak at least once a second.
 _SILENCE_SLICES = 4
@@ -27,10 +29,12 @@ class Worker:
     def __init__(self, address: str, channel: grpc.aio.Channel, dialer: Dialer) -> None:
         self.address = address
         self.channel = channel
+        self.metadata = dialer.metadata
         self.stub = WorkerStub(channel)
         self.runs = Multiplexer(dialer, address, channel)
         self.status = pb.WatchResponse(problem="not reached yet")
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
+        self.abilities = released.abilities_of(self.status)
         self.outage = Outage()
         self.has_served = False
         self.own_load = 0  # from this gateway's requests; `status` has the other gateways'
@@ -48,15 +52,20 @@ class Worker:
 
 class Fleet:
     def __init__(
-        self, gateway_id: str, dialer: Dialer, block_size: int, tokenizer_fingerprint: str
+        self,
+        gateway_id: str,
+        dialer: Dialer,
+        block_size: int,
+        tokenizer_fingerprint: str,
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is called when the first worker starts serving, or the last one stops."""
         self.gateway_id = gateway_id
-        self.metadata = dialer.metadata
         self.workers: dict[str, Worker] = {}  # by address
         self.serving: dict[str, Worker] = {}  # by id
         self.context_tokens = 0
-        self.public_prefixes: list[bytes] = []  # those that every serving worker holds
-        self.changed = asyncio.Event()
+        self.public_prefixes: list[bytes] = []  # those held by every serving worker that can
+        self._on_change = on_change
         self._dialer = dialer
         self._block_size = block_size
         self._tokenizer_fingerprint = tokenizer_fingerprint
@@ -85,6 +94,9 @@ class Fleet:
             for worker in self.workers.values():
                 worker.status.public_state = pb.PUBLIC_STATE_UNSPECIFIED
 
+    def able_to(self, needs: set[Ability]) -> dict[str, Worker]:
+        return {i: worker for i, worker in self.serving.items() if needs <= worker.abilities}
+
     def why_none_serve(self) -> str:
         """For callers, so without addresses."""
         problems = {worker.problem.partition(":")[0] for worker in self.workers.values()}
@@ -111,7 +123,7 @@ class Fleet:
         """Returns when there is a reason to start again."""
         declared = self._declared
         request = pb.WatchRequest(gateway_id=self.gateway_id, public_prefixes=declared)
-        call = worker.stub.Watch(request, metadata=self.metadata)
+        call = worker.stub.Watch(request, metadata=worker.metadata)
         try:
             while True:
                 status = await _read_unless_silent(call)
@@ -120,7 +132,7 @@ class Fleet:
                 if declared is not self._declared:
                     return
                 worker.has_served &= status.worker_id == worker.id
-                worker.status = status
+                worker.status, worker.abilities = status, released.abilities_of(status)
                 self._review()
         finally:
             call.cancel()
@@ -142,13 +154,14 @@ class Fleet:
         self.serving = {worker.id: worker for worker in problems if not worker.problem}
         statuses = [worker.status for worker in self.serving.values()]
         self.context_tokens = min((status.context_tokens for status in statuses), default=0)
-        states = {status.public_state for status in statuses}
-        if pb.PUBLIC_STATE_REFUSED in states:
+        holders = self.able_to({pb.ABILITY_PUBLIC_PREFIXES}).values()
+        states = {worker.status.public_state for worker in holders}
+        if pb.PUBLIC_STATE_REFUSED in states or (self.serving and not holders):
             self.public_prefixes = []
         elif states == {pb.PUBLIC_STATE_HELD}:
             self.public_prefixes = self._declared
         if was_serving != bool(self.serving):
-            self.changed.set()
+            self._on_change()
 
     def _own_problem(self, worker: Worker) -> str:
         status = worker.status
@@ -159,8 +172,13 @@ class Fleet:
         if status.block_size != self._block_size:
             return f"incompatible: block size {status.block_size}, not {self._block_size}"
         if status.tokenizer_fingerprint != self._tokenizer_fingerprint:
-            return "incompatible: another tokenizer; give it the same --model and --revision"
-        if not status.public_state and not worker.has_served:
+            # The names alone prove nothing: a path and a hub name can be one model.
+            whose = f", that of {status.declaration.model}" if status.declaration.model else ""
+            return (
+                f"incompatible: another tokenizer{whose}; give it the same --model and --revision"
+            )
+        holds_public = pb.ABILITY_PUBLIC_PREFIXES in worker.abilities
+        if holds_public and not status.public_state and not worker.has_served:
             return "computing the public prefixes"
         return ""
 
@@ -186,6 +204,8 @@ def _describe(error: Exception) -> str:
 
 def _log_change(worker: Worker, problem: str) -> None:
     fields = {"address": worker.address, "worker_id": worker.id}
+    if model := worker.status.declaration.model:
+        fields["model"] = model
     if not problem:
         worker.outage.end()
         log.info("worker serving", **fields)

@@ -22,6 +22,7 @@ from prefixgate_gateway.generation import Generation
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Prompts
 from prefixgate_gateway.router import Router
+from prefixgate_gateway.served_model import ServedModel, ServedModels
 from prefixgate_gateway.threads import Threads
 from prefixgate_gateway.tokenizer import Tokenizer
 from prefixgate_gateway.validation import MAX_SCOPE_CHARS
@@ -34,26 +35,27 @@ log = structlog.get_logger()
 class Gateway:
     def __init__(self, settings: GatewaySettings, file: TenantsFile, tokenizer: Tokenizer) -> None:
         self.settings = settings
-        self.model = model = settings.model_name or settings.model
+        name = settings.model_name or settings.model
         self.access = Access(file.current)
-        self.metrics = metrics = GatewayMetrics(model, settings.max_tenant_labels)
+        self.metrics = metrics = GatewayMetrics(name, settings.max_tenant_labels)
         self.admission = Admission(self.access, metrics, settings.max_cache_calls)
-        size = settings.block_size
-        dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
-        self.fleet = fleet = Fleet(secrets.token_hex(8), dialer, size, tokenizer.fingerprint)
-        self._router = Router(dialer, size, settings.index_timeout_seconds, metrics)
-        self._prompts = Prompts(tokenizer, settings.secret, model, size)
+        self.serving_changed = asyncio.Event()
+        self._id = secrets.token_hex(8)
+        self._dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
+        timeout = settings.index_timeout_seconds
+        self._router = Router(self._dialer, settings.block_size, timeout, metrics)
+        self.models = ServedModels([self._served_model(name, tokenizer)])
+        self.fleets = fleets = [model.fleet for model in self.models]
         self.threads = Threads()
-        dispatcher = Dispatcher(fleet, self._router, size, metrics)
-        self.generation = Generation(model, self._prompts, fleet, dispatcher, metrics, self.threads)
+        self.generation = Generation(self.models, metrics, self.threads)
         self._file = file
         self._tenants = file.current
         self._purges = Detached()
 
-        fleet.declare_public(self._prompts.public_tokens(file.current.public_prefixes))
-        metrics.workers.labels("serving").set_function(lambda: len(fleet.serving))
+        _declare(self._public_tokens(file.current))
+        metrics.workers.labels("serving").set_function(lambda: self.num_serving)
         metrics.workers.labels("not_serving").set_function(
-            lambda: len(fleet.workers) - len(fleet.serving)
+            lambda: sum(len(fleet.workers) for fleet in fleets) - self.num_serving
         )
         self._open_series()
 
@@ -62,7 +64,7 @@ class Gateway:
         try:
             async with background(
                 self._router.run(self.settings.cache_addresses),
-                self.fleet.run(self.settings.worker_addresses),
+                *(fleet.run(self.settings.worker_addresses) for fleet in self.fleets),
                 self._follow_tenants(),
                 self._keep_house(),
             ):
@@ -72,20 +74,36 @@ class Gateway:
             self.threads.close()
 
     @property
+    def num_serving(self) -> int:
+        return sum(len(fleet.serving) for fleet in self.fleets)
+
+    @property
     def max_values(self) -> int:
-        return shape.max_values(self.fleet.context_tokens)
+        """For any model, since a body is counted before its model can be read."""
+        return max(shape.max_values(fleet.context_tokens) for fleet in self.fleets)
 
     async def purge(self, tenant: str, cache_scope: str) -> int:
         if len(cache_scope) > MAX_SCOPE_CHARS:
             return 0  # No request can have used it.
-        self._prompts.memo.forget(tenant)
+        for model in self.models:
+            model.prompts.memo.forget(tenant)
         jobs = [job for job in self.admission.jobs if job.tenant == tenant]
         for job in jobs:
             job.purge(cache_scope)
         in_flight = [job.lease_id for job in jobs if job.purged and job.lease_id]
-        num_tokens = await operations.purge(self.fleet, tenant, cache_scope, in_flight)
+        num_tokens = await operations.purge(self.fleets, tenant, cache_scope, in_flight)
         log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
         return num_tokens
+
+    def _served_model(self, name: str, tokenizer: Tokenizer) -> ServedModel:
+        size = self.settings.block_size
+        prompts = Prompts(tokenizer, self.settings.secret, name, size)
+        fleet = Fleet(self._id, self._dialer, size, tokenizer.fingerprint, self.serving_changed.set)
+        dispatcher = Dispatcher(fleet, self._router, size, self.metrics)
+        return ServedModel(name, tokenizer, prompts, fleet, dispatcher)
+
+    def _public_tokens(self, tenants: Tenants) -> dict[Fleet, list[bytes]]:
+        return {m.fleet: m.prompts.public_tokens(tenants.public_prefixes) for m in self.models}
 
     async def _follow_tenants(self) -> None:
         async for edit in self._file.edits():
@@ -101,11 +119,11 @@ class Gateway:
                 log.info("tenants file loaded", tenants=len(edit.tenants))
 
     async def _apply(self, tenants: Tenants) -> None:
-        public = await asyncio.to_thread(self._prompts.public_tokens, tenants.public_prefixes)
+        public = await asyncio.to_thread(self._public_tokens, tenants)
         removed = self._tenants.tenants.keys() - tenants.tenants.keys()
         self._tenants = tenants
         self.access.set(tenants)
-        self.fleet.declare_public(public)
+        _declare(public)
         self._open_series()
         self._purges.start(self._purge_removed(removed))
 
@@ -119,15 +137,21 @@ class Gateway:
     async def _keep_house(self) -> None:
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
-            self._prompts.memo.expire()
+            for model in self.models:
+                model.prompts.memo.expire()
             # Some chat templates put today's date before the system message.
             tenants = self._tenants
-            public = await asyncio.to_thread(self._prompts.public_tokens, tenants.public_prefixes)
+            public = await asyncio.to_thread(self._public_tokens, tenants)
             if tenants is self._tenants:
-                self.fleet.declare_public(public)
+                _declare(public)
 
     def _open_series(self) -> None:
         """If every tenant can have a label, none waits for its first request to get one."""
         if len(self._tenants.tenants) <= self.settings.max_tenant_labels:
             for tenant in self._tenants.tenants:
                 self.metrics.of(tenant)
+
+
+def _declare(public: dict[Fleet, list[bytes]]) -> None:
+    for fleet, prefixes in public.items():
+        fleet.declare_public(prefixes)

@@ -4,23 +4,20 @@ Answers go to a callback rather than out of a generator. A cancelled caller then
 every `finally` at once, whereas a generator is closed whenever it is collected.
 """
 
-import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-import grpc
-
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
-from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1.worker_pb2 import RunRequest, RunResponse
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import validation
 from prefixgate_gateway.admission import Caller
-from prefixgate_gateway.dispatch import Dispatcher, Job
-from prefixgate_gateway.fleet import Fleet
+from prefixgate_gateway.dispatch import Job
 from prefixgate_gateway.metrics import GatewayMetrics
-from prefixgate_gateway.prompts import Input, Prompt, Prompts, is_long
+from prefixgate_gateway.prompts import Input, Prompt, is_long
+from prefixgate_gateway.sampling import sampling_for
+from prefixgate_gateway.served_model import ServedModel, ServedModels
 from prefixgate_gateway.text_stream import TextStream
 from prefixgate_gateway.threads import Threads
 
@@ -28,19 +25,8 @@ Send = Callable[[pb.GenerateResponse], Awaitable[None]]
 
 
 class Generation:
-    def __init__(
-        self,
-        model: str,
-        prompts: Prompts,
-        fleet: Fleet,
-        dispatcher: Dispatcher,
-        metrics: GatewayMetrics,
-        threads: Threads,
-    ) -> None:
-        self.model = model
-        self.prompts = prompts
-        self._fleet = fleet
-        self._dispatcher = dispatcher
+    def __init__(self, models: ServedModels, metrics: GatewayMetrics, threads: Threads) -> None:
+        self._models = models
         self._metrics = metrics
         self._threads = threads
 
@@ -48,23 +34,16 @@ class Generation:
         self, caller: Caller, request: pb.GenerateRequest, send: Send
     ) -> pb.GenerateResponse:
         """Sends all messages but the last, which it returns. Raises Refusal at any point."""
-        job = caller.job
-        prompt = await self._prepare(caller, request)
-        room = self._context_tokens() - prompt.num_tokens
-        max_tokens = request.max_tokens or max(1, room)
-        validation.check_fits(prompt.num_tokens, max_tokens, self._context_tokens())
+        job, model = caller.job, self._models.find(request.model)
+        prompt = await self._prepare(caller, model, request)
+        context_tokens = model.context_tokens()
+        max_tokens = request.max_tokens or max(1, context_tokens - prompt.num_tokens)
+        validation.check_fits(prompt.num_tokens, max_tokens, context_tokens)
         caller.charge_input(prompt.num_tokens)
 
-        eos_ids = frozenset() if request.ignore_eos else self.prompts.tokenizer.eos_ids
-        spec = RunRequest(
-            max_tokens=max_tokens,
-            stop_token_ids=eos_ids,
-            temperature=request.temperature if request.HasField("temperature") else 1,
-            top_p=request.top_p if request.HasField("top_p") else 1,
-            top_k=request.top_k,
-            seed=request.seed if request.HasField("seed") else random.getrandbits(63),
-        )
-        text = TextStream(self.prompts.tokenizer, [*request.stop], continues=not request.messages)
+        sampling = sampling_for(request, model.tokenizer.eos_ids)
+        eos_ids = frozenset(sampling.stop_token_ids)
+        text = TextStream(model.tokenizer, [*request.stop], continues=not request.messages)
         response = pb.GenerateResponse(request_id=job.request_id)
 
         async def receive(message: RunResponse) -> bool:
@@ -78,20 +57,21 @@ class Generation:
                 response.CopyFrom(pb.GenerateResponse(request_id=job.request_id))
             return text.stopped
 
-        await self._dispatcher.run(job, prompt, spec, receive)
+        spec = RunRequest(max_tokens=max_tokens, sampling=sampling)
+        await model.dispatcher.run(job, caller.account.quota, prompt, spec, receive)
         response.text += text.finish()
-        stopped = text.stopped or job.generated[-1] in eos_ids
+        stopped = text.stopped or not eos_ids.isdisjoint(job.generated[-1:])
         response.finish_reason = pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH
         response.worker_id, response.miss_reason = job.worker_id, job.miss_reason
         response.usage.CopyFrom(_usage(job))
         return response
 
     async def warm(self, caller: Caller, request: pb.WarmRequest) -> pb.WarmResponse:
-        job = caller.job
-        prompt = await self._prepare(caller, request)
-        validation.check_fits(prompt.num_tokens, 0, self._context_tokens())
+        job, model = caller.job, self._models.find(request.model)
+        prompt = await self._prepare(caller, model, request)
+        validation.check_fits(prompt.num_tokens, 0, model.context_tokens())
         caller.charge_input(prompt.num_tokens)
-        size = self.prompts.block_size
+        size = model.prompts.block_size
         num_warmed = prompt.num_tokens // size * size
 
         async def ignore(message: RunResponse) -> bool:
@@ -100,25 +80,19 @@ class Generation:
         if num_warmed:
             whole_blocks = replace(prompt, tokens=prompt.tokens[: num_warmed * TOKEN_BYTES])
             spec = RunRequest(pin_seconds=request.pin_seconds if prompt.private_hashes else 0)
-            await self._dispatcher.run(job, whole_blocks, spec, ignore)
+            await model.dispatcher.run(job, caller.account.quota, whole_blocks, spec, ignore)
         return pb.WarmResponse(usage=_usage(job), warmed_tokens=num_warmed, worker_id=job.worker_id)
 
-    def _context_tokens(self) -> int:
-        if not self._fleet.serving:
-            raise Refusal(grpc.StatusCode.UNAVAILABLE, self._fleet.why_none_serve())
-        return self._fleet.context_tokens
-
-    async def _prepare(self, caller: Caller, request: Input) -> Prompt:
+    async def _prepare(self, caller: Caller, model: ServedModel, request: Input) -> Prompt:
         job, long = caller.job, is_long(request)
-        await self._threads.run(caller, lambda: validation.check(request, self.model), is_long=long)
+        await self._threads.run(caller, lambda: validation.check(request), is_long=long)
         job.cache_scope = request.cache_scope
-        limit, public_prefixes = self._context_tokens(), self._fleet.public_prefixes
+        limit, public_prefixes = model.context_tokens(), model.fleet.public_prefixes
 
         def prepare() -> Prompt:
             if long:
-                longest = self.prompts.tokenizer.longest_token_chars
-                validation.check_could_fit(request, limit, longest)
-            return self.prompts.prepare(job.tenant, request, public_prefixes, limit)
+                validation.check_could_fit(request, limit, model.tokenizer.longest_token_chars)
+            return model.prompts.prepare(job.tenant, request, public_prefixes, limit)
 
         if long:
             caller.account.admit(0)  # A tenant in debt is refused whatever the count would be.
@@ -126,7 +100,7 @@ class Generation:
             return await self._threads.run(caller, prepare, is_long=long)
         finally:
             if job.purged:
-                self.prompts.memo.forget(job.tenant)  # The purge came before these entries.
+                model.prompts.memo.forget(job.tenant)  # The purge came before these entries.
 
 
 def _add_tokens(

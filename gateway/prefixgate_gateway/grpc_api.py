@@ -72,11 +72,11 @@ class _Calls:
         self._admin_service = _AdminService(gateway)
 
     async def tenant(self, method: str, kind: type[Message], context: Context) -> None:
-        admission = self._gateway.admission.tenant(
-            _KINDS[method], *_credentials(context), context.time_remaining()
-        )
+        admission, purpose = self._gateway.admission, _KINDS[method]
+        authorization, call_id = _credentials(context)
+        account = await admission.identify(purpose, authorization, call_id)
         serve = getattr(self._tenant_service, method)
-        async with admission as caller:
+        async with admission.admit(purpose, account, call_id, context.time_remaining()) as caller:
             with self._connections.in_use(context.peer(), caller.job.tenant):
                 last = await serve(caller, await self._request(caller, kind, context), context)
         await context.write(last)
@@ -139,17 +139,17 @@ class _GatewayService:
     async def ListModels(
         self, caller: Caller, request: pb.ListModelsRequest, _: Context
     ) -> pb.ListModelsResponse:
-        model = pb.Model(
-            id=self._gateway.model,
-            context_tokens=self._gateway.fleet.context_tokens,
-            block_size=self._gateway.settings.block_size,
-        )
-        return pb.ListModelsResponse(models=[model])
+        size = self._gateway.settings.block_size
+        models = [
+            pb.Model(id=model.name, context_tokens=model.fleet.context_tokens, block_size=size)
+            for model in self._gateway.models
+        ]
+        return pb.ListModelsResponse(models=models)
 
     async def GetCacheStatus(
         self, caller: Caller, request: pb.GetCacheStatusRequest, _: Context
     ) -> pb.GetCacheStatusResponse:
-        [status] = await operations.cache_statuses(self._gateway.fleet, [caller.job.tenant])
+        [status] = await operations.cache_statuses(self._gateway.fleets, [caller.job.tenant])
         return pb.GetCacheStatusResponse(status=status)
 
     async def Purge(self, caller: Caller, request: pb.PurgeRequest, _: Context) -> pb.PurgeResponse:
@@ -163,11 +163,11 @@ class _AdminService:
 
     async def ListTenants(self, _: admin_pb2.ListTenantsRequest) -> admin_pb2.ListTenantsResponse:
         tenants = sorted(self._gateway.access.accounts)
-        statuses = await operations.cache_statuses(self._gateway.fleet, tenants)
+        statuses = await operations.cache_statuses(self._gateway.fleets, tenants)
         return admin_pb2.ListTenantsResponse(tenants=statuses)
 
     async def ListWorkers(self, _: admin_pb2.ListWorkersRequest) -> admin_pb2.ListWorkersResponse:
-        workers = await operations.list_workers(self._gateway.fleet)
+        workers = await operations.list_workers(self._gateway.fleets)
         return admin_pb2.ListWorkersResponse(workers=workers)
 
     async def PurgeTenantCache(
@@ -179,4 +179,4 @@ class _AdminService:
         return admin_pb2.PurgeTenantCacheResponse(purged_tokens=num_tokens)
 
     async def CheckIndex(self, _: admin_pb2.CheckIndexRequest) -> admin_pb2.CheckIndexResponse:
-        return await operations.check_index(self._gateway.fleet, [*self._gateway.access.accounts])
+        return await operations.check_index(self._gateway.fleets, [*self._gateway.access.accounts])

@@ -16,31 +16,44 @@ from prefixgate_gateway.fleet import Fleet, Worker
 
 _REPORT_SECONDS = 2.0
 _THOROUGH_SECONDS = 60.0
+_MAX_NAMED = 10
 _SUMMED_STATUS = [
     field.name for field in gateway_pb2.CacheStatus.DESCRIPTOR.fields if "tokens" in field.name
 ]
 
 
-async def purge(fleet: Fleet, tenant: str, cache_scope: str, in_flight: list[bytes]) -> int:
+async def purge(
+    fleets: Sequence[Fleet], tenant: str, cache_scope: str, in_flight: list[bytes]
+) -> int:
     """Returns the tokens erased, once every worker has confirmed."""
     scope_id = hashing.scope_id(tenant, cache_scope) if cache_scope else b""
     request = worker_pb2.EraseRequest(tenant=tenant, scope_id=scope_id, lease_ids=in_flight)
-    replies = await _from_all(fleet, "Erase", request, "the purge")
+    workers = _every_worker(fleets)
+    unable = [worker for worker in workers if worker_pb2.ABILITY_ERASE not in worker.abilities]
+    able = [worker for worker in workers if worker not in unable]
+    replies = await _from_all(able, "Erase", request, "the purge")
+    if unable:
+        names = ", ".join(map(_describe, unable[:_MAX_NAMED]))
+        message = f"the purge is incomplete: {names} cannot erase"
+        raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, message)
     return sum(reply.num_tokens for reply in replies)
 
 
-async def check_index(fleet: Fleet, tenants: Sequence[str]) -> admin_pb2.CheckIndexResponse:
-    replies = await _from_all(
-        fleet, "Compare", worker_pb2.CompareRequest(tenants=tenants), "the check"
-    )
+async def check_index(
+    fleets: Sequence[Fleet], tenants: Sequence[str]
+) -> admin_pb2.CheckIndexResponse:
+    request = worker_pb2.CompareRequest(tenants=tenants)
+    replies = await _from_all(_every_worker(fleets), "Compare", request, "the check")
     names = [field.name for field in worker_pb2.CompareResponse.DESCRIPTOR.fields]
     sums = {name: sum(getattr(reply, name) for reply in replies) for name in names}
     clean = not (sums["leaked_blocks"] or sums["stale_entries"] or sums["stale_leases"])
     return admin_pb2.CheckIndexResponse(clean=clean, **sums)
 
 
-async def cache_statuses(fleet: Fleet, tenants: Sequence[str]) -> list[gateway_pb2.CacheStatus]:
-    reports, missing = await _reports(fleet, tenants)
+async def cache_statuses(
+    fleets: Sequence[Fleet], tenants: Sequence[str]
+) -> list[gateway_pb2.CacheStatus]:
+    reports, missing = await _reports(fleets, tenants)
     totals = {t: gateway_pb2.CacheStatus(tenant=t, missing_workers=len(missing)) for t in tenants}
     for report in reports.values():
         for part in report.tenants:
@@ -50,8 +63,8 @@ async def cache_statuses(fleet: Fleet, tenants: Sequence[str]) -> list[gateway_p
     return list(totals.values())
 
 
-async def list_workers(fleet: Fleet) -> list[admin_pb2.Worker]:
-    reports, missing = await _reports(fleet, [])
+async def list_workers(fleets: Sequence[Fleet]) -> list[admin_pb2.Worker]:
+    reports, missing = await _reports(fleets, [])
     return [
         admin_pb2.Worker(
             worker_id=worker.id,
@@ -69,38 +82,50 @@ async def list_workers(fleet: Fleet) -> list[admin_pb2.Worker]:
 
 
 async def _reports(
-    fleet: Fleet, tenants: Sequence[str]
+    fleets: Sequence[Fleet], tenants: Sequence[str]
 ) -> tuple[dict[Worker, worker_pb2.ReportResponse], set[Worker]]:
     """Also returns the workers that did not answer. Their reports are empty."""
     request = worker_pb2.ReportRequest(tenants=tenants)
-    replies = await _ask_all(fleet, "Report", request, _REPORT_SECONDS)
+    workers = [worker for fleet in fleets for worker in fleet.workers.values()]
+    replies = await _ask_all(workers, "Report", request, _REPORT_SECONDS)
     missing = {worker for worker, reply in replies.items() if isinstance(reply, str)}
     return replies | dict.fromkeys(missing, worker_pb2.ReportResponse()), missing
 
 
-async def _from_all(fleet: Fleet, method: str, request: Message, what: str) -> list[Any]:
+def _every_worker(fleets: Sequence[Fleet]) -> list[Worker]:
+    """Serving or not. Raises Refusal if a model has none, as they may only be out of sight."""
+    for fleet in fleets:
+        if not fleet.workers:
+            raise Refusal(grpc.StatusCode.UNAVAILABLE, fleet.why_none_serve())
+    return [worker for fleet in fleets for worker in fleet.workers.values()]
+
+
+def _describe(worker: Worker) -> str:
+    return f"worker {worker.id or 'unknown'} at {worker.address}"
+
+
+async def _from_all(workers: list[Worker], method: str, request: Message, what: str) -> list[Any]:
     """Returns every worker's reply, or raises Refusal naming those that gave none."""
-    if not fleet.workers:
-        raise Refusal(grpc.StatusCode.UNAVAILABLE, fleet.why_none_serve())
-    replies = await _ask_all(fleet, method, request, _THOROUGH_SECONDS)
+    replies = await _ask_all(workers, method, request, _THOROUGH_SECONDS)
     failures = [
-        f"worker {worker.id or 'unknown'} at {worker.address} ({reply})"
+        f"{_describe(worker)} ({reply})"
         for worker, reply in replies.items()
         if isinstance(reply, str)
     ]
     if failures:
-        message = f"{what} is incomplete; retry it. No answer from {', '.join(failures[:10])}"
+        names = ", ".join(failures[:_MAX_NAMED])
+        message = f"{what} is incomplete; retry it. No answer from {names}"
         raise Refusal(grpc.StatusCode.UNAVAILABLE, message)
     return list(replies.values())
 
 
 async def _ask_all(
-    fleet: Fleet, method: str, request: Message, seconds: float
+    workers: list[Worker], method: str, request: Message, seconds: float
 ) -> dict[Worker, Any]:
-    """Maps each known worker, serving or not, to its reply or to a string saying why not."""
+    """Maps each worker to its reply or to a string saying why not."""
 
     async def ask(worker: Worker) -> Any:
-        call = getattr(worker.stub, method)(request, metadata=fleet.metadata, timeout=seconds)
+        call = getattr(worker.stub, method)(request, metadata=worker.metadata, timeout=seconds)
         worker.on_lost.add(call.cancel)
         try:
             return await call
@@ -113,5 +138,4 @@ async def _ask_all(
         finally:
             worker.on_lost.discard(call.cancel)
 
-    workers = list(fleet.workers.values())
     return dict(zip(workers, await asyncio.gather(*map(ask, workers)), strict=True))

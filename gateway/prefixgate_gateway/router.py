@@ -1,4 +1,4 @@
-"""Picks a request's worker: by asking the index, or by hashing while the index is away."""
+"""Chooses a request's worker, by its load and by what the index says that it has cached."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,8 @@ from typing import NamedTuple
 import grpc
 import structlog
 
-from prefixgate.internal.cache.routing import UNCACHED_WEIGHT, rendezvous
+from prefixgate.internal.cache.routing import cheapest, load_tokens, rendezvous
+from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.discovery import discover
 from prefixgate.internal.rpc.multiplex import Call, Multiplexer
@@ -20,6 +21,7 @@ from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate.internal.v1.worker_pb2 import ABILITY_PUBLIC_PREFIXES
 from prefixgate_gateway.fleet import Worker
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Prompt
@@ -30,14 +32,23 @@ _RELEASE_SECONDS = 1.0
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Route:
+    """Where one run of a request goes, and what it can reuse there."""
+
     worker: Worker
-    pool_id: str
+    worker_id: str  # when it was chosen; a restart gives it another
     lease_id: bytes
-    plan: pb.Plan | None = None
-    longest_match: int = 0  # on any worker
-    index_away: bool = False
+    num_public_blocks: int
+    plan: pb.Plan
+    longest_match: int  # on any worker
+    index_away: bool
+    _load: int = 0
+
+    def book(self, load: int) -> None:
+        """Sets the run's part of its worker's load."""
+        self.worker.own_load += load - self._load
+        self._load = load
 
 
 class _Replica(NamedTuple):
@@ -99,34 +110,52 @@ class Router:
             for replica in self._replicas.values():
                 await replica.channel.close()
 
-    async def route(self, tenant: str, prompt: Prompt, workers: Mapping[str, Worker]) -> Route:
-        """Never fails. Pass the route to `release` unless its worker ends the request."""
-        hashes, lease_id = prompt.private_hashes, os.urandom(16)
-        # Between equals, a prefix always goes to the same worker, so a cold burst is computed once.
+    async def route(
+        self,
+        tenant: str,
+        prompt: Prompt,
+        workers: Mapping[str, Worker],
+        num_generated: int,
+        num_to_generate: int,
+    ) -> Route:
+        """Never fails. Book 0 when the run ends, and `release` it unless its worker ended it."""
+        hashes, lease_id, size = prompt.private_hashes, os.urandom(16), self._block_size
+        # Between equals, a prefix always goes to the same worker, where it may be under way.
         order = list(workers)
         if len(order) > 1:
             order = rendezvous(hashes[0] if hashes else lease_id, order)
-        if hashes:
-            request = pb.AcquireRequest(
-                tenant=tenant,
-                lease_id=lease_id,
-                hashes=b"".join(hashes),
-                block_size=self._block_size,
-                candidates=[pb.Candidate(pool_id=i, load_tokens=workers[i].load) for i in order],
-            )
-            if reply := await self._acquire(request):
-                worker = workers[reply.pool_id]
-                return Route(worker, reply.pool_id, lease_id, reply.plan, reply.longest_match)
+        # Of equal matches the first gets the lease, and the least loaded is likeliest to be chosen.
+        candidates = [pb.Candidate(pool_id=i) for i in sorted(order, key=lambda i: workers[i].load)]
+        request = pb.AcquireRequest(
+            tenant=tenant,
+            lease_id=lease_id,
+            hashes=b"".join(hashes),
+            block_size=size,
+            candidates=candidates,
+        )
+        reply = await self._acquire(request) if hashes else None
+
+        # No await from here on, so each request of a burst sees the load of those before it.
+        plans = released.plans_of(request, reply) if reply else dict.fromkeys(order, pb.Plan())
+        public = {i: _public_blocks(prompt, workers[i]) for i in order}
+        cached = {i: (public[i] + plans[i].num_blocks) * size for i in order}
+        expected = cached
+        if index_away := bool(hashes) and not reply:
             self._metrics.unplanned.inc()
-        # Assume that the first in order has the prefix, since that is where it would have gone.
-        elsewhere = UNCACHED_WEIGHT * len(hashes) * self._block_size
-        best = min(order, key=lambda i: workers[i].load + (0 if i == order[0] else elsewhere))
-        return Route(workers[best], best, lease_id, index_away=bool(hashes))
+            # Assume that the first in order has the prefix, since that is where it would have gone.
+            expected = cached | {order[0]: cached[order[0]] + len(hashes) * size}
+        best = cheapest({i: workers[i].load for i in order}, expected)
+        longest = reply.plan.num_blocks if reply else 0
+        route = Route(workers[best], best, lease_id, public[best], plans[best], longest, index_away)
+        route.book(load_tokens(prompt.num_tokens + num_generated - cached[best], num_to_generate))
+        if reply and longest and best != reply.pool_id:  # The chosen worker takes its own lease.
+            self._tasks.start(self._release(tenant, reply.pool_id, lease_id))
+        return route
 
     def release(self, tenant: str, route: Route) -> None:
         """Ends the route's lease now, in case its worker never saw it. It would expire anyway."""
-        if route.plan and route.plan.num_blocks:
-            self._tasks.start(self._release(tenant, route.pool_id, route.lease_id))
+        if route.plan.num_blocks:
+            self._tasks.start(self._release(tenant, route.worker_id, route.lease_id))
 
     async def _acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse | None:
         tenant = request.tenant
@@ -181,6 +210,11 @@ class Router:
         addresses = list(self._replicas)
         start = next(self._turn) % max(1, len(addresses))
         return next(filter(self._by_replica.allows, addresses[start:] + addresses[:start]), None)
+
+
+def _public_blocks(prompt: Prompt, worker: Worker) -> int:
+    """A worker that holds no public prefixes caches the whole prompt as the tenant's own."""
+    return prompt.num_public_blocks if ABILITY_PUBLIC_PREFIXES in worker.abilities else 0
 
 
 async def _reply(call: Call) -> pb.AcquireResponse:

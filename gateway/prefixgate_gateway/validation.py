@@ -5,7 +5,7 @@ import grpc
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 
-MAX_MESSAGES = 20_000
+MAX_MESSAGES = 20_000  # Each wire format checks it before it builds any.
 MAX_ROLE_CHARS = 256
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
@@ -17,15 +17,15 @@ def invalid(message: str) -> Refusal:
     return Refusal(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
-def check(request: pb.GenerateRequest | pb.WarmRequest, model: str) -> None:
+def check(request: pb.GenerateRequest | pb.WarmRequest) -> None:
     if isinstance(request, pb.GenerateRequest):
-        check_generate(request, model)
+        check_generate(request)
     else:
-        _check_warm(request, model)
+        _check_warm(request)
 
 
-def check_generate(request: pb.GenerateRequest, model: str) -> None:
-    _check_input(request, model)
+def check_generate(request: pb.GenerateRequest) -> None:
+    _check_input(request)
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise invalid("max_tokens must be at least 1")
     if not 0 <= request.temperature <= 2:  # NaN fails every comparison.
@@ -40,15 +40,10 @@ def check_generate(request: pb.GenerateRequest, model: str) -> None:
         raise invalid(f"stop strings must have 1 to {MAX_STOP_CHARS} characters")
 
 
-def _check_warm(request: pb.WarmRequest, model: str) -> None:
-    _check_input(request, model)
+def _check_warm(request: pb.WarmRequest) -> None:
+    _check_input(request)
     if request.pin_seconds > MAX_PIN_SECONDS:
         raise invalid(f"pin_seconds must be at most {MAX_PIN_SECONDS}")
-
-
-def check_model(asked: str, model: str) -> None:
-    if asked not in ("", model):
-        raise Refusal(grpc.StatusCode.NOT_FOUND, f"unknown model; this deployment serves {model}")
 
 
 def check_fits(num_input: int, max_tokens: int, context_tokens: int) -> None:
@@ -72,14 +67,11 @@ def check_could_fit(
         raise invalid(f"{name}: {num_chars} characters exceed a request's {context_tokens} tokens")
 
 
-def _check_input(request: pb.GenerateRequest | pb.WarmRequest, model: str) -> None:
-    check_model(request.model, model)
+def _check_input(request: pb.GenerateRequest | pb.WarmRequest) -> None:
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
     if len(given) != 1:
         found = " and ".join(given) or "none"
         raise invalid(f"set exactly one of prompt, messages and token_ids; got {found}")
-    if len(request.messages) > MAX_MESSAGES:
-        raise invalid(f"messages takes at most {MAX_MESSAGES} items")
     for i, message in enumerate(request.messages):
         if not message.role:
             raise invalid(f"messages[{i}].role is empty")

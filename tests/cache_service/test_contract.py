@@ -80,8 +80,18 @@ async def test_tenants_and_pools_share_nothing(index, pool):
     assert await pool.acquire(hashes(1, 2)) == (2, 1)
 
 
+async def test_every_match_is_returned_and_the_first_of_the_deepest_is_leased(index):
+    pools, chain = [Pool(index) for _ in range(4)], hashes(1, 2, 3, 4)
+    for pool, length in zip(pools, (1, 3, 0, 3), strict=True):
+        await pool.publish(chain[:length], first_block=10 * pools.index(pool))
+    reply = await index.acquire(acquire_request("a", chain, b"l", {pool.id: 0 for pool in pools}))
+    assert [(p.num_blocks, p.last_block) for p in reply.plans] == [(1, 0), (3, 12), (0, 0), (3, 32)]
+    assert (reply.pool_id, reply.plan) == (pools[1].id, reply.plans[1])
+    assert [await pool.leases() for pool in pools] == [set(), {b"l"}, set(), set()]
+
+
 @pytest.mark.parametrize(("load", "stays"), [(0, True), (127, True), (129, False)])
-async def test_an_uncached_token_costs_four_of_load(index, load, stays):
+async def test_a_released_gateways_loads_count_at_four_per_uncached_token(index, load, stays):
     short, long, chain = Pool(index), Pool(index), hashes(1, 2, 3)
     await short.publish(chain[:1])
     await long.publish(chain)

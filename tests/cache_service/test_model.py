@@ -171,11 +171,16 @@ class IndexAgainstModel(RuleBasedStateMachine):
         best = min((0, 1), key=lambda n: loads[n] + 4 * 16 * (len(chain) - matches[n]))
         for _, model in trees:
             model.release(lease_id)
-        (pool, model), plan = trees[best], pb.Plan()
+        plans = [
+            pb.Plan(num_blocks=n, last_block=model.entries[chain[n - 1]].block if n else 0)
+            for (_, model), n in zip(trees, matches, strict=True)
+        ]
+        pool, model = trees[best]
         if length := matches[best]:
             model.hold(lease_id, chain[length - 1])
-            plan = pb.Plan(num_blocks=length, last_block=model.entries[chain[length - 1]].block)
-        assert reply == pb.AcquireResponse(pool_id=pool.id, plan=plan, longest_match=max(matches))
+        assert reply == pb.AcquireResponse(
+            pool_id=pool.id, plan=plans[best], longest_match=max(matches), plans=plans
+        )
 
     @rule(tenant=tenants, n=numbers, limit=st.integers(0, 4), age=st.sampled_from([-FOREVER, 0, 9]))
     def evict(self, tenant, n, limit, age):

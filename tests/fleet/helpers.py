@@ -14,7 +14,7 @@ def chain_of(system, tenant, token_ids):
 
 
 def id_of(system, worker):
-    return system.gateway.inner.fleet.workers[worker.address].id
+    return system.gateway.model.fleet.workers[worker.address].id
 
 
 def tree_of(system, tenant="a"):

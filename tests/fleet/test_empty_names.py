@@ -54,7 +54,7 @@ async def test_a_purge_succeeds_after_one_of_two_worker_names_is_emptied(start, 
 
     await leaving.stop()
     answers["b.test"] = socket.EAI_NONAME
-    await eventually(lambda: leaving.address not in system.gateway.inner.fleet.workers, 3)
+    await eventually(lambda: leaving.address not in system.gateway.model.fleet.workers, 3)
     assert await client.purge() == 4 * B
     await asyncio.sleep(0.1)
     assert capsys.readouterr().out.count("name has no addresses") == 1

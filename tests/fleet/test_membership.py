@@ -69,7 +69,7 @@ async def test_every_service_is_replaced_under_load_and_no_request_fails(start_b
     del system.gateways[0]
     await eventually(lambda: hits_are_planned(system, client, prompt))
     assert await cache.metric("prefixgate_index_sync_streams") == 2
-    await eventually(lambda: len(system.gateway.inner.fleet.workers) == 2)
+    await eventually(lambda: len(system.gateway.model.fleet.workers) == 2)
     await system.settled(30)
 
 
@@ -102,7 +102,7 @@ async def test_a_purge_reaches_a_worker_that_is_out_of_dns_but_alive(start_by_na
     dns["workers.test"] = [await system.add("workers")]
     await eventually(
         lambda: (
-            [w.address for w in system.gateway.inner.fleet.serving.values()]
+            [w.address for w in system.gateway.model.fleet.serving.values()]
             == [system.workers[1].address]
         )
     )
@@ -126,7 +126,7 @@ async def test_a_worker_that_goes_while_the_index_is_asked_costs_no_request(star
     await asked.wait()
     await system.add("workers")
     await leave(system.workers, system.workers[0])
-    await eventually(lambda: len(system.gateway.inner.fleet.workers) == 1)
+    await eventually(lambda: len(system.gateway.model.fleet.workers) == 1)
     await system.serving(1)
     go_on.set()
     await request
@@ -138,7 +138,7 @@ async def test_a_pause_of_the_gateway_is_not_taken_for_its_workers_silence(start
     monkeypatch.setattr("prefixgate_worker.api.service._HEARTBEAT_SECONDS", 0)
     system = await start()
     lost = []
-    system.gateway.inner.fleet.workers[system.workers[0].address].on_lost.add(
+    system.gateway.model.fleet.workers[system.workers[0].address].on_lost.add(
         lambda: lost.append(True)
     )
     await asyncio.sleep(0.15)

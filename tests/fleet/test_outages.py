@@ -105,7 +105,7 @@ async def test_a_wrong_token_is_logged_once_though_the_peer_was_down_first(
     seeds = itertools.count()
 
     async def causes():
-        if system.gateways and system.gateway.inner.fleet.serving:  # It asks only for a request.
+        if system.gateways and system.gateway.model.fleet.serving:  # It asks only for a request.
             await ask(client, tokens(B + 1, next(seeds)))
         lines = [line for line in logs if (line["event"], line.get("address")) == (event, address)]
         return [line.get("error") or line["problem"] for line in lines]

@@ -3,11 +3,12 @@
 import asyncio
 from collections import Counter
 
+import httpx
 import pytest
 
 from tests.fleet.helpers import STEPPED, busy_worker, id_of
 from tests.support.load import ask
-from tests.support.system import B, eventually, tokens
+from tests.support.system import B, auth, eventually, tokens
 
 
 async def test_a_chat_stays_with_its_prefix_through_any_gateway_and_cache_service(start):
@@ -32,7 +33,7 @@ async def test_a_short_prefix_is_not_worth_a_wait_and_a_long_one_is(start, gate,
     [worker] = [each for each in system.workers if id_of(system, each) == home]
     door = gate(worker)
     ahead = asyncio.create_task(ask(system.client(), prompt, max_tokens=100))
-    await eventually(lambda: system.gateways[gateway].inner.fleet.serving[home].load >= 800)
+    await eventually(lambda: system.gateways[gateway].model.fleet.serving[home].load >= 800)
 
     short = await ask(client, prompt[: 2 * B + 1])
     assert (short.usage.cached_tokens, short.miss_reason) == (0, "cached_on_busier_worker")
@@ -40,6 +41,49 @@ async def test_a_short_prefix_is_not_worth_a_wait_and_a_long_one_is(start, gate,
     await eventually(lambda: len(worker.inner.requests()) == 2)
     door.open()
     assert (await long).worker_id == (await ahead).worker_id == home != short.worker_id
+
+
+async def test_a_cold_burst_is_spread_though_one_worker_starts_ahead(start, gate, monkeypatch):
+    system = await start(workers=2, index_timeout_seconds=60, **STEPPED)
+    doors, index = [*map(gate, system.workers)], system.cache_services[0].inner
+    acquire, all_asking = index.acquire, asyncio.Barrier(24)
+
+    async def acquire_together(request):
+        await all_asking.wait()
+        return await acquire(request)
+
+    async def counts_at(total):
+        workers = (await system.admin("ListWorkers")).workers
+        counts = [worker.running_requests + worker.waiting_requests for worker in workers]
+        return sum(counts) == total and counts
+
+    light = asyncio.create_task(ask(system.client(), tokens(B, 0)))
+    await eventually(lambda: counts_at(1))
+    monkeypatch.setattr(index, "acquire", acquire_together)
+    async with httpx.AsyncClient(headers=auth("a"), timeout=60, trust_env=False) as http:
+        url = f"{system.http_url}/v1/completions"
+        bodies = [{"prompt": tokens(4 * B, n + 1), "max_tokens": 2} for n in range(24)]
+        burst = asyncio.gather(*(http.post(url, json=body) for body in bodies))
+        counts = await eventually(lambda: counts_at(25), 30)
+        for door in doors:
+            door.open()
+        assert all(reply.is_success for reply in await burst)
+    await light
+    assert max(counts) <= 1.5 * 25 / 2, counts
+
+
+async def test_a_worker_chosen_over_the_deepest_match_leaves_no_lease_there(start, gate):
+    system = await start(workers=2, lease_seconds=600, **STEPPED)
+    client, prompt = system.client(), tokens(2 * B + 1, 1)
+    home = (await ask(client, prompt)).worker_id
+    [worker] = [each for each in system.workers if id_of(system, each) == home]
+    door = gate(worker)
+    ahead = asyncio.create_task(ask(client, prompt, max_tokens=100))
+    await busy_worker(system)
+    assert (await ask(client, prompt)).worker_id != home
+    door.open()
+    await ahead
+    await system.settled()
 
 
 @pytest.mark.slow

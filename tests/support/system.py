@@ -119,6 +119,11 @@ class Service:
         self._stop.set()
         await self._task
 
+    @property
+    def model(self):
+        """A gateway's first model."""
+        return self.inner.models.find("")
+
     async def samples(self):
         url = f"http://{self.settings.host}:{self.settings.metrics_port}/metrics"
         async with httpx.AsyncClient(trust_env=False, verify=False) as http:
@@ -173,7 +178,7 @@ class System:
         return service
 
     async def serving(self, count):
-        await eventually(lambda: all(len(g.inner.fleet.serving) == count for g in self.gateways))
+        await eventually(lambda: all(g.inner.num_serving == count for g in self.gateways))
 
     async def stop(self):
         for close in self._closers:

@@ -231,7 +231,7 @@ async def test_whatever_else_can_repeat_is_counted_too(channel, port):
 async def test_large_inputs_are_parsed_rendered_and_tokenised_off_the_event_loop(
     system, channel, port, monkeypatch
 ):
-    tokenizer = system.gateway.inner.generation.prompts.tokenizer
+    tokenizer = system.gateway.model.tokenizer
     steps = [
         record(monkeypatch, grpc_api, "decode"),
         record(monkeypatch, routes, "parse_request"),
@@ -248,7 +248,7 @@ async def test_large_inputs_are_parsed_rendered_and_tokenised_off_the_event_loop
 async def test_text_far_over_the_context_is_refused_without_tokenising_it_all(
     system, channel, port, monkeypatch, bypass_cache
 ):
-    tokenizer, sizes = system.gateway.inner.generation.prompts.tokenizer, []
+    tokenizer, sizes = system.gateway.model.tokenizer, []
     encode_each = tokenizer.encode_each
     monkeypatch.setattr(
         tokenizer, "encode_each", lambda texts: sizes.extend(map(len, texts)) or encode_each(texts)
@@ -264,7 +264,7 @@ async def test_text_far_over_the_context_is_refused_without_tokenising_it_all(
 
 async def test_a_tenant_in_debt_has_nothing_long_tokenised(system, channel, port, monkeypatch):
     await system.client("thrifty").generate(token_ids=tokens(500, 1), max_tokens=1)
-    prepared = record(monkeypatch, system.gateway.inner.generation.prompts, "prepare")
+    prepared = record(monkeypatch, system.gateway.model.prompts, "prepare")
     emoji = {"prompt": "😀" * 660_000}
     code, details = await wire.send(channel, "Generate", message(**emoji), "thrifty")
     assert (code, details) == (Code.RESOURCE_EXHAUSTED, "over tokens_per_minute_per_gateway (60)")

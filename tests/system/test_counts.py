@@ -19,7 +19,7 @@ async def test_a_retry_that_finds_its_own_blocks_counts_no_hit(start):
     system = await start(model_free_step_seconds=0.005)
     request = asyncio.create_task(cached(system.client(), tokens(4 * B, 1), max_tokens=100))
     await eventually(lambda: system.engine.stats.generated_tokens > 3)
-    [worker] = system.gateway.inner.fleet.serving.values()
+    [worker] = system.gateway.model.fleet.serving.values()
     for interrupt in list(worker.on_lost):  # as a broken connection does
         interrupt()
     assert await request == 0

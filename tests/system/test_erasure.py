@@ -79,7 +79,7 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
 
 async def test_a_run_that_the_purge_overtakes_is_refused(start):
     system = await start()
-    [worker] = system.gateway.inner.fleet.serving.values()
+    [worker] = system.gateway.model.fleet.serving.values()
     run, sent, arrive = worker.runs.call, asyncio.Event(), asyncio.Event()
 
     class Delayed:
@@ -123,7 +123,7 @@ async def test_a_scope_is_purged_alone_on_every_worker(start):
 async def test_with_a_worker_unreachable_a_purge_fails_and_names_it(start):
     system = await start(workers=2)
     gone = system.workers[1]
-    worker_id = system.gateway.inner.fleet.workers[gone.address].id
+    worker_id = system.gateway.model.fleet.workers[gone.address].id
     await gone.stop()
     await system.serving(1)
     await cached(system.client(), tokens(50, 1))

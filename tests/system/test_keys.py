@@ -105,11 +105,11 @@ async def test_redis_holds_no_text_and_no_token_ids(start, redis_url):
     await client.warm(text, cache_scope="alice@example.com", pin_seconds=60)
     await cached(client, prompt)
     with redis.Redis.from_url(redis_url) as server:
-        keys = server.keys(f"*{next(iter(system.gateway.inner.fleet.serving))}*")
+        keys = server.keys(f"*{next(iter(system.gateway.model.fleet.serving))}*")
         hashes = [server.hgetall(key) for key in keys if server.type(key) == b"hash"]
         stored = [*keys, *(part for each in hashes for item in each.items() for part in item)]
     assert len(stored) > 40
-    text_ids = system.gateway.inner.generation.prompts.tokenizer.encode(text)
+    text_ids = system.gateway.model.tokenizer.encode(text)
     for secret in (b"swordfish", b"alice", text_ids[:12], pack_tokens(prompt[:3])):
         assert not any(secret in item for item in stored)
 

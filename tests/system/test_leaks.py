@@ -50,7 +50,7 @@ async def cancel_and_check(system, *tasks):
 async def check_nothing_is_held(system):
     await system.settled(SOON)
     assert await cached(system.client("b"), tokens(POOL * B - 1, 9)) == 0
-    [worker] = system.gateway.inner.fleet.serving.values()
+    [worker] = system.gateway.model.fleet.serving.values()
     assert worker.own_load == 0
 
 

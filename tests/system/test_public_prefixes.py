@@ -50,7 +50,7 @@ async def test_it_survives_floods_and_purges_and_is_not_in_the_index(start):
 
 async def test_it_can_be_declared_and_withdrawn_while_serving(start):
     system = await start()
-    fleet = system.gateway.inner.fleet
+    fleet = system.gateway.model.fleet
     write_tenants(system.tenants_file, {"a": {}, "b": {}}, PUBLIC)
     await eventually(lambda: fleet.serving and fleet.public_prefixes)
     assert await hit(system.client("a")) == PUBLIC_TOKENS

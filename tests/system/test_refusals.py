@@ -115,7 +115,7 @@ async def test_the_token_rate_limit_says_when_to_come_back(start):
 
 async def test_abandoned_long_prompts_do_not_take_the_other_tenants_tokenising_threads(start):
     system = await start()
-    prompts, go_on = system.gateway.inner.generation.prompts, threading.Event()
+    prompts, go_on = system.gateway.model.prompts, threading.Event()
     prepare = prompts.prepare
 
     def slow_for_a(tenant, *arguments):

@@ -14,7 +14,7 @@ from tests.support.system import GREEDY, B, eventually
 
 
 def tokenizer_of(system):
-    return system.gateway.inner.generation.prompts.tokenizer
+    return system.gateway.model.tokenizer
 
 
 def script(system, token_ids):

@@ -1,7 +1,8 @@
--- Picks the cheapest pool for a chain, and leases the deepest block that it has of it.
+-- Finds how much of a chain each pool has, and leases the deepest block of the longest match.
 -- KEYS: one tree per pool. ARGV from 3: lease id, lease deadline, the joined hashes, the cost of an
--- uncached block, then each pool's load.
--- Returns the pool's number, its match in blocks, the deepest block, and the longest match of all.
+-- uncached block, then each pool's load. Loads are 0, except from a gateway of release 0.1, which
+-- runs the request where the lease is and so needs it in the cheapest pool.
+-- Returns the leased pool's number, and for each pool its match in blocks and the deepest block.
 
 local HASH_BYTES = 16
 local lease, deadline, hashes, block_cost = ARGV[3], ARGV[4], ARGV[5], tonumber(ARGV[6])
@@ -30,19 +31,19 @@ local function finish(tree)
 end
 
 local best
-local longest = 0
+local plans = {}
 for n = 1, #KEYS / KEYS_PER_TREE do
   local tree = open_tree(n)
   -- This may be a retry, which counts once even if it picks another pool.
   if release(tree, lease) then finish(tree) end
   local match = longest_match(tree)
+  plans[n] = { match, match > 0 and get(tree, hash_at(match)).block or 0 }
   local cost = tonumber(ARGV[6 + n]) + block_cost * (length - match)
-  longest = math.max(longest, match)
   if not best or cost < best.cost then best = { n = n, tree = tree, match = match, cost = cost } end
 end
-if best.match == 0 then return { best.n, 0, 0, longest } end
 
-local tree, hash = best.tree, hash_at(best.match)
-hold(tree, lease, hash, deadline)
-finish(tree)
-return { best.n, best.match, get(tree, hash).block, longest }
+if best.match > 0 then
+  hold(best.tree, lease, hash_at(best.match), deadline)
+  finish(best.tree)
+end
+return { best.n, plans }

@@ -40,7 +40,7 @@ def read_request(row: Row) -> tuple[str, pb.GenerateRequest, list[str]]:
     chat = given == ["messages"]
     cache_fields = {name: labels[name] for name in _CACHE_FIELDS if name in labels}
     request = _parse(given[0], body[given[0]], cache_fields)
-    validation.check_generate(request, "")
+    validation.check_generate(request)
     ignored = [name for name in body if _would_refuse(name, body[name], chat=chat)]
     if chat:
         others = {key for m in body["messages"] for key in m.keys() - _MESSAGE_KEYS if m[key]}

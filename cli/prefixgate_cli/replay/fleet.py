@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from prefixgate.internal.cache.hashing import namespace_key
-from prefixgate.internal.cache.routing import rendezvous
+from prefixgate.internal.cache.routing import cheapest, rendezvous
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import ComputeOptions
 from prefixgate.internal.rpc.calls import Refusal
@@ -142,20 +142,28 @@ class _Fleet:
             order = [next(self._turns)]
         else:
             order = rendezvous(hashes[0] if hashes else request.spec.lease_id, self._pool_ids)
-        backlog = dict(zip(self._pool_ids, self._busy_until, strict=True))
-        acquire = cache_pb2.AcquireRequest(
-            tenant=request.tenant,
-            lease_id=request.spec.lease_id,
-            hashes=b"".join(hashes),
-            block_size=self._shape.block_size,
+        spec, shape = request.spec, self._shape
+        reply = await self._index.acquire(
+            cache_pb2.AcquireRequest(
+                tenant=request.tenant,
+                lease_id=spec.lease_id,
+                hashes=b"".join(hashes),
+                block_size=shape.block_size,
+                candidates=[cache_pb2.Candidate(pool_id=pool_id) for pool_id in order],
+            )
         )
-        for pool_id in order:
-            seconds = max(0.0, backlog[pool_id] - self._index.clock())
-            load = int(seconds * self._shape.tokens_per_second)
-            acquire.candidates.add(pool_id=pool_id, load_tokens=load)
-        reply = await self._index.acquire(acquire)
-        request.spec.plan.CopyFrom(reply.plan)
-        return self._pool_ids.index(reply.pool_id)
+        plans = dict(zip(order, reply.plans, strict=True))
+        busy_until, now = (
+            dict(zip(self._pool_ids, self._busy_until, strict=True)),
+            self._index.clock(),
+        )
+        loads = {i: int(max(0.0, busy_until[i] - now) * shape.tokens_per_second) for i in order}
+        chosen = cheapest(loads, {i: plans[i].num_blocks * shape.block_size for i in order})
+        if chosen != reply.pool_id and reply.plan.num_blocks:
+            release = cache_pb2.Change(release=spec.lease_id)
+            await self._index.apply(request.tenant, reply.pool_id, [release])
+        spec.plan.CopyFrom(plans[chosen])
+        return self._pool_ids.index(chosen)
 
 
 async def replay(rows: Iterable[Row], shapes: Sequence[Shape], redis_url: str) -> list[Outcome]:

@@ -25,6 +25,8 @@ _ERRORS = {
     grpc.StatusCode.NOT_FOUND: (404, "invalid_request_error", "model_not_found"),
     grpc.StatusCode.ABORTED: (409, "invalid_request_error", "cache_purged"),
     grpc.StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error", "rate_limit_exceeded"),
+    grpc.StatusCode.INTERNAL: (500, "server_error", "model_failed"),
+    grpc.StatusCode.FAILED_PRECONDITION: (503, "server_error", "no_able_worker"),
     grpc.StatusCode.UNAVAILABLE: (503, "server_error", "no_worker"),
 }
 

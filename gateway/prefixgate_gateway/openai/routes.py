@@ -23,7 +23,7 @@ from prefixgate_gateway.admission import Caller, Kind, request_id
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.openai.requests import Parsed, parse_json, parse_request
 from prefixgate_gateway.openai.responses import BadBody, Formatter, error_body, refusal_response
-from prefixgate_gateway.validation import check_model
+from prefixgate_gateway.served_model import ServedModel
 
 _INLINE_BYTES = 4096
 _INLINE_LOGPROBS = 64
@@ -34,18 +34,17 @@ _NO_SUCH_ROUTE = (
 
 
 def http_app(gateway: Gateway) -> Starlette:
-    model = {
-        "id": gateway.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "prefixgate",
-    }
+    created = int(time.time())
+
+    def describe(model: ServedModel) -> dict[str, object]:
+        return {"id": model.name, "object": "model", "created": created, "owned_by": "prefixgate"}
 
     async def models(request: Request) -> Response:
         async with _admitted(gateway, Kind.MODELS, request):
-            name = request.path_params.get("name", "")
-            check_model(name, gateway.model)
-        body = model if name else {"object": "list", "data": [model]}
+            if name := request.path_params.get("name", ""):
+                body = describe(gateway.models.find(name))
+            else:
+                body = {"object": "list", "data": [*map(describe, gateway.models)]}
         return JSONResponse(body, headers={"x-request-id": _request_id(request)})
 
     async def no_such_route(request: Request, error: Exception) -> Response:
@@ -55,7 +54,7 @@ def http_app(gateway: Gateway) -> Starlette:
         return await _error_response(request, error)
 
     async def health(request: Request) -> Response:
-        if gateway.fleet.serving:
+        if gateway.num_serving:
             return PlainTextResponse("ok\n")
         return PlainTextResponse("no worker\n", 503)
 
@@ -97,9 +96,9 @@ def _request_id(request: Request) -> str:
 @contextlib.asynccontextmanager
 async def _admitted(gateway: Gateway, kind: Kind, request: Request) -> AsyncIterator[Caller]:
     authorization = request.headers.get("authorization", "")
-    with contextlib.suppress(Refusal):
-        discard_at(request.scope, gateway.access.tenant(authorization).turns.reading)
-    async with gateway.admission.tenant(kind, authorization, _request_id(request)) as caller:
+    account = await gateway.admission.identify(kind, authorization, _request_id(request))
+    discard_at(request.scope, account.turns.reading)
+    async with gateway.admission.admit(kind, account, _request_id(request)) as caller:
         with connection_in_use(request.scope, caller.job.tenant):
             yield caller
 
@@ -154,8 +153,8 @@ class _Completions:
         async with _unless_disconnected(request.receive):
             parsed = await self._parse(caller, body)
             del body  # Or it would be held for as long as the answer takes.
-            tokenizer = gateway.generation.prompts.tokenizer
-            form = Formatter(parsed, caller.job.request_id, gateway.model, tokenizer)
+            model = gateway.models.find(parsed.request.model)
+            form = Formatter(parsed, caller.job.request_id, model.name, model.tokenizer)
             if parsed.stream:
                 return await self._stream(caller, parsed.request, form, reply)
             return await self._answer(caller, parsed.request, form)

@@ -98,7 +98,7 @@ async def test_a_fault_in_the_gateway_gets_an_error_body_without_details(system,
     def fail(*arguments):
         raise RuntimeError("secret")
 
-    monkeypatch.setattr(system.gateway.inner.generation.prompts, "prepare", fail)
+    monkeypatch.setattr(system.gateway.model.prompts, "prepare", fail)
     reply = await http.post("/v1/completions", json={"prompt": "x"})
     assert (reply.status_code, reply.json()["error"]["type"]) == (500, "server_error")
     assert "secret" not in reply.text

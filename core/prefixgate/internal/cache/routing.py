@@ -1,9 +1,9 @@
-"""What gateway, cache service and worker must agree on to compare loads.
+"""How a request's worker is chosen, and what its parties must agree on to compare loads.
 
 Load is outstanding work, in prompt tokens.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 
 # Routing takes the least `load + UNCACHED_WEIGHT * uncached tokens`. A weight over 1 accepts a
@@ -18,6 +18,12 @@ _OUTPUT_HORIZON = 128
 
 def load_tokens(num_uncomputed: int, num_to_generate: int) -> int:
     return num_uncomputed + _OUTPUT_WEIGHT * min(num_to_generate, _OUTPUT_HORIZON)
+
+
+def cheapest(loads: Mapping[str, int], cached_tokens: Mapping[str, int]) -> str:
+    """Chooses among the workers in `loads`. The earlier one wins a tie."""
+    # The prompt's length is the same on each, so cached tokens count against the cost instead.
+    return min(loads, key=lambda worker: loads[worker] - UNCACHED_WEIGHT * cached_tokens[worker])
 
 
 def rendezvous(key: bytes, pool_ids: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keeps room on a gRPC port for new callers.
+"""Keeps capacity on a gRPC port for new callers.
 
 gRPC caps its connections, but then turns newcomers away, so whoever came first could keep the port
 for good. It cannot list or close a connection, so this finds them among the process's files.
@@ -30,7 +30,7 @@ class GrpcConnections:
         """`peer` is as gRPC names it, such as ipv4:10.0.0.1:40000."""
         return self._by_peer.in_use(unquote(peer.partition(":")[2]), tenant)
 
-    async def keep_room(self) -> None:
+    async def keep_capacity(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             with contextlib.suppress(OSError):  # No file is left to list them with.

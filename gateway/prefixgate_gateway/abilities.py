@@ -1,0 +1,35 @@
+"""What a request needs its worker to have declared, and the refusal when none has."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import grpc
+
+from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.v1 import worker_pb2 as pb
+
+Ability: TypeAlias = "pb.Ability.ValueType"
+
+_DESCRIPTIONS = {
+    pb.ABILITY_PIN: "honour pin_seconds",
+    pb.ABILITY_QUOTAS: "keep this tenant's reservation, ceiling or idle TTL",
+    pb.ABILITY_RESUME: "resume another worker's answer",
+}
+
+
+def needed(quota: Tenant, spec: pb.RunRequest, *, is_resumed: bool) -> set[Ability]:
+    limits = (quota.max_cached_tokens_per_worker, quota.idle_ttl_seconds)
+    needs = {
+        pb.ABILITY_PIN: spec.pin_seconds,
+        pb.ABILITY_QUOTAS: quota.reserved_tokens_per_worker or limits != (None, None),
+        pb.ABILITY_RESUME: is_resumed,
+    }
+    return {ability for ability, is_needed in needs.items() if is_needed}
+
+
+def refusal(needs: set[Ability], declared: Iterable[frozenset[Ability]]) -> Refusal:
+    """Names what no worker has, or else all of `needs`, which none has together."""
+    missing = needs.difference(*declared) or needs
+    what = " and ".join(_DESCRIPTIONS[ability] for ability in sorted(missing))
+    return Refusal(grpc.StatusCode.FAILED_PRECONDITION, f"no serving worker can {what}")
