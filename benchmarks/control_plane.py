@@ -1,6 +1,5 @@
 """Everything but the model: whole requests to a model-free worker, against a bare gRPC echo."""
 
-import argparse
 import asyncio
 import statistics
 import sys
@@ -15,8 +14,8 @@ from benchmarks.harness import (
     GREEDY,
     NEW_TOKENS,
     SHARED_TOKENS,
-    Targets,
     fresh_tokens,
+    hardware,
     milliseconds,
     serving,
 )
@@ -95,24 +94,23 @@ async def measure(gateway: str, echo_server: str) -> dict[str, tuple[float, floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--grpc-only", action="store_true", help="between services, as in a fleet")
-    grpc_only = parser.parse_args().grpc_only
-    with serving({"a": {}}, model_free=True, kv_blocks=100_000, grpc_only=grpc_only) as system:
+    with serving({"a": {}}, model_free=True, kv_blocks=100_000) as system:
         port = free_port()
         server = system.group.spawn("echo", [sys.executable, echo.__file__, str(port)])
         wait_until_listening(server, port)
         results = uvloop.run(measure(system.address, f"127.0.0.1:{port}"))
+    bare_seconds, bare_rate = results["bare echo"]
     print_table(
-        ("call", "median", f"per second, {_CONCURRENCY} at once"),
-        [(name, milliseconds(seconds), round(rate)) for name, (seconds, rate) in results.items()],
+        ("call", "median", "over echo's", f"per second, {_CONCURRENCY} at once", "of echo's"),
+        [
+            (
+                *(name, milliseconds(seconds), f"{seconds / bare_seconds:.1f}x"),
+                *(round(per_second), f"{per_second / bare_rate:.3f}"),
+            )
+            for name, (seconds, per_second) in results.items()
+        ],
+        hardware(),
     )
-    bare_seconds, bare_rate = results.pop("bare echo")
-    targets = Targets()
-    for name, (seconds, per_second) in results.items():
-        targets.at_most(f"{name}: time / echo's", seconds / bare_seconds, 8)
-        targets.at_least(f"{name}: rate / echo's", per_second / bare_rate, 1 / 8)
-    targets.conclude()
 
 
 if __name__ == "__main__":

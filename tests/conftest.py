@@ -10,8 +10,6 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import gc
 import sys
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -116,10 +114,3 @@ async def start(tmp_path_factory, redis_url, tiny_model):
     yield start
     for system in systems:
         await system.stop()
-
-
-@pytest.fixture
-def socket_folder():
-    """tmp_path may be too long for a socket."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder)

@@ -12,7 +12,6 @@ import structlog
 from prefixgate.internal.config.settings import CacheSettings
 from prefixgate.internal.rpc.calls import Context
 from prefixgate.internal.rpc.grpc_server import internal_server
-from prefixgate.internal.rpc.local_streams import serve_locally
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
 from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Detached, Health
@@ -104,15 +103,11 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
     server = internal_server(settings)
     service = CacheService(index, metrics)
     cache_pb2_grpc.add_CacheServiceServicer_to_server(service, server)
-    acquires = serve_multiplexed(settings, server, pb.AcquireRequest, service.Acquire)
+    serve_multiplexed(server, pb.AcquireRequest, service.Acquire)
     await Health(server).set(True)
     await server.start()
     try:
-        async with (
-            acquires,
-            serve_locally(settings, "Sync", pb.SyncRequest, service.Sync),
-            metrics_listener(metrics.registry, lambda: True, settings),
-        ):
+        async with metrics_listener(metrics.registry, lambda: True, settings):
             yield index
     finally:
         await server.stop(grace=0.2)  # Sync streams never end; workers move to another replica.

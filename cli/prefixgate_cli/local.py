@@ -14,7 +14,7 @@ from pydantic import Field, FilePath
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import (
-    INTERNAL,
+    IGNORED,
     ComputeOptions,
     ConnectionOptions,
     LogLevel,
@@ -35,7 +35,6 @@ _GATEWAY_FIELDS = {
     *(*_GATEWAY_PORTS, "host", "model_name", "tls_cert", "tls_key", "drain_seconds"),
     *(*ConnectionOptions.model_fields, *RequestOptions.model_fields),
 }
-_MAX_SOCKET_FOLDER_BYTES = 85  # A socket's whole path is limited to about 100.
 
 
 class LocalOptions(RequestOptions, ConnectionOptions, ComputeOptions, ModelOptions):
@@ -57,7 +56,7 @@ class LocalOptions(RequestOptions, ConnectionOptions, ComputeOptions, ModelOptio
     tls_key: FilePath | None = Field(None, description="PEM private key of --tls-cert.")
     drain_seconds: Seconds = Field(5, description="How long requests may finish when stopping.")
     log_level: LogLevel = Field("info", description="Least severe level that is logged.")
-    grpc_only: bool = Field(False, description=f"{INTERNAL} No local streams, as in a fleet.")
+    grpc_only: bool = Field(False, description=IGNORED)
 
 
 def spawn_service(
@@ -91,8 +90,6 @@ class LocalSystem:
         report("starting Redis")
         redis_url = options.redis_url or start_redis(self.group)
         common = {"internal_token": secrets.token_hex(32), "log_level": options.log_level}
-        if not options.grpc_only and len(bytes(self.group.folder)) <= _MAX_SOCKET_FOLDER_BYTES:
-            common["socket_folder"] = str(self.group.folder)
         cache = self._spawn_inner(
             "cache-service", "cache-service", {**common, "redis_url": redis_url}
         )

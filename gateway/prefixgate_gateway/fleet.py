@@ -28,7 +28,7 @@ class Worker:
         self.address = address
         self.channel = channel
         self.stub = WorkerStub(channel)
-        self.runs = Multiplexer(dialer, address, channel)
+        self.runs = Multiplexer(dialer, channel)
         self.status = pb.WatchResponse(problem="not reached yet")
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
         self.outage = Outage()

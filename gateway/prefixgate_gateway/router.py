@@ -91,7 +91,7 @@ class Router:
                 for address in found.keys() - self._replicas.keys():
                     channel = self._dialer.open(address, found[address])
                     channel.get_state(try_to_connect=True)
-                    acquires = Multiplexer(self._dialer, address, channel)
+                    acquires = Multiplexer(self._dialer, channel)
                     replica = _Replica(channel, CacheStub(channel), acquires, Outage())
                     self._replicas[address] = replica
         finally:

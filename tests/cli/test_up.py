@@ -78,15 +78,28 @@ async def test_its_suggested_command_hits_and_it_leaves_nothing_behind(
 
 
 @pytest.mark.slow
-async def test_a_service_that_dies_is_restarted(socket_folder, tiny_model):
-    with up(socket_folder, "--model", tiny_model) as (process, suggested):
-        assert len(list(socket_folder.glob("prefixgate-*/*.Exchange"))) == 2
+async def test_a_service_that_dies_is_restarted(tmp_path, tiny_model):
+    with up(tmp_path, "--model", tiny_model) as (process, suggested):
         [worker] = [
             c for c in psutil.Process(process.pid).children() if c.cmdline()[-1] == "worker"
         ]
         worker.kill()
         await eventually(lambda: run(*suggested, "--max-tokens", 2).returncode == 0, 60)
-    assert "worker-1 ended with status -9; restarting it" in (socket_folder / "log").read_text()
+    assert "worker-1 ended with status -9; restarting it" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables"),
+    [
+        (["up", "--grpc-only"], {}),
+        (["up"], {"PREFIXGATE_GRPC_ONLY": "1"}),
+        (["worker", "--socket-folder", "sockets", "--internal-token", "a-token-for-tests"], {}),
+    ],
+)
+def test_options_that_do_nothing_are_accepted(tmp_path, arguments, variables):
+    """The tenants file is read only once the options have passed."""
+    result = run(*arguments, "--tenants", tmp_path / "none.yaml", **variables)
+    assert result.stderr.startswith("error: cannot read the tenants file")
 
 
 @pytest.mark.slow

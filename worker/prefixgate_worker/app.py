@@ -43,7 +43,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Engine]:
     registry = new_registry()
     server = internal_server(settings)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
-    runs = serve_multiplexed(settings, server, worker_pb2.RunRequest, service.Run)
+    serve_multiplexed(server, worker_pb2.RunRequest, service.Run)
     health = Health(server)
     await health.set(False)
 
@@ -51,7 +51,6 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Engine]:
         # The model has one thread to itself, so its kernels' thread pool is made once.
         model_thread = ThreadPoolExecutor(1, "model")
         stack.callback(model_thread.shutdown, wait=False)
-        await stack.enter_async_context(runs)
         await server.start()
         stack.push_async_callback(server.stop, None)
         await stack.enter_async_context(

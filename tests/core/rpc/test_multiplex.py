@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 
 import grpc
 import pytest
@@ -19,23 +18,18 @@ Code = grpc.StatusCode
 class Peer:
     """A server whose handler does what a message's role says."""
 
-    def __init__(self, socket_folder):
-        self.settings = CacheSettings(
-            grpc_port=free_port(), internal_token="a-token-for-tests", socket_folder=socket_folder
-        )
+    def __init__(self):
+        self.settings = CacheSettings(grpc_port=free_port(), internal_token="a-token-for-tests")
         self.address, self.hanging = f"127.0.0.1:{self.settings.grpc_port}", 0
-        self._running = contextlib.AsyncExitStack()
-        self.stop = self._running.aclose
 
     async def start(self):
-        server = grpc.aio.server()
-        local = serve_multiplexed(self.settings, server, Message, self.handle)
-        if self.settings.socket_folder:
-            await self._running.enter_async_context(local)
-        else:
-            server.add_insecure_port(self.address)
-            await server.start()
-            self._running.push_async_callback(server.stop, None)
+        self._server = grpc.aio.server()
+        serve_multiplexed(self._server, Message, self.handle)
+        self._server.add_insecure_port(self.address)
+        await self._server.start()
+
+    async def stop(self):
+        await self._server.stop(None)
 
     async def handle(self, request, context):
         if request.role == "refuse":
@@ -53,13 +47,13 @@ class Peer:
             await asyncio.sleep(0)
 
 
-@pytest.fixture(params=["grpc", "local"])
-async def peer(request, socket_folder):
-    peer = Peer(socket_folder if request.param == "local" else None)
+@pytest.fixture
+async def peer():
+    peer = Peer()
     await peer.start()
     dialer = Dialer(peer.settings)
     async with dialer.open(peer.address, "127.0.0.1") as peer.channel:
-        peer.calls = Multiplexer(dialer, peer.address, peer.channel)
+        peer.calls = Multiplexer(dialer, peer.channel)
         yield peer
     await peer.stop()
 
@@ -98,7 +92,6 @@ async def test_a_cancel_and_a_deadline_each_stop_only_their_own_handler(peer):
     await eventually(lambda: peer.hanging == 1)
 
 
-@pytest.mark.parametrize("peer", ["grpc"], indirect=True)
 async def test_a_closed_channel_stops_the_handler(peer):
     closed = peer.calls.call(Message(role="hang"))
     await eventually(lambda: peer.hanging)

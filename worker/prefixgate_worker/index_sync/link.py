@@ -83,7 +83,7 @@ class Link:
     async def _connect(self, outbox: Outbox, address: str, host: str) -> None:
         async with self._dialer.open(address, host) as channel:
             stub = CacheStub(channel)
-            stream = self._dialer.streams(address, stub, "Sync", pb.SyncResponse)()
+            stream = stub.Sync(metadata=self._dialer.metadata)
 
             async def exchange(batch: pb.SyncRequest) -> pb.SyncResponse:
                 async with asyncio.timeout(_ANSWER_SECONDS):

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FilePath, mod
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERNAL = "Internal."  # A description that starts so hides the flag, and promises nothing.
+IGNORED = f"{INTERNAL} Does nothing; accepted so that commands which pass it still run."
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -144,9 +145,7 @@ class ServiceSettings(ConnectionOptions):
     mutual_tls: bool = Field(
         False, description="Internal calls present, and require, a certificate from --internal-ca."
     )
-    socket_folder: Path | None = Field(
-        None, description=f"{INTERNAL} A private folder, the same for all services, for streams."
-    )
+    socket_folder: Path | None = Field(None, description=IGNORED)
     drain_seconds: Seconds = Field(30, description="How long requests may finish after SIGTERM.")
     log_level: LogLevel = Field("info", description="Least severe level that is logged.")
 

@@ -1,18 +1,13 @@
 """Channels between the services, with TLS and the internal token."""
 
 import ssl
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.config.settings import ServiceSettings, split_address
+from prefixgate.internal.config.settings import ServiceSettings
 from prefixgate.internal.rpc.calls import Metadata
-from prefixgate.internal.rpc.local_streams import LocalStream, socket_path
 from prefixgate.internal.runtime import keepalive
 
 TOKEN_HEADER = "x-prefixgate-internal-token"
@@ -45,7 +40,6 @@ class Dialer:
     ) -> None:
         self.metadata: Metadata = ((TOKEN_HEADER, settings.internal_token),)
         self._tls_name = settings.internal_tls_name
-        self._socket_folder = settings.socket_folder
         self._credentials = None
         if settings.internal_ca:
             identity: tuple[bytes, ...] = ()
@@ -61,15 +55,6 @@ class Dialer:
             return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         name = ("grpc.ssl_target_name_override", self._tls_name or host)
         return grpc.aio.secure_channel(address, self._credentials, [*_CHANNEL_OPTIONS, name])
-
-    def streams(
-        self, address: str, stub: object, method: str, response_type: type[Message]
-    ) -> Callable[[], Any]:
-        """Returns a function that opens a two-way stream, which has read, write and cancel."""
-        if self._socket_folder is None:
-            return partial(getattr(stub, method), metadata=self.metadata)
-        path = socket_path(self._socket_folder, split_address(address)[1], method)
-        return partial(LocalStream, path, response_type)
 
 
 def read_identity(cert: Path | None, key: Path | None) -> tuple[bytes, bytes]:

@@ -10,16 +10,15 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import grpc
 import structlog
 from google.protobuf.message import Message
 
-from prefixgate.internal.config.settings import ServiceSettings
 from prefixgate.internal.rpc.calls import Context, Metadata
 from prefixgate.internal.rpc.channels import Dialer
-from prefixgate.internal.rpc.local_streams import serve_locally
 from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate.internal.v1 import multiplex_pb2 as pb
 from prefixgate.internal.v1 import multiplex_pb2_grpc
@@ -125,9 +124,9 @@ class _Stream:
 class Multiplexer:
     """The caller's end. When its stream has ended, the next call opens another."""
 
-    def __init__(self, dialer: Dialer, address: str, channel: grpc.aio.Channel) -> None:
+    def __init__(self, dialer: Dialer, channel: grpc.aio.Channel) -> None:
         stub = multiplex_pb2_grpc.MultiplexServiceStub(channel)
-        self._open_exchange = dialer.streams(address, stub, "Exchange", pb.ExchangeResponse)
+        self._open_exchange = partial(stub.Exchange, metadata=dialer.metadata)
         self._stream: _Stream | None = None
         self._call_ids = itertools.count()
         self._tasks = Detached()
@@ -205,18 +204,11 @@ class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
 
 
 def serve_multiplexed(
-    settings: ServiceSettings,
-    server: grpc.aio.Server,
-    request_type: type[Message],
-    handler: Handler,
-) -> contextlib.AbstractAsyncContextManager[None]:
-    """Serves on `server` and, once the result is entered, on a local socket too.
-
-    `handler` returns its response or writes several, as it would for an ordinary call.
-    """
+    server: grpc.aio.Server, request_type: type[Message], handler: Handler
+) -> None:
+    """`handler` returns its response or writes several, as it would for an ordinary call."""
     service = _Service(request_type, handler)
     multiplex_pb2_grpc.add_MultiplexServiceServicer_to_server(service, server)
-    return serve_locally(settings, "Exchange", pb.ExchangeRequest, service.Exchange)
 
 
 def _end(call_id: int, code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> pb.Frame:
