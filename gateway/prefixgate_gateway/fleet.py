@@ -31,7 +31,7 @@ class Worker:
         self.channel = channel
         self.metadata = dialer.metadata
         self.stub = WorkerStub(channel)
-        self.runs = Multiplexer(dialer, address, channel)
+        self.runs = Multiplexer(dialer, channel)
         self.status = pb.WatchResponse(problem="not reached yet")
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
         self.abilities = released.abilities_of(self.status)
