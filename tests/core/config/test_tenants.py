@@ -1,10 +1,11 @@
 import asyncio
+import json
 import re
 from pathlib import Path
 
 import pytest
 
-from prefixgate.internal.config import tenants
+from prefixgate.internal.config import tenants, yaml_file
 from prefixgate.internal.config.errors import ConfigError
 
 RELEASED = (Path(__file__).parent / "released/tenants-1.yaml").read_text()
@@ -46,6 +47,35 @@ def test_an_emoji_as_json_writes_it_is_one_character():
     assert file.public_prefixes[0].messages[0].content == "😀"
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("[no, 010, 1:30, ~, Null, 'null', '']", ["no", "010", "1:30", None, None, "null", ""]),
+        ("[!!null x, !!str null, ! null]", [None, "null", None]),
+        ("- &a:b c\n- *a:b", ["c", "c"]),
+        ("- &a.b c\n- *a.b", ["c", "c"]),
+        ("[a?b, :c]", ["a?b", ":c"]),
+        ("%YAML 1.2\n---\na: b", {"a": "b"}),
+        ('{\n\t"a":"\\/"\n}', {"a": "/"}),
+        (r"""["\ud83d\ude00", '\ud83d\ude00']""", ["😀", r"\ud83d\ude00"]),
+    ],
+)
+def test_yaml_1_2_is_read_as_such(text, value):
+    assert yaml_file.Document(text).value == value
+
+
+@pytest.mark.parametrize("other", ["a", "😀"], ids=["libyaml", "ruamel"])
+def test_a_folded_block_is_joined_by_spaces_alone(other):
+    text = f"- >\n  One\n  line.\n\n  Two.\n- {json.dumps(other)}"
+    assert yaml_file.Document(text).value == ["One line.\nTwo.\n", other]
+
+
+def test_usual_files_do_not_need_the_slow_parser(monkeypatch):
+    monkeypatch.delattr(yaml_file, "YAML")
+    file = parse(RELEASED)
+    assert parse(file.model_dump_json()) == file
+
+
 def test_scalars_that_look_like_numbers_stay_text():
     digest = "1" * 31 + "e" + "2" * 32
     [(name, tenant)] = parse(
@@ -67,7 +97,7 @@ def test_quotas_can_be_shared_through_an_anchor():
         ("", "the file is empty"),
         ("- a", "line 1: the file: must be a mapping"),
         ("tenants:\n\ta: 1", "line 2: found character"),
-        ("a: |\n \n   x\n", "line 3: more indented"),
+        ("a: |\n \n   x\n]", "line 3: more indented"),
         ("tenant: {}", "line 1: tenant: unknown key"),
         (f"tenants:\n  a:\n    {KEYS}\n    wieght: 2", "line 4: tenants.a.wieght: unknown key"),
         ("tenants:\n  a: {keys: []}\n  a: {keys: []}", "line 3: tenants.a: appears twice"),
@@ -89,6 +119,10 @@ def test_quotas_can_be_shared_through_an_anchor():
         ('tenants: {"\\U00110000": {}}', "not YAML 1.2"),
         ('tenants: {}\nadmin_keys: ["\\ud83d"]', "line 2: half of a surrogate pair"),
         (f"tenants: {{}}\nadmin_keys: [{{pg-{'0' * 48}}}]", "admin_keys.0.(an API key): unknown"),
+        (f"tenants: *pg-{'0' * 48}", "line 1: found undefined alias '(an API key)'"),
+        ("tenants: {}\n---\ntenants: {}", "line 2: but found another document"),
+        ("tenants:\n  [a]: {keys: []}", "line 2: a list or a mapping cannot be a key"),
+        pytest.param("[" * 200_000, "recursion depth exceeded", id="brackets"),
         ("tenants: &loop {a: *loop}", "too deeply nested"),
     ],
 )

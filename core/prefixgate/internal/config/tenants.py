@@ -5,6 +5,7 @@ Every released form of this file must go on loading; tests/core/config/released 
 
 import asyncio
 import hashlib
+import re
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +26,7 @@ from prefixgate.internal.config.yaml_file import Document, Place, decode
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,62}$"
 NAME_RULE = "must be 1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen"
 POLL_SECONDS = 0.5
+_API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
@@ -89,7 +91,8 @@ def parse(content: bytes, source: object) -> Tenants:
         if problems:
             raise ConfigError("; ".join(problems))
     except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from None
+        problem = _API_KEY.sub("(an API key)", str(error))
+        raise ConfigError(f"{source}: {problem}") from None
     return tenants
 
 

@@ -1,11 +1,12 @@
 """Reads YAML as people save it, keeping scalars as text and remembering where each came from."""
 
 import codecs
-import re
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError
+from yaml import CSafeLoader, YAMLError
+from yaml.composer import Composer
 
 from prefixgate.internal.config.errors import ConfigError
 
@@ -13,7 +14,6 @@ Place = tuple[str | int, ...]
 
 _MAX_NODES = 2_000_000  # Aliases can make a small file expand without end.
 _MAX_DEPTH = 32
-_API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
 
 def decode(content: bytes) -> str:
@@ -32,7 +32,7 @@ class Document:
         self._lines: dict[Place, int] = {}
         self._num_nodes = 0
         try:
-            root = YAML().compose(text)
+            root = _compose(text)
         except MarkedYAMLError as error:
             # Not str(error): that quotes the line, where someone may have pasted a key.
             mark, problem = error.problem_mark or error.context_mark, error.problem or error.context
@@ -45,7 +45,7 @@ class Document:
     def describe(self, place: Place) -> str:
         """Names a place, with the line of its nearest part that exists."""
         known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in self._lines), ())
-        path = _API_KEY.sub("(an API key)", ".".join(map(str, place))) or "the file"
+        path = ".".join(map(str, place)) or "the file"
         return f"line {self._lines.get(known, 1)}: {path}"
 
     def _convert(self, node: Any, place: Place) -> Any:
@@ -53,15 +53,18 @@ class Document:
         if self._num_nodes > _MAX_NODES or len(place) > _MAX_DEPTH:
             raise ConfigError(f"line {node.start_mark.line + 1}: too large or too deeply nested")
         self._lines.setdefault(place, node.start_mark.line + 1)
-        if isinstance(node, SequenceNode):
+        if node.id == "sequence":
             return [self._convert(item, (*place, i)) for i, item in enumerate(node.value)]
-        if isinstance(node, MappingNode):
+        if node.id == "mapping":
             return self._convert_mapping(node, place)
         return None if str(node.tag).endswith(":null") else _text(node)
 
-    def _convert_mapping(self, node: MappingNode, place: Place) -> dict[str, Any]:
+    def _convert_mapping(self, node: Any, place: Place) -> dict[str, Any]:
         own: dict[str, Any] = {}
         for key, value in node.value:
+            if key.id != "scalar":
+                line = key.start_mark.line + 1
+                raise ConfigError(f"line {line}: a list or a mapping cannot be a key")
             name = _text(key)
             self._lines[(*place, name)] = key.start_mark.line + 1
             if name in own:
@@ -75,9 +78,26 @@ class Document:
         return own
 
 
-def _text(node: Any) -> str:
-    """JSON writes an emoji as two escapes, which the parser leaves unjoined."""
+class _Libyaml(Composer, CSafeLoader):
+    """Builds the tree in Python. In C it would hold the GIL throughout, and overflow the stack."""
+
+    def __init__(self, text: str) -> None:
+        CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+
+
+def _compose(text: str) -> Any:
+    """libyaml is several times quicker, but refuses some YAML 1.2, such as JSON's emoji."""
     try:
-        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+        return _Libyaml(text).get_single_node()
+    except YAMLError:
+        return YAML().compose(text)
+
+
+def _text(node: Any) -> str:
+    """ruamel.yaml marks the folds of a `>` block with bells, and leaves JSON's emoji in halves."""
+    text: str = node.value.replace("\a", "") if node.style == ">" else node.value
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeError:
         raise ConfigError(f"line {node.start_mark.line + 1}: half of a surrogate pair") from None
