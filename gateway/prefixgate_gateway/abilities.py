@@ -18,12 +18,12 @@ _DESCRIPTIONS = {
 }
 
 
-def needed(quota: Tenant, spec: pb.RunRequest, *, is_resumed: bool) -> set[Ability]:
+def needed(quota: Tenant, *, pins: bool, resumes: bool) -> set[Ability]:
     limits = (quota.max_cached_tokens_per_worker, quota.idle_ttl_seconds)
     needs = {
-        pb.ABILITY_PIN: spec.pin_seconds,
+        pb.ABILITY_PIN: pins,
         pb.ABILITY_QUOTAS: quota.reserved_tokens_per_worker or limits != (None, None),
-        pb.ABILITY_RESUME: is_resumed,
+        pb.ABILITY_RESUME: resumes,
     }
     return {ability for ability, is_needed in needs.items() if is_needed}
 

@@ -61,6 +61,16 @@ class Job:
         return not self._purged_scopes.isdisjoint(("", self.cache_scope))
 
 
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What a request asks of whichever worker runs it. Without `max_tokens` it only caches."""
+
+    prompt: Prompt
+    max_tokens: int = 0
+    sampling: pb.Sampling = field(default_factory=pb.Sampling)
+    pin_seconds: int = 0
+
+
 class _WorkerFailed(Exception):
     pass
 
@@ -74,27 +84,17 @@ class Dispatcher:
         self._block_size = block_size
         self._metrics = metrics
 
-    async def run(
-        self, job: Job, quota: Tenant, prompt: Prompt, spec: pb.RunRequest, receive: Receiver
-    ) -> None:
-        """Completes `spec`, which says what to generate or pin, and runs it. Raises Refusal."""
-        spec.request_id, spec.gateway_id = job.request_id, self._fleet.gateway_id
-        spec.tenant, spec.scope_id = job.tenant, prompt.scope_id
-        spec.namespace_key, spec.num_prompt_tokens = prompt.namespace_key, prompt.num_tokens
-        released.copy_sampling(spec)
-        max_tokens = spec.max_tokens
+    async def run(self, job: Job, quota: Tenant, work: Work, receive: Receiver) -> None:
+        """Returns when the answer has ended, which may be before `max_tokens`. Raises Refusal."""
         avoided: set[str] = set()
         num_failures = 0
         fits_nowhere = True
         while True:
-            # A resumed request's input ends with the tokens sent so far, so none is repeated.
-            spec.token_ids = prompt.tokens + pack_tokens(job.generated)
-            spec.max_tokens = max_tokens - len(job.generated)
-            spec.resumed = job.cached_tokens is not None
-            needs = abilities.needed(quota, spec, is_resumed=bool(job.generated))
+            num_done = len(job.generated)
+            needs = abilities.needed(quota, pins=bool(work.pin_seconds), resumes=bool(num_done))
             workers = await self._candidates(needs, avoided)
             route = await self._router.route(
-                job.tenant, prompt, workers, len(job.generated), spec.max_tokens
+                job.tenant, work.prompt, workers, num_done, work.max_tokens - num_done
             )
             # One that left while the index was asked may have its channel shut.
             if job.purged or route.worker.retired:
@@ -105,12 +105,13 @@ class Dispatcher:
                 continue
             avoided.add(route.worker_id)
             try:
-                await self._attempt(job, route, spec, receive)
+                await self._attempt(job, work, route, receive)
             except OverLimit as refusal:
                 fits_nowhere &= refusal.message.endswith(refusals.DO_NOT_FIT)
                 if self._fleet.able_to(needs).keys() - avoided:
                     continue
-                if not (fits_nowhere and job.generated):  # Else it is as long as it can get.
+                # An answer that has outgrown every worker is as long as it can get.
+                if not (fits_nowhere and job.generated):
                     raise
             except _WorkerFailed as failure:
                 log.warning(
@@ -120,7 +121,7 @@ class Dispatcher:
                     worker_id=route.worker_id,
                     error=str(failure),
                 )
-                if not _is_complete(job.generated, max_tokens, spec):
+                if not _is_complete(job.generated, work):
                     if (num_failures := num_failures + 1) == _MAX_FAILURES:
                         message = f"{num_failures} workers failed while running the request"
                         raise Refusal(grpc.StatusCode.UNAVAILABLE, message) from None
@@ -140,13 +141,31 @@ class Dispatcher:
             avoided.clear()
         return found
 
-    async def _attempt(
-        self, job: Job, route: Route, spec: pb.RunRequest, receive: Receiver
-    ) -> None:
-        worker = route.worker
-        spec.lease_id = job.lease_id = route.lease_id
-        spec.num_public_blocks = route.num_public_blocks
-        spec.plan.CopyFrom(route.plan)
+    def _run_request(self, job: Job, work: Work, route: Route) -> pb.RunRequest:
+        prompt = work.prompt
+        spec = pb.RunRequest(
+            request_id=job.request_id,
+            gateway_id=self._fleet.gateway_id,
+            tenant=job.tenant,
+            scope_id=prompt.scope_id,
+            namespace_key=prompt.namespace_key,
+            # A resumed request's input ends with the tokens sent so far, so none is repeated.
+            token_ids=prompt.tokens + pack_tokens(job.generated),
+            num_prompt_tokens=prompt.num_tokens,
+            num_public_blocks=route.num_public_blocks,
+            lease_id=route.lease_id,
+            plan=route.plan,
+            max_tokens=work.max_tokens - len(job.generated),
+            sampling=work.sampling,
+            pin_seconds=work.pin_seconds,
+            resumed=job.cached_tokens is not None,
+        )
+        released.copy_sampling(spec)
+        return spec
+
+    async def _attempt(self, job: Job, work: Work, route: Route, receive: Receiver) -> None:
+        worker, spec = route.worker, self._run_request(job, work, route)
+        job.lease_id = route.lease_id
         num_left = spec.max_tokens
         finished = False
         call = worker.runs.call(spec)
@@ -175,7 +194,8 @@ class Dispatcher:
             # What any worker had to compute was not cached.
             job.cached_tokens = min(job.cached_tokens, message.cached_tokens)
             return
-        job.cached_tokens, job.miss_reason = message.cached_tokens, message.miss_reason
+        job.cached_tokens = message.cached_tokens
+        job.miss_reason = message.miss_reason or public.MISS_REASON_UNKNOWN
         best = (route.num_public_blocks + route.longest_match) * self._block_size
         if route.longest_match > route.plan.num_blocks and message.cached_tokens < best:
             job.miss_reason = public.MISS_REASON_CACHED_ON_BUSIER_WORKER
@@ -202,8 +222,8 @@ async def _read(worker: Worker, call: Call) -> pb.RunResponse:
     return pb.RunResponse.FromString(message)
 
 
-def _is_complete(generated: list[int], max_tokens: int, spec: pb.RunRequest) -> bool:
+def _is_complete(generated: list[int], work: Work) -> bool:
     """Whether only the last message was lost."""
     return bool(generated) and (
-        len(generated) == max_tokens or generated[-1] in spec.sampling.stop_token_ids
+        len(generated) == work.max_tokens or generated[-1] in work.sampling.stop_token_ids
     )

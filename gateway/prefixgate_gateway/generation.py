@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
-from prefixgate.internal.v1.worker_pb2 import RunRequest, RunResponse
+from prefixgate.internal.v1.worker_pb2 import RunResponse
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import validation
 from prefixgate_gateway.admission import Caller
-from prefixgate_gateway.dispatch import Job
+from prefixgate_gateway.dispatch import Job, Work
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Input, Prompt, is_long
 from prefixgate_gateway.sampling import sampling_for
@@ -57,8 +57,8 @@ class Generation:
                 response.CopyFrom(pb.GenerateResponse(request_id=job.request_id))
             return text.stopped
 
-        spec = RunRequest(max_tokens=max_tokens, sampling=sampling)
-        await model.dispatcher.run(job, caller.account.quota, prompt, spec, receive)
+        work = Work(prompt, max_tokens, sampling)
+        await model.dispatcher.run(job, caller.account.quota, work, receive)
         response.text += text.finish()
         stopped = text.stopped or not eos_ids.isdisjoint(job.generated[-1:])
         response.finish_reason = pb.FINISH_REASON_STOP if stopped else pb.FINISH_REASON_LENGTH
@@ -79,8 +79,10 @@ class Generation:
 
         if num_warmed:
             whole_blocks = replace(prompt, tokens=prompt.tokens[: num_warmed * TOKEN_BYTES])
-            spec = RunRequest(pin_seconds=request.pin_seconds if prompt.private_hashes else 0)
-            await model.dispatcher.run(job, caller.account.quota, whole_blocks, spec, ignore)
+            work = Work(
+                whole_blocks, pin_seconds=request.pin_seconds if prompt.private_hashes else 0
+            )
+            await model.dispatcher.run(job, caller.account.quota, work, ignore)
         return pb.WarmResponse(usage=_usage(job), warmed_tokens=num_warmed, worker_id=job.worker_id)
 
     async def _prepare(self, caller: Caller, model: ServedModel, request: Input) -> Prompt:
