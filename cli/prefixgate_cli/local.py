@@ -28,7 +28,7 @@ from prefixgate.internal.config.settings import (
 from prefixgate.internal.runtime.listen import listen
 from prefixgate_cli.options import flag, variable
 from prefixgate_cli.private_redis import start_redis
-from prefixgate_cli.processes import Child, ProcessGroup, free_port
+from prefixgate_cli.processes import Child, OnLine, ProcessGroup, free_port
 
 _GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
 _GATEWAY_FIELDS = {
@@ -60,21 +60,26 @@ class LocalOptions(RequestOptions, ConnectionOptions, ComputeOptions, ModelOptio
 
 
 def spawn_service(
-    group: ProcessGroup, name: str, command: str, settings: Mapping[str, object]
+    group: ProcessGroup,
+    name: str,
+    command: str,
+    settings: Mapping[str, object],
+    on_line: OnLine | None = None,
 ) -> Child:
     """Settings go in the environment, where other users cannot read the secrets among them."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("PREFIXGATE_")}
     env |= {variable(key): str(value) for key, value in settings.items() if value is not None}
-    return group.spawn(name, [sys.executable, "-P", "-m", "prefixgate_cli", command], env)
+    return group.spawn(name, [sys.executable, "-P", "-m", "prefixgate_cli", command], env, on_line)
 
 
 class LocalSystem:
-    def __init__(self, options: LocalOptions) -> None:
+    def __init__(self, options: LocalOptions, on_line: OnLine | None = None) -> None:
         ports = {name: getattr(options, name) or free_port() for name in _GATEWAY_PORTS}
         self.options = options.model_copy(update=ports)
         self.group = ProcessGroup()
         self.tenants = options.tenants or self.group.folder / "tenants.yaml"
         self.metrics_ports = {"gateway": self.options.metrics_port}
+        self._on_line = on_line
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
         self.address = join_address(self._host, self.options.grpc_port)
 
@@ -88,7 +93,7 @@ class LocalSystem:
         for name in _GATEWAY_PORTS:  # Before the model loads, and before we poll someone else's.
             listen(options.host, getattr(options, name), flag(name)).close()
         report("starting Redis")
-        redis_url = options.redis_url or start_redis(self.group)
+        redis_url = options.redis_url or start_redis(self.group, self._on_line)
         common = {"internal_token": secrets.token_hex(32), "log_level": options.log_level}
         cache = self._spawn_inner(
             "cache-service", "cache-service", {**common, "redis_url": redis_url}
@@ -102,7 +107,7 @@ class LocalSystem:
         workers = [self._spawn_inner(name, "worker", common | compute) for name in names]
         gateway = options.model_dump(include=_GATEWAY_FIELDS)
         gateway |= {"secret": secrets.token_hex(32), "worker_addresses": ",".join(workers)}
-        spawn_service(self.group, "gateway", "gateway", common | gateway)
+        spawn_service(self.group, "gateway", "gateway", common | gateway, self._on_line)
 
         started = time.monotonic()
         while (serving := self._num_serving()) < options.workers:
@@ -130,7 +135,7 @@ class LocalSystem:
     def _spawn_inner(self, name: str, command: str, settings: Mapping[str, object]) -> str:
         port, self.metrics_ports[name] = free_port(), free_port()
         ports = {"grpc_port": port, "metrics_port": self.metrics_ports[name]}
-        spawn_service(self.group, name, command, {**settings, **ports})
+        spawn_service(self.group, name, command, {**settings, **ports}, self._on_line)
         return f"127.0.0.1:{port}"
 
     def _num_serving(self) -> int:

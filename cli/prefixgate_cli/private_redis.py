@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_cli.processes import Child, ProcessGroup, free_port, writing_temporary_files
+from prefixgate_cli.processes import Child, OnLine, ProcessGroup, free_port, writing_temporary_files
 
 
 def find_server() -> str:
@@ -23,7 +23,7 @@ def find_server() -> str:
     raise ConfigError("no valkey-server or redis-server on PATH; install one, or pass --redis-url")
 
 
-def start_redis(group: ProcessGroup) -> str:
+def start_redis(group: ProcessGroup, on_line: OnLine | None = None) -> str:
     """Returns its URL once it listens. It keeps nothing on disk."""
     port, password = free_port(), secrets.token_hex(16)
     config = group.folder / "redis.conf"
@@ -31,7 +31,7 @@ def start_redis(group: ProcessGroup) -> str:
         config.write_text(
             f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\nloglevel warning\n'
         )
-    wait_until_listening(group.spawn("redis", [find_server(), str(config)]), port)
+    wait_until_listening(group.spawn("redis", [find_server(), str(config)], on_line=on_line), port)
     return f"redis://:{password}@127.0.0.1:{port}"
 
 

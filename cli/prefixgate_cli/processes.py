@@ -28,6 +28,9 @@ os.killpg(0, signal.SIGKILL)
 """
 _ports_given: set[int] = set()
 
+# Takes each line of a child's output, on a thread of that child's own.
+OnLine = Callable[[str], object]
+
 
 @contextlib.contextmanager
 def writing_temporary_files() -> Iterator[None]:
@@ -37,7 +40,7 @@ def writing_temporary_files() -> Iterator[None]:
     except OSError as error:
         raise ConfigError(
             f"cannot write temporary files: {error.strerror or error}; "
-            "set TMPDIR to a writable folder that has room"
+            "set TMPDIR to a writable folder with free space"
         ) from None
 
 
@@ -57,11 +60,16 @@ def free_port() -> int:
 
 class Child:
     def __init__(
-        self, group: "ProcessGroup", name: str, argv: Sequence[str], env: Mapping[str, str]
+        self,
+        group: "ProcessGroup",
+        name: str,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        on_line: OnLine | None,
     ) -> None:
         self.name = name
         self.output: deque[str] = deque(maxlen=200)
-        self.on_line: Callable[[str], None] = lambda line: None
+        self._on_line = on_line
         self._group = group
         self._argv = argv
         self._env = env
@@ -106,7 +114,8 @@ class Child:
         with pipe:
             for line in pipe:
                 self.output.append(line.rstrip("\n"))
-                self.on_line(line.rstrip("\n"))
+                if self._on_line:
+                    self._on_line(line.rstrip("\n"))
 
 
 class ProcessGroup:
@@ -128,8 +137,14 @@ class ProcessGroup:
         )
         self.id = self._janitor.pid
 
-    def spawn(self, name: str, argv: Sequence[str], env: Mapping[str, str] = os.environ) -> Child:
-        self.children[name] = Child(self, name, argv, env)
+    def spawn(
+        self,
+        name: str,
+        argv: Sequence[str],
+        env: Mapping[str, str] = os.environ,
+        on_line: OnLine | None = None,
+    ) -> Child:
+        self.children[name] = Child(self, name, argv, env, on_line)
         return self.children[name]
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,15 +29,20 @@ def up(options: LocalOptions) -> None:
         TenantsFile(options.tenants)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), LocalSystem(options) as system:
+    greeted = threading.Event()
+
+    def echo(line: str) -> None:
+        if greeted.is_set():  # Until then the terminal shows the progress.
+            print(line, file=sys.stderr, flush=True)
+
+    with contextlib.suppress(KeyboardInterrupt), LocalSystem(options, echo) as system:
         keys = None
         if not options.tenants:
             key = tenants_editor.add_tenant(system.tenants, "dev")
             keys = (key, tenants_editor.add_admin_key(system.tenants))
         start_with_progress(system)
         _greet(system, keys)
-        for child in system.group.children.values():
-            child.on_line = lambda line: print(line, file=sys.stderr, flush=True)
+        greeted.set()
         try:
             _restart_the_fallen(system)
         finally:

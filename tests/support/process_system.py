@@ -22,9 +22,13 @@ class Process(Service):
     def __init__(self, group, command, settings):
         super().__init__(settings, run=None)
         name = f"{command}-{settings.grpc_port}"
-        self.child = spawn_service(group, name, command, settings.model_dump(exclude_unset=True))
         self.tracebacks = []
-        self.child.on_line = lambda line: "Traceback" in line and self.tracebacks.append(line)
+        given = settings.model_dump(exclude_unset=True)
+        self.child = spawn_service(group, name, command, given, self._note_traceback)
+
+    def _note_traceback(self, line):
+        if "Traceback" in line:
+            self.tracebacks.append(line)
 
     def signal(self, number):
         self.child.process.send_signal(number)
