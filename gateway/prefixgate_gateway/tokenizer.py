@@ -103,7 +103,7 @@ class Tokenizer:
                 raise TooManyTokens
 
     def encode_each(self, texts: Sequence[str]) -> list[bytes]:
-        # The batch call releases the GIL; `encode` does not.
+        # This call releases the GIL; `encode` does not.
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [pack_tokens(encoding.ids) for encoding in encodings]
 

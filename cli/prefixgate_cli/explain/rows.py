@@ -12,7 +12,7 @@ from prefixgate_gateway.openai.requests import BadField, parse_json, parse_reque
 Row = dict[str, Any]
 
 _INPUTS = ("messages", "prompt", "token_ids")
-_WRAPPERS = ("body", "request", "request_body")  # A batch file uses the first.
+_WRAPPERS = ("body", "request", "request_body")  # OpenAI's Batch API uses the first.
 _MAX_WRAPPERS = 3
 # As protobuf's JSON form spells them.
 _CAMEL_CASE = {"tokenIds": "token_ids", "cacheScope": "cache_scope", "bypassCache": "bypass_cache"}

@@ -30,7 +30,7 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """An end-of-sequence token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """max_tokens, or a full context."""
+    """max_tokens, a full context, or a full KV cache."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -40,7 +40,7 @@ FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end-of-sequence token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""max_tokens, or a full context."""
+"""max_tokens, a full context, or a full KV cache."""
 global___FinishReason = FinishReason
 
 class _MissReason:
@@ -391,13 +391,13 @@ class CacheStatus(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant's name."""
     held_tokens: builtins.int
-    """Room taken now, by cached blocks and by running requests."""
+    """Space taken now, by cached blocks and by running requests."""
     pinned_tokens: builtins.int
     """The part of held_tokens that Warm has pinned."""
     share_tokens: builtins.int
-    """Room that is protected from other tenants while it is in recent use."""
+    """Space that is protected from other tenants while it is in recent use."""
     reserved_tokens: builtins.int
-    """Room that is always protected."""
+    """Space that is always protected."""
     prompt_tokens: builtins.int
     """Input tokens since the workers started."""
     cached_tokens: builtins.int

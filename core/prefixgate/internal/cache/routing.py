@@ -26,6 +26,6 @@ def cheapest(loads: Mapping[str, int], cached_tokens: Mapping[str, int]) -> str:
     return min(loads, key=lambda worker: loads[worker] - UNCACHED_WEIGHT * cached_tokens[worker])
 
 
-def rendezvous(key: bytes, pool_ids: Iterable[str]) -> list[str]:
-    """Orders pools by their affinity to `key`. One that joins or leaves moves only its own keys."""
-    return sorted(pool_ids, key=lambda pool: blake2b(key + pool.encode(), digest_size=8).digest())
+def rendezvous(key: bytes, worker_ids: Iterable[str]) -> list[str]:
+    """Orders workers by affinity to `key`. One that joins or leaves moves only its own keys."""
+    return sorted(worker_ids, key=lambda i: blake2b(key + i.encode(), digest_size=8).digest())

@@ -30,7 +30,7 @@ def is_keyless(method: str) -> bool:
     return method.startswith(_SERVICES)
 
 
-class _Room:
+class _CallLimit:
     def __init__(self, size: int) -> None:
         self._size = size
         self.calls: Crowd[asyncio.Timeout] = Crowd()
@@ -50,8 +50,8 @@ class _Room:
 
 class KeylessGuard(grpc.aio.ServerInterceptor):
     def __init__(self) -> None:
-        self._open = _Room(MAX_CALLS)
-        self._reading = _Room(MAX_READING)
+        self._open = _CallLimit(MAX_CALLS)
+        self._reading = _CallLimit(MAX_READING)
         self._too_large = body_pace()
 
     async def intercept_service(

@@ -1,7 +1,7 @@
 """Many calls of one method over one long-lived stream.
 
 Starting a call, and each message, costs grpc.aio more than a request's own bookkeeping does. Here a
-call costs no set-up, and whatever is waiting goes in one message: a whole batch's tokens, say.
+call costs no set-up, and whatever is waiting goes in one message: a whole step's tokens, say.
 Handlers and callers see an ordinary call, except that nothing holds a writer back.
 """
 
@@ -23,7 +23,7 @@ from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate.internal.v1 import multiplex_pb2 as pb
 from prefixgate.internal.v1 import multiplex_pb2_grpc
 
-_BATCH_BYTES = 1 << 20
+_ENVELOPE_BYTES = 1 << 20
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 Handler = Callable[[Any, Any], Awaitable[Message | None]]
@@ -40,16 +40,16 @@ class _Sender:
         self._frames.append(frame)
         self._waiting.set()
 
-    async def run(self, envelope: Any, write: Callable[[Any], Awaitable[None]]) -> None:
+    async def run(self, new_envelope: Any, write: Callable[[Any], Awaitable[None]]) -> None:
         while True:
             await self._waiting.wait()
             self._waiting.clear()
             while self._frames:
-                batch, size = envelope(), 0
-                while self._frames and size < _BATCH_BYTES:
+                envelope, size = new_envelope(), 0
+                while self._frames and size < _ENVELOPE_BYTES:
                     size += self._frames[0].ByteSize()
-                    batch.frames.append(self._frames.popleft())
-                await write(batch)
+                    envelope.frames.append(self._frames.popleft())
+                await write(envelope)
 
 
 class Call:
@@ -101,8 +101,8 @@ class _Stream:
         try:
             exchange = open_exchange()
             async with background(self._send(exchange)):
-                while isinstance(batch := await exchange.read(), pb.ExchangeResponse):
-                    for frame in batch.frames:
+                while isinstance(envelope := await exchange.read(), pb.ExchangeResponse):
+                    for frame in envelope.frames:
                         if call := self.calls.get(frame.call_id):
                             call.deliver(frame)
         except grpc.aio.AioRpcError as error:
@@ -176,8 +176,8 @@ class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
         calls: dict[int, asyncio.Task[None]] = {}
         try:
             async with background(sender.run(pb.ExchangeResponse, context.write)):
-                async for batch in requests:
-                    for frame in batch.frames:
+                async for envelope in requests:
+                    for frame in envelope.frames:
                         if not frame.HasField("end"):
                             serving = self._serve(frame, sender, calls)
                             calls[frame.call_id] = asyncio.create_task(serving)

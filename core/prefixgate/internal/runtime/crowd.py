@@ -1,4 +1,4 @@
-"""Decides who has to leave when a room is full, so that a flood displaces only itself."""
+"""Decides whom to drop when a limit is reached, so that a flood displaces only itself."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
