@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import re
 from pathlib import Path
@@ -136,6 +137,14 @@ def test_a_key_pasted_in_place_of_its_digest_is_not_repeated_in_the_message(line
     with pytest.raises(ConfigError, match="line 3") as caught:
         parse(f"tenants:\n  a:\n    keys: [{line}]")
     assert "pg-secret" not in str(caught.value)
+
+
+def test_the_garbage_collector_runs_again_after_a_good_file_or_a_bad_one():
+    parse(RELEASED)
+    assert gc.isenabled()
+    with pytest.raises(ConfigError):
+        parse("tenants: [")
+    assert gc.isenabled()
 
 
 async def test_a_half_saved_file_is_never_loaded(tmp_path, monkeypatch):

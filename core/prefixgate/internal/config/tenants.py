@@ -4,6 +4,8 @@ Every released form of this file must go on loading; tests/core/config/released 
 """
 
 import asyncio
+import contextlib
+import gc
 import hashlib
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -76,6 +78,17 @@ def key_digest(api_key: str) -> str:
     return hashlib.sha256(api_key.encode(errors="replace")).hexdigest()
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collections would go over a large file's nodes again and again, holding the GIL."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
+@_collector_paused()
 def parse(content: bytes, source: object) -> Tenants:
     """Raises ConfigError, naming `source` and the line, for anything but a wholly valid file."""
     try:
