@@ -20,7 +20,7 @@ from prefixgate.v1 import admin_pb2, gateway_pb2
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
 from prefixgate.v1.gateway_pb2_grpc import GatewayServiceStub
 from prefixgate_cli.local import LocalOptions, LocalSystem
-from prefixgate_cli.output import print_table
+from prefixgate_cli.output import print_table, stderr
 
 _COUNTS = (10, 1000, 5000)
 _BLOCK_TOKENS = 16
@@ -146,6 +146,7 @@ class Trial:
 
 
 def measure(count: int) -> Result:
+    stderr.print(f"measuring {count:,} tenants")
     names = [f"tenant-{n}" for n in range(count)]
     options = LocalOptions(
         grpc_port=0,
