@@ -62,10 +62,10 @@ _WORKS: dict[str, tuple[Work, int]] = {
 
 
 @contextlib.contextmanager
-def _up(tree: Path, tenants: Path, flags: list[str]) -> Iterator[Client]:
+def _up(tree: Path, tenants: Path) -> Iterator[Client]:
     """Runs the tree's own `prefixgate up`."""
     port = free_port()
-    command = [sys.executable, "-P", "-m", "prefixgate_cli", "up", "--device=cpu", *flags]
+    command = [sys.executable, "-P", "-m", "prefixgate_cli", "up", "--device=cpu"]
     command += [f"--tenants={tenants}", f"--kv-blocks={_POOL_BLOCKS}", "--log-level=error"]
     command += [f"--grpc-port={port}", "--http-port=0", "--metrics-port=0"]
     path = os.pathsep.join(str(tree / package) for package in _PACKAGES)
@@ -98,7 +98,6 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=_WORKS, action="append", help="by default, all")
-    parser.add_argument("--flag", action="append", default=[], help="for this tree's `up` alone")
     arguments = parser.parse_args()
 
     root, prefix = Path(__file__).parents[1], fresh_tokens(SHARED_TOKENS)
@@ -108,10 +107,7 @@ def main() -> None:
         archive = subprocess.check_output(["git", "archive", arguments.commit], cwd=root)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         write_tenants(tenants := folder / "tenants.yaml", {"a": {}})
-        sides = [
-            stack.enter_context(_up(folder, tenants, [])),
-            stack.enter_context(_up(root, tenants, arguments.flag)),
-        ]
+        sides = [stack.enter_context(_up(tree, tenants)) for tree in (folder, root)]
         for side in sides:
             side.warm(token_ids=prefix, pin_seconds=3600)
             _batch(side, prefix)

@@ -23,6 +23,7 @@ POOL_TTL_SECONDS = 60
 MAX_EVICTED_PER_SCRIPT = 512
 REDIS_FULL = "Redis is full; raise its maxmemory"
 
+# tree.lua calls the third `refs`.
 _TREE_KEYS = ("entries", "leaves", "pins", "leases", "expiry")
 _CALL_TIMEOUT_SECONDS = 2
 _PUBLISH = struct.Struct("<cId16s")
@@ -112,8 +113,12 @@ class Index:
             plans=plans,
         )
 
-    async def apply(self, tenant: str, pool_id: str, changes: Sequence[pb.Change]) -> Tree:
+    async def apply(
+        self, tenant: str, pool_id: str, changes: Sequence[pb.Change], quiet_seconds: int = 0
+    ) -> Tree:
         """Applies the changes in order, ends expired leases, and keeps the tree's keys alive.
+
+        They outlive, with a margin, the `quiet_seconds` that may pass until the next call.
 
         A full Redis takes all but the publishes. It takes holds because eviction goes on, and a
         worker has only one for each request and pin.
@@ -121,11 +126,12 @@ class Index:
         now = self.clock()
         packed = [_pack(change, now) for change in changes]
         keys, deadline = tree_keys(tenant, pool_id), now + self._lease_seconds
+        head = (deadline, 2 * quiet_seconds * 1000)
         try:
-            return Tree.parse(await self._run(_APPLY, keys, deadline, *packed))
+            return Tree.parse(await self._run(_APPLY, keys, *head, *packed))
         except IndexFull:
             rest = [_pack(change, now) for change in changes if not change.HasField("publish")]
-            return CrampedTree.parse(await self._run(_APPLY_IF_FULL, keys, deadline, *rest))
+            return CrampedTree.parse(await self._run(_APPLY_IF_FULL, keys, *head, *rest))
 
     async def evict(
         self, tenant: str, pool_id: str, num_blocks: int, not_after: float

@@ -2,14 +2,14 @@
 
 import asyncio
 
-from prefixgate.internal.cache.eviction import Eviction, Standing
+from prefixgate.internal.cache.eviction import Eviction, Usage
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.index import REDIS_FULL, CrampedTree, Index, IndexAway, Tree
 
-# Bounds the time that a worker waits for room. It evicts the rest itself.
+# Bounds the time that one answer takes. The worker asks again, or evicts the rest itself.
 _MAX_CUTS = 256
-# How long Redis must have had room before it is sent what it left out. Every inventory frees a
-# little and fills it again, so without a wait they would follow each other for good.
+# How long Redis must have had memory to spare before it is sent what it left out. Every inventory
+# frees a little and fills it again, so without a wait they would never end.
 REFILL_SECONDS = 5.0
 
 
@@ -29,18 +29,22 @@ class SyncSession:
 
     async def handle(self, request: pb.SyncRequest) -> pb.SyncResponse:
         response = pb.SyncResponse()
-        applying = [self._apply(request.pool_id, update, response) for update in request.updates]
+        applying = [self._apply(request, update, response) for update in request.updates]
         if len(applying) == 1:
             await applying[0]  # The usual case, without the cost of a task.
         else:
             await asyncio.gather(*applying)
         if request.HasField("shortfall"):
-            await self._make_room(request.pool_id, request.shortfall, response)
+            await self._evict(request, response)
         return response
 
-    async def _apply(self, pool_id: str, update: pb.Update, response: pb.SyncResponse) -> None:
+    async def _apply(
+        self, request: pb.SyncRequest, update: pb.Update, response: pb.SyncResponse
+    ) -> None:
         try:
-            tree = await self._index.apply(update.tenant, pool_id, update.changes)
+            tree = await self._index.apply(
+                update.tenant, request.pool_id, update.changes, request.quiet_seconds
+            )
         except IndexAway as error:
             self._fail(update.tenant, error, response)
             return
@@ -54,23 +58,25 @@ class SyncSession:
     def _needs_inventory(self, tenant: str, tree: Tree, expected: pb.Digest) -> bool:
         if self._index.clock() >= self._refill_after.get(tenant, 0):
             self._refill_after.pop(tenant, None)
-        elif tree.num_entries < expected.count:  # Any other inventory takes no more room.
+        elif tree.num_entries < expected.count:  # Any other inventory takes no more memory.
             return False
         return (tree.num_entries, tree.digest) != (expected.count, expected.sum)
 
-    async def _make_room(self, pool_id: str, room: pb.Shortfall, response: pb.SyncResponse) -> None:
-        standings = [
-            Standing(s.tenant, s.held, s.awaited, s.reserved, s.share, s.ceiling)
-            for s in room.usages
+    async def _evict(self, request: pb.SyncRequest, response: pb.SyncResponse) -> None:
+        shortfall = request.shortfall
+        usages = [
+            Usage(each.tenant, each.held, each.awaited, each.reserved, each.share, each.ceiling)
+            for each in shortfall.usages
         ]
-        lapsed_before = self._index.clock() - room.protection_seconds
-        eviction = Eviction(room.num_blocks, standings, dict(self._oldest), lapsed_before)
+        oldest = {u.tenant: self._oldest[u.tenant] for u in usages if u.tenant in self._oldest}
+        lapsed_before = self._index.clock() - shortfall.protection_seconds
+        eviction = Eviction(shortfall.num_blocks, usages, oldest, lapsed_before)
         for _ in range(_MAX_CUTS):
             if (cut := eviction.next_cut()) is None:
                 return
             try:
                 evicted, tree = await self._index.evict(
-                    cut.tenant, pool_id, cut.num_blocks, cut.not_after
+                    cut.tenant, request.pool_id, cut.num_blocks, cut.not_after
                 )
             except IndexAway as error:
                 self._fail(cut.tenant, error, response)

@@ -11,7 +11,7 @@ from prefixgate_cache.index import IndexAway
 from prefixgate_cli.private_redis import find_server
 from prefixgate_cli.replay import fleet
 from prefixgate_cli.replay.trace import Row
-from prefixgate_worker.index_sync import link
+from prefixgate_worker.index_sync import checks
 from tests.support.load import Load, ask
 from tests.support.needs import program
 from tests.support.redis_servers import Cluster, Sentinels, Standalone
@@ -96,7 +96,7 @@ async def test_an_inventory_waits_for_room_unless_it_would_make_some(own_redis, 
 async def test_a_fleet_serves_and_purges_without_resending_and_then_recovers(
     own_redis, start, monkeypatch, capsys
 ):
-    monkeypatch.setattr(link, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(checks, "CHECK_SECONDS", 0.05)
     monkeypatch.setattr(sync, "REFILL_SECONDS", 0.5)
     system = await start(redis_url=own_redis.url, kv_blocks=64, tenants={n: {} for n in "abc"})
     await ask(system.client("c"), tokens(4 * B + 1, 1))
@@ -105,11 +105,11 @@ async def test_a_fleet_serves_and_purges_without_resending_and_then_recovers(
     assert await system.client("c").purge() == 4 * B
     await eventually(lambda: not own_redis.master().client.keys("*{c}*"))
 
-    before = system.engine.outbox.num_inventories
+    before = system.outbox.num_inventories
     async with Load(system) as load:
         assert any(answer.usage.cached_tokens for answer in await load.more(40))
     await asyncio.sleep(0.6)
-    assert system.engine.outbox.num_inventories == before
+    assert system.outbox.num_inventories == before
     assert await system.cache_services[0].metric("prefixgate_index_errors_total")
     assert "maxmemory" in capsys.readouterr().out
 

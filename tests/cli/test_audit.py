@@ -49,7 +49,7 @@ async def test_two_tenants_pass_and_two_keys_of_one_tenant_leak(start):
     report = json.loads(passed.stdout)
     assert (passed.returncode, report["result"]) == (0, "pass")
     assert [arm["hits"] for arm in report["arms"].values()] == [16, 0, 0]
-    assert not system.engine.pool.holdings, "it should clean up"
+    assert not system.engine.kv.pool.holdings, "it should clean up"
 
     second_key = tenants_editor.rotate_key(system.tenants_file, "a", keep_old=True)
     await eventually(lambda: len(system.gateway.inner.access.accounts["a"].quota.keys) == 2)

@@ -1,5 +1,6 @@
 """The number of series stays bounded, and the manual lists every metric."""
 
+import pickle
 import re
 
 import httpx
@@ -9,9 +10,9 @@ from prometheus_client import generate_latest
 from prefixgate import AsyncClient, Error
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_worker.api.metrics import EngineCollector
-from prefixgate_worker.kv.blocks import Cause
+from prefixgate_worker.kv.events import Cause, Dropped
 from tests.support.needs import ROOT
-from tests.support.system import GREEDY, B, eventually, parse_metrics, tokens, write_tenants
+from tests.support.system import GREEDY, B, cached, eventually, parse_metrics, tokens, write_tenants
 
 
 def total(samples, name):
@@ -24,13 +25,14 @@ def tenant_labels(samples):
 
 async def test_ten_thousand_tenants_make_no_more_series_than_a_hundred(start):
     """The metrics alone, since as many real requests would take too long."""
-    engine = (await start(tenants={"t0": {}})).engine
-    gateway, worker = GatewayMetrics("m", 20), EngineCollector(engine, 20)
+    system = await start(tenants={"t0": {}}, max_tenant_labels=20)
+    engine = system.engine
+    gateway, worker = GatewayMetrics("m", 20), EngineCollector(engine, system.outbox)
     sizes = []
     for first in range(0, 10_000, 100):
         for n in range(first, first + 100):
             gateway.of(f"t{n}").prompt_tokens.inc(n)
-            engine.stats.unlisted_blocks[f"t{n}", Cause.PURGE] += 3
+            engine.stats.dropped(Dropped(f"t{n}", b"", Cause.PURGE))
         samples = [sample for family in worker.collect() for sample in family.samples]
         if first in (0, 9900):
             samples += parse_metrics(generate_latest(gateway.registry).decode())
@@ -39,8 +41,25 @@ async def test_ten_thousand_tenants_make_no_more_series_than_a_hundred(start):
     assert sizes[0] == sizes[1]
     assert tenant_labels(samples) == {*(f"t{n}" for n in range(20)), "_other"}
     assert total(samples, "prefixgate_prompt_tokens_total") == sum(range(10_000))
-    assert total(samples, "prefixgate_evicted_blocks_total") == 30_000
-    assert not engine.stats.unlisted_blocks
+    assert total(samples, "prefixgate_evicted_blocks_total") == 10_000
+
+
+async def test_reading_a_workers_metrics_changes_nothing(start):
+    system = await start(kv_blocks=20, max_tenant_labels=1)
+    for n in range(6):
+        await cached(system.client("ab"[n % 2]), tokens(8 * B, n))
+    await system.settled()
+    engine, collector = system.engine, EngineCollector(system.engine, system.outbox)
+
+    def state():
+        return pickle.dumps([engine.stats, engine.kv.pool.holdings, engine.kv.quotas.totals()])
+
+    def read():
+        return [sample for family in collector.collect() for sample in family.samples]
+
+    before, first = state(), read()
+    assert total(first, "prefixgate_evicted_blocks_total") > 20
+    assert (state(), read()) == (before, first)
 
 
 async def test_churned_tenants_overflow_into_one_label_and_totals_add_up(start):
@@ -50,12 +69,11 @@ async def test_churned_tenants_overflow_into_one_label_and_totals_add_up(start):
         names = [f"t{wave}-{n}" for n in range(10)]
         write_tenants(system.tenants_file, {name: {} for name in names})
         await eventually(lambda name=names[0]: name in system.gateway.inner.access.accounts)
-        await eventually(lambda name=names[0]: name in system.engine.quotas.tenants)
+        await eventually(lambda name=names[0]: name in system.engine.kv.quotas.tenants)
         for name in names * 2:
             client = system.client(name)
             reply = await client.generate(token_ids=tokens(2 * B + 1, 0), max_tokens=1, **GREEDY)
             usages.append(reply.usage)
-        await system.workers[0].samples()
 
     samples = await system.gateway.samples()
     assert tenant_labels(samples) == {"first", "t0-0", "t0-1", "_other"}

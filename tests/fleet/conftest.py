@@ -5,7 +5,7 @@ import pytest
 from prefixgate.internal.rpc import discovery
 from prefixgate_cli.private_redis import find_server
 from prefixgate_cli.processes import ProcessGroup
-from prefixgate_worker.index_sync import link
+from prefixgate_worker.index_sync import checks
 from tests.support.load import Gate
 from tests.support.redis_servers import Standalone
 
@@ -24,7 +24,7 @@ def dns(monkeypatch):
 
     monkeypatch.setattr(discovery, "resolve", resolve)
     monkeypatch.setattr(discovery, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(link, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(checks, "CHECK_SECONDS", 0.2)
     return names
 
 

@@ -23,7 +23,7 @@ def tree_of(system, tenant="a"):
 
 
 async def busy_worker(system):
-    return await eventually(lambda: next((w for w in system.workers if w.inner.requests()), None))
+    return await eventually(lambda: next((w for w in system.workers if w.engine.requests()), None))
 
 
 async def cached(client, token_ids):
@@ -40,7 +40,7 @@ async def faults(system):
 
 async def hits_are_planned(system, client, token_ids):
     def planned():
-        return sum(worker.inner.stats.reused_blocks["planned"] for worker in system.workers)
+        return sum(worker.engine.stats.reused_blocks["planned"] for worker in system.workers)
 
     before = planned()
     await ask(client, token_ids)

@@ -107,7 +107,7 @@ async def test_a_purge_reaches_a_worker_that_is_out_of_dns_but_alive(start_by_na
         )
     )
     assert await client.purge() == 4 * B
-    assert not system.engine.pool.holdings
+    assert not system.engine.kv.pool.holdings
 
 
 async def test_a_worker_that_goes_while_the_index_is_asked_costs_no_request(start_by_name):
@@ -161,7 +161,7 @@ async def test_an_incompatible_worker_gets_no_traffic_and_the_log_says_why(
         vocabulary.write_text(vocabulary.read_text().replace("<|bos|>", "<|start|>"))
     odd = await system.add("workers", model=str(model), block_size=8 if "size" in fault else B)
     if "weights" in fault:
-        odd.inner.runner.fingerprint = "other"
+        odd.engine.runner.fingerprint = "other"
     dns["workers.test"] = system.workers
 
     def logged():
@@ -171,7 +171,7 @@ async def test_an_incompatible_worker_gets_no_traffic_and_the_log_says_why(
     await eventually(logged)
     async with Load(system):
         pass
-    assert odd.inner.stats.steps == 0
+    assert odd.engine.stats.steps == 0
     listed = {each.address: each.problem for each in (await system.admin("ListWorkers")).workers}
     assert fault in listed[odd.address]
 

@@ -38,7 +38,7 @@ async def test_a_short_prefix_is_not_worth_a_wait_and_a_long_one_is(start, gate,
     short = await ask(client, prompt[: 2 * B + 1])
     assert (short.usage.cached_tokens, short.miss_reason) == (0, "cached_on_busier_worker")
     long = asyncio.create_task(ask(client, prompt))
-    await eventually(lambda: len(worker.inner.requests()) == 2)
+    await eventually(lambda: len(worker.engine.requests()) == 2)
     door.open()
     assert (await long).worker_id == (await ahead).worker_id == home != short.worker_id
 
@@ -113,7 +113,7 @@ async def test_a_cold_burst_is_computed_once_per_worker_though_its_leader_is_can
         workers=2, cache_services=cache_services, step_tokens=step_tokens, kv_blocks=2048, **STEPPED
     )
     client, prompt, doors = system.client(), tokens(128 * B + 1, 1), [*map(gate, system.workers)]
-    engines = [worker.inner for worker in system.workers]
+    engines = [worker.engine for worker in system.workers]
 
     def num_requests():
         return sum(len(engine.requests()) for engine in engines)
@@ -124,7 +124,7 @@ async def test_a_cold_burst_is_computed_once_per_worker_though_its_leader_is_can
     await eventually(lambda: num_requests() == 16)
     for _ in range(steps_before_cancel):
         doors[system.workers.index(leader)].allow(1)
-    await eventually(lambda: leader.inner.stats.steps == steps_before_cancel)
+    await eventually(lambda: leader.engine.stats.steps == steps_before_cancel)
     first.cancel()
     await eventually(lambda: num_requests() == 15)
     for door in doors:

@@ -93,7 +93,7 @@ async def test_a_killed_gateway_leaves_no_lease_and_no_block_in_use(start_with_r
     system = await start_with_real(
         "gateways", lease_seconds=5, index_timeout_seconds=60, kv_blocks=2000, **STEPPED
     )
-    client, index, pool = system.client(), system.cache_services[0].inner, system.engine.pool
+    client, index, pool = system.client(), system.cache_services[0].inner, system.engine.kv.pool
     tree, acquire = Pool(index, "a", (await ask(client, PROMPT)).worker_id), index.acquire
     stream = client.stream(token_ids=PROMPT, max_tokens=30_000, **GREEDY)
     await anext(stream)

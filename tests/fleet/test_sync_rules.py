@@ -8,12 +8,7 @@ from redis import Redis
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache import index as index_module
 from prefixgate_cache.index import tree_keys
-from prefixgate_worker.index_sync.outbox import (
-    MAX_CHANGES_PER_UPDATE,
-    MAX_UPDATES_PER_BATCH,
-    Outbox,
-)
-from prefixgate_worker.kv.blocks import BlockPool
+from prefixgate_worker.index_sync.outbox import MAX_CHANGES_PER_UPDATE
 from tests.fleet.helpers import STEPPED, cached, chain_of, faults, hits_are_planned, tree_of
 from tests.support.load import ask, record_updates, stop_digests
 from tests.support.system import B, eventually, tokens
@@ -31,9 +26,9 @@ def redis(redis_url):
 
 def tell_to_drop(system, depth):
     """As an index that has missed some changes might."""
-    block = system.engine.pool.listed("a")[chain_of(system, "a", PROMPT)[depth]]
+    block = system.engine.kv.pool.listed("a")[chain_of(system, "a", PROMPT)[depth]]
     evicted = pb.Evicted(tenant="a", entries=[pb.Entry(hash=block.hash, block=block.id)])
-    system.engine.outbox.answered(pb.SyncRequest(), pb.SyncResponse(evictions=[evicted]))
+    system.outbox.answered(pb.SyncRequest(), pb.SyncResponse(evictions=[evicted]))
 
 
 async def test_a_plan_that_names_the_wrong_blocks_is_recomputed(start):
@@ -47,7 +42,7 @@ async def test_a_plan_that_names_the_wrong_blocks_is_recomputed(start):
 
 async def test_a_block_told_to_go_in_use_is_unlisted_at_once_and_freed_by_its_user(start, gate):
     system = await start(**STEPPED)
-    pool, door = system.engine.pool, gate(system.workers[0])
+    pool, door = system.engine.kv.pool, gate(system.workers[0])
     door.allow(1)
     request = asyncio.create_task(ask(system.client(), PROMPT, 1000))
     await eventually(lambda: len(pool.listed("a")) == 4)
@@ -60,7 +55,7 @@ async def test_a_block_told_to_go_in_use_is_unlisted_at_once_and_freed_by_its_us
 async def test_twin_requests_list_each_block_once(start, gate):
     system = await start(**STEPPED)
     stop_digests(system.workers[0])
-    client, pool, door = system.client(), system.engine.pool, gate(system.workers[0])
+    client, pool, door = system.client(), system.engine.kv.pool, gate(system.workers[0])
     twins = asyncio.gather(*(ask(client, PROMPT, 3 * B) for _ in range(2)))
     await eventually(lambda: len(system.engine.requests()) == 2)
     door.open()
@@ -84,7 +79,7 @@ async def test_a_drop_takes_the_whole_subtree(start):
 async def test_a_publish_relists_dropped_ancestors_and_takes_the_lease_down(start, gate):
     system = await start(**STEPPED)
     stop_digests(system.workers[0])
-    pool, tree, door = system.engine.pool, tree_of(system), gate(system.workers[0])
+    pool, tree, door = system.engine.kv.pool, tree_of(system), gate(system.workers[0])
     door.allow(1)
     request = asyncio.create_task(ask(system.client(), PROMPT, 2 * B))
     await eventually(lambda: len(pool.listed("a")) == 4)
@@ -118,7 +113,7 @@ async def test_a_worker_on_its_own_honours_reservations(start):
     assert await cached(a, longer) == 4 * B
 
 
-async def test_an_inventory_replaces_the_entries_in_bounded_batches(start):
+async def test_an_inventory_replaces_the_entries_in_bounded_updates(start):
     system = await start(kv_blocks=2000, block_size=1)
     await ask(system.client(), tokens(1500, 1))
     updates = record_updates(system.cache_services[0])
@@ -156,21 +151,6 @@ async def test_a_digest_heals_the_tenant_that_differs_and_no_other(start, redis,
     assert await hits_are_planned(system, client, PROMPT)
 
 
-def test_busy_tenants_cannot_put_off_a_quiet_tenants_check():
-    outbox = Outbox(BlockPool(1, Clock()))
-    outbox.connected = True
-    outbox.adopt("quiet", b"lease", bytes(16))
-    outbox.check_all()
-    checked = []
-    for _ in range(3):
-        for n in range(MAX_UPDATES_PER_BATCH):
-            outbox.flush(f"busy-{n}")
-        checked += [
-            each.tenant for each in outbox.take_batch("p").updates if each.HasField("digest")
-        ]
-    assert checked == ["quiet"]
-
-
 async def test_a_pools_keys_last_as_long_as_its_worker(start, redis, monkeypatch):
     system = await start()
     client, worker, tree = system.client(), system.workers[0], tree_of(system)
@@ -179,14 +159,15 @@ async def test_a_pools_keys_last_as_long_as_its_worker(start, redis, monkeypatch
     monkeypatch.setattr(index_module, "POOL_TTL_SECONDS", 1000)
     await eventually(lambda: redis.ttl(keys[0]) > 900)
     monkeypatch.setattr(index_module, "POOL_TTL_SECONDS", 2)
-    await eventually(lambda: 0 < redis.ttl(keys[0]) <= 2)
+    redis.expire(keys[0], 2)  # A check never shortens a life.
+    await eventually(lambda: all(redis.ttl(key) <= 2 for key in keys))
 
     await worker.stop()
     await system.serving(0)
     await worker.start()  # On the same address, while the old entries may still be there.
     await system.serving(1)
     assert tree_of(system).id != tree.id
-    assert await cached(client, PROMPT) == worker.inner.stats.stale_plans == 0
+    assert await cached(client, PROMPT) == worker.engine.stats.stale_plans == 0
     await eventually(lambda: not redis.exists(*keys))
 
 
@@ -214,7 +195,7 @@ async def test_a_request_that_outlives_its_lease_period_keeps_its_blocks(start, 
     door, requests = gate(system.workers[0]), []
     if state == "queued":
         requests.append(asyncio.create_task(ask(system.client("b"), [5])))
-        await eventually(lambda: list(system.engine.scheduler.running()))
+        await eventually(system.engine.queues.running)
     requests.append(asyncio.create_task(ask(client, PROMPT, 5)))
     [lease_id] = await eventually(tree.leases)
     for _ in range(4):
@@ -234,7 +215,7 @@ async def test_check_index_counts_each_kind_of_planted_fault(start):
 
     await tree.evict(1)  # The index will never tell the worker to drop this block.
     assert await faults(system) == (1, 0, 0)
-    lost = system.engine.pool.allocate("a", b"", 2)
+    lost = system.engine.kv.pool.allocate("a", b"", 2)
     assert await faults(system) == (3, 0, 0)
     await tree.publish(hashes(1, 2, 3, 4))
     assert await faults(system) == (3, 4, 0)
@@ -243,7 +224,7 @@ async def test_check_index_counts_each_kind_of_planted_fault(start):
     check = await system.admin("CheckIndex")
     assert (check.entries, check.leases) == (7, 1)
 
-    system.engine.pool.release(lost)
+    system.engine.kv.pool.release(map(system.engine.kv.pool.block, lost))
     await tree_of(system, "b").apply(release(b"nobody's"))
     resume_digests()
     await system.settled()

@@ -129,14 +129,14 @@ class Gate:
     def __init__(self, worker):
         self._steps = threading.Semaphore(0)
         self._is_open = False
-        step = worker.inner.runner.step
+        step = worker.engine.runner.step
 
         def gated(chunks):
             if not self._is_open:
                 self._steps.acquire(timeout=60)
             return step(chunks)
 
-        worker.inner.runner.step = gated
+        worker.engine.runner.step = gated
 
     def allow(self, num_steps):
         self._steps.release(num_steps)
@@ -149,8 +149,8 @@ class Gate:
 def stop_digests(worker):
     """Keeps a worker from healing the index. Returns a function that lets it again."""
     outbox = worker.inner.outbox
-    outbox.check_all = lambda: None
-    return lambda: delattr(outbox, "check_all")
+    outbox.check = lambda: None
+    return lambda: delattr(outbox, "check")
 
 
 def record_updates(cache_service):
@@ -158,9 +158,9 @@ def record_updates(cache_service):
     index, updates = cache_service.inner, []
     apply = index.apply
 
-    async def recorded(tenant, pool_id, changes):
+    async def recorded(tenant, pool_id, changes, *rest):
         updates.append((tenant, list(changes)))
-        return await apply(tenant, pool_id, changes)
+        return await apply(tenant, pool_id, changes, *rest)
 
     index.apply = recorded
     return updates

@@ -94,12 +94,16 @@ def parse_metrics(page):
 
 
 class Service:
-    """One running service. `inner` is its Index, Engine or Gateway."""
+    """One running service. `inner` is what its `run` yields."""
 
     def __init__(self, settings, run):
         self.settings = settings
         self.address = f"{settings.host}:{settings.grpc_port}"
         self._run = run
+
+    @property
+    def engine(self):
+        return self.inner.engine
 
     async def start(self):
         started, self._stop = asyncio.get_running_loop().create_future(), asyncio.Event()
@@ -192,7 +196,11 @@ class System:
 
     @property
     def engine(self):
-        return self.workers[0].inner
+        return self.workers[0].engine
+
+    @property
+    def outbox(self):
+        return self.workers[0].inner.outbox
 
     @property
     def http_url(self):
@@ -220,7 +228,7 @@ class System:
 
         async def is_settled():
             check = await self.admin("CheckIndex")
-            holdings = [h for worker in self.workers for h in worker.inner.pool.holdings.values()]
+            holdings = [h for w in self.workers for h in w.engine.kv.pool.holdings.values()]
             return check.clean and not check.leases and not any(h.num_referenced for h in holdings)
 
         await eventually(is_settled, seconds)

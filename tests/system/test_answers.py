@@ -69,7 +69,7 @@ async def test_auto_takes_cuda_and_matches_transformers_there_too(start, tmp_pat
     for tenant in "ab":
         await system.client(tenant).purge()
     assert not any(
-        system.engine.runner.block(n).any() for n in range(system.engine.pool.num_blocks)
+        system.engine.runner.block(n).any() for n in range(system.engine.kv.pool.num_blocks)
     )
 
 
@@ -102,7 +102,7 @@ async def system(start):
 
 
 def listed_blocks(system):
-    return [system.engine.runner.block(b.id) for b in system.engine.pool.listed("a").values()]
+    return [system.engine.runner.block(b.id) for b in system.engine.kv.pool.listed("a").values()]
 
 
 async def test_a_corrupted_cached_block_is_noticed(system, reference):
@@ -147,7 +147,7 @@ async def test_unwritten_blocks_never_hit_and_nan_never_leaks(system, reference)
             asyncio.run_coroutine_threadsafe(waiting, loop).result()
         return step(chunks)
 
-    fill_with_nan(range(engine.pool.num_blocks))
+    fill_with_nan(range(engine.kv.pool.num_blocks))
     engine.runner.zero, engine.runner.step = fill_with_nan, abort_in_the_second_step
     request = asyncio.create_task(ask(client, prompt))
     with pytest.raises(asyncio.CancelledError):
@@ -177,7 +177,7 @@ async def test_eight_tenants_in_a_tiny_pool_each_get_their_solo_answer(start, re
                     assert_same(await ask(client, prompts[n], 40), expected[n])
 
     await asyncio.gather(*map(tenant, names + names))
-    assert system.engine.scheduler.num_preemptions > 0
+    assert system.engine.stats.preemptions > 0
     await system.settled()
 
 

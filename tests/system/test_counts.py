@@ -11,7 +11,7 @@ async def test_unique_prompts_count_no_hits_under_preemption(start):
     clients = [system.client("a"), system.client("b")]
     requests = (cached(clients[n % 2], tokens(3 * B, n), max_tokens=6 * B) for n in range(16))
     assert await asyncio.gather(*requests) == [0] * 16
-    assert system.engine.scheduler.num_preemptions > 0
+    assert system.engine.stats.preemptions > 0
     assert await system.gateway.metric("prefixgate_cached_tokens_total") == 0
 
 

@@ -17,7 +17,7 @@ async def hit(client, prompt, **options):
 
 def nonzero_blocks(system):
     engine = system.engine
-    return {n for n in range(engine.pool.num_blocks) if engine.runner.block(n).any()}
+    return {n for n in range(engine.kv.pool.num_blocks) if engine.runner.block(n).any()}
 
 
 async def test_after_a_purge_the_pool_holds_nothing_of_the_tenant(start, redis_url):
@@ -28,17 +28,17 @@ async def test_after_a_purge_the_pool_holds_nothing_of_the_tenant(start, redis_u
     await hit(b, prompt)
     await hit(a, prompt)
     await a.warm(token_ids=prompt, pin_seconds=600)
-    of_a, of_b = ({x.id for x in system.engine.pool.listed(t).values()} for t in "ab")
+    of_a, of_b = ({x.id for x in system.engine.kv.pool.listed(t).values()} for t in "ab")
     assert len(of_a) > 20 and of_a <= nonzero_blocks(system)
 
     assert await a.purge() == len(of_a) * B
     assert nonzero_blocks(system) == of_b
     assert await a.purge() == 0
 
-    inventories = system.engine.outbox.num_inventories
+    inventories = system.outbox.num_inventories
     with redis.Redis.from_url(redis_url) as server:
         server.flushall()
-    await eventually(lambda: system.engine.outbox.num_inventories > inventories)
+    await eventually(lambda: system.outbox.num_inventories > inventories)
     await system.settled()
     assert (await system.admin("CheckIndex")).entries == len(of_b)
     assert [await hit(a, prompt), await hit(b, prompt)] == [0, 96]
@@ -74,7 +74,7 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
     go_on.set()
     with pytest.raises(Error, match="ABORTED"):
         await request
-    assert system.engine.quotas.held("a") == 0
+    assert system.engine.kv.quotas.held("a") == 0
 
 
 async def test_a_run_that_the_purge_overtakes_is_refused(start):
@@ -113,7 +113,7 @@ async def test_a_scope_is_purged_alone_on_every_worker(start):
 
     for scope in ("", "alice", "bob"):
         await hits(scope)
-    assert all(worker.inner.quotas.held("a") for worker in system.workers)
+    assert all(worker.engine.kv.quotas.held("a") for worker in system.workers)
     assert await a.purge("alice") == 12 * 32
     assert [await hits(scope) for scope in ("", "alice", "bob")] == [12 * 32, 0, 12 * 32]
     reply = await system.admin("PurgeTenantCache", tenant="a")
@@ -129,7 +129,7 @@ async def test_with_a_worker_unreachable_a_purge_fails_and_names_it(start):
     await cached(system.client(), tokens(50, 1))
     with pytest.raises(Error, match=f"UNAVAILABLE.*worker {worker_id} at {gone.address}"):
         await system.client().purge()
-    assert system.engine.quotas.held("a") == 0, "the reachable worker should have purged"
+    assert system.engine.kv.quotas.held("a") == 0, "the reachable worker should have purged"
 
     await gone.start()
     await system.serving(2)
@@ -143,7 +143,7 @@ async def test_removing_a_tenant_purges_it_even_without_a_gateway(start):
     await system.gateway.stop()
     write_tenants(system.tenants_file, {"b": {}})
     await eventually(lambda: sum(map(bool, system.engine.runner.blocks)) == 3)
-    assert [system.engine.quotas.held(tenant) for tenant in "ab"] == [0, 3]
+    assert [system.engine.kv.quotas.held(tenant) for tenant in "ab"] == [0, 3]
 
 
 async def test_idle_blocks_expire_unless_pinned_and_a_pin_expires_too(start):
@@ -154,7 +154,7 @@ async def test_idle_blocks_expire_unless_pinned_and_a_pin_expires_too(start):
     warmed = await a.warm(token_ids=pinned, pin_seconds=3)
     assert (warmed.warmed_tokens, warmed.usage.cached_tokens) == (4 * B, 0)
 
-    await eventually(lambda: system.engine.quotas.held("a") == 4)
+    await eventually(lambda: system.engine.kv.quotas.held("a") == 4)
     await asyncio.sleep(0.6)
     assert await cached(a, pinned) == 4 * B
     await eventually(lambda: sum(map(bool, system.engine.runner.blocks)) == 3)

@@ -13,7 +13,7 @@ from tests.support.system import GREEDY, B, auth, cached, eventually, tokens
 
 POOL = 256
 PREFIX = tokens(4 * B, 0)
-# Far under a lease's life, so expiry cannot pass these tests, with room for a busy machine.
+# Far under a lease's life, so expiry cannot pass these tests, with a margin for a busy machine.
 SOON = 3
 
 
@@ -58,7 +58,7 @@ async def test_cancel_while_queued(system):
     first = begin(system)
     await eventually(lambda: system.engine.stats.generated_tokens > 2)
     second = begin(system, 2)
-    await eventually(lambda: [*system.engine.scheduler.waiting()])
+    await eventually(system.engine.queues.waiting)
     await cancel_and_check(system, second, first)
 
 
@@ -105,11 +105,11 @@ async def test_cancel_while_publishing(system):
     index, publishing, go_on = system.cache_services[0].inner, asyncio.Event(), asyncio.Event()
     apply = index.apply
 
-    async def slow_apply(tenant, pool_id, changes):
+    async def slow_apply(tenant, pool_id, changes, *rest):
         if any(change.HasField("publish") for change in changes):
             publishing.set()
             await go_on.wait()
-        return await apply(tenant, pool_id, changes)
+        return await apply(tenant, pool_id, changes, *rest)
 
     index.apply = slow_apply
     task = begin(system, num_new=2 * B, max_tokens=1)

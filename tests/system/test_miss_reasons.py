@@ -28,7 +28,7 @@ async def counted(system, tenant):
 
 
 async def idle(system):
-    await eventually(lambda: not system.engine.pool.listed("a"))
+    await eventually(lambda: not system.engine.kv.pool.listed("a"))
 
 
 # Each of these sets the scene for one reason, and returns the system and the request to send.

@@ -31,7 +31,7 @@ async def test_both_tenants_hit_it_at_first_and_neither_hits_the_others_text(sta
 
 async def test_every_worker_computes_it_once_and_a_part_of_it_hits_too(start):
     system = await start(public_prefixes=PUBLIC, workers=2, gateways=2)
-    assert [worker.inner.stats.computed_tokens for worker in system.workers] == [PUBLIC_TOKENS] * 2
+    assert [worker.engine.stats.computed_tokens for worker in system.workers] == [PUBLIC_TOKENS] * 2
     half = [{"role": "system", "content": RULES[0]["content"][:100] + "!" * 50}]
     assert await hit(system.client("b", gateway=1), half) == 96
 

@@ -89,7 +89,7 @@ async def test_a_full_tenant_gets_a_retry_hint_and_others_are_served(
     for n in range(num_admitted):
         tasks.append(asyncio.create_task(a.generate("x", max_tokens=4000, **GREEDY)))
         await eventually(lambda n=n: len(system.engine.requests()) > n)
-        await eventually(lambda n=n: len([*system.engine.scheduler.running()]) == min(n + 1, 2))
+        await eventually(lambda n=n: len(system.engine.queues.running()) == min(n + 1, 2))
     error = await refusal(a.generate("x"), message)
     assert (error.code, error.retry_after) == (Code.RESOURCE_EXHAUSTED, 1)
     assert (

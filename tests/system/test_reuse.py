@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support.system import GREEDY, B, cached, eventually, expected_tokens, tokens
+from tests.worker.helpers import make_request
 
 
 async def test_a_tenant_hits_its_own_prefix_and_no_other_tenant_does(start):
@@ -102,13 +103,51 @@ async def test_sequential_warm_hits_are_all_planned_by_the_index(start):
 
 
 async def test_steady_state_evictions_are_chosen_by_the_index(start):
-    system = await start(kv_blocks=200)
+    """As with a real model: the watermark covers a step, and a step outlasts the index's answer."""
+    system = await start(kv_blocks=200, step_tokens=2 * B)
+    step = system.engine.step
+
+    async def slow_step():
+        await step()
+        system.outbox.lease_ids("a")  # It catches up with the step's events.
+        await eventually(lambda: not (system.outbox.pending.is_set() or unanswered))
+
+    unanswered, take, answered = [], system.outbox.take_message, system.outbox.answered
+    system.outbox.take_message = lambda pool_id: unanswered.append(pool_id) or take(pool_id)
+    system.outbox.answered = lambda *messages: answered(*messages) or unanswered.clear()
+    system.engine.step = slow_step
     clients = [system.client("a"), system.client("b")]
-    for seed in range(120):
-        await cached(clients[seed % 2], tokens(150, seed), max_tokens=20)
+    for seed in range(20):
+        await cached(clients[seed % 2], tokens(20 * B, seed))
     evicted = "prefixgate_evicted_blocks_total"
-    assert await system.workers[0].metric(evicted, cause="index") >= 120 * 10 - 200
+    assert await system.workers[0].metric(evicted, cause="index") >= 20 * 20 - 200
     assert await system.workers[0].metric(evicted, cause="worker") == 0
+    await system.settled()
+
+
+async def test_the_model_never_waits_for_the_index(start):
+    system = await start(kv_blocks=100)
+    await cached(system.client("b"), tokens(98 * B, 0))
+    index, go_on = system.cache_services[0].inner, asyncio.Event()
+    apply = index.apply
+
+    async def stalled(*arguments):
+        await go_on.wait()
+        return await apply(*arguments)
+
+    index.apply = stalled
+    requests = [
+        make_request("a", tokens(10 * B, 1), 100, block_size=B),
+        make_request("b", tokens(40 * B, 2), block_size=B),
+    ]
+    for request in requests:
+        system.engine.submit(request)
+    for _ in range(200):  # The event loop's turns, in which no timeout could pass.
+        await asyncio.sleep(0)
+    assert all(request.finish_reason for request in requests)
+    assert system.outbox.connected
+    go_on.set()
+    assert await system.workers[0].metric("prefixgate_evicted_blocks_total", cause="worker") > 40
     await system.settled()
 
 
@@ -132,5 +171,5 @@ async def test_a_referenced_block_is_never_evicted(start):
     while not long.done():  # Its prefix is the oldest in the pool throughout.
         await cached(client, tokens(8 * B, seed := seed + 1))
     assert await long == 10 * B
-    assert system.engine.scheduler.num_preemptions == 0
+    assert system.engine.stats.preemptions == 0
     assert await system.workers[0].metric("prefixgate_evicted_blocks_total") > 40

@@ -55,7 +55,7 @@ async def test_protection_lapses_but_a_reservation_does_not(start, cache_service
     prompts = [chain(10, seed) for seed in range(4)]
     await blocks_hit(system.client("a"), prompts)
     await flood(system.client("b"), 3 * POOL)
-    assert system.engine.quotas.held("a") == 20
+    assert system.engine.kv.quotas.held("a") == 20
     assert await blocks_hit(system.client("a"), prompts[2:]) == 20
 
 
@@ -72,11 +72,11 @@ async def test_busy_tenants_divide_the_pool_by_weight(start):
     for turn in range(30):
         for tenant in "ab":
             await cached(system.client(tenant), chain(10, turn))
-    assert system.engine.quotas.held("a") == pytest.approx(150, abs=12)
-    assert system.engine.quotas.held("b") == pytest.approx(50, abs=12)
+    assert system.engine.kv.quotas.held("a") == pytest.approx(150, abs=12)
+    assert system.engine.kv.quotas.held("b") == pytest.approx(50, abs=12)
 
 
-async def test_a_newcomer_gets_room_from_a_pool_full_of_cached_blocks(start):
+async def test_a_newcomer_gets_blocks_from_a_pool_full_of_cached_blocks(start):
     system = await start(kv_blocks=POOL)
     await flood(system.client("b"), 2 * POOL)
     prompts = [chain(12, seed) for seed in range(4)]
@@ -89,13 +89,13 @@ async def test_a_newcomer_does_not_wait_for_running_requests_to_end(start, limit
     system = await start(model_free_step_seconds=0.005, **limits)
     hog = system.client("b")
     hogs = [asyncio.create_task(cached(hog, chain(22, n), max_tokens=250)) for n in range(4)]
-    await eventually(lambda: len([*system.engine.scheduler.running()]) == 4)
+    await eventually(lambda: len(system.engine.queues.running()) == 4)
     await cached(system.client("a"), chain(30, 9))
     assert not any(task.done() for task in hogs)
     await asyncio.gather(*hogs)
 
 
-async def test_a_newcomer_gets_room_from_pins_that_now_exceed_their_share(start):
+async def test_a_newcomer_gets_blocks_from_pins_that_now_exceed_their_share(start):
     system = await start(kv_blocks=POOL)
     for seed in range(9):
         await system.client("b").warm(token_ids=tokens(11 * B, seed), pin_seconds=600)
@@ -109,9 +109,9 @@ async def test_a_ceiling_holds_and_a_lowered_one_takes_effect(start, cache_servi
     system = await start(tenants=tenants, cache_services=cache_services)
     await flood(system.client("a"), 100)
     await cached(system.client("a"), chain(40, 1))  # A request may be larger than the ceiling.
-    await eventually(lambda: system.engine.quotas.held("a") == 25)
+    await eventually(lambda: system.engine.kv.quotas.held("a") == 25)
     write_tenants(system.tenants_file, {"a": {"max_cached_tokens_per_worker": 5 * B}})
-    await eventually(lambda: system.engine.quotas.held("a") == 5)
+    await eventually(lambda: system.engine.kv.quotas.held("a") == 5)
     assert await cached(system.client("a"), chain(40, 1)) == 5 * B
 
 
@@ -123,7 +123,19 @@ async def test_a_request_that_cannot_fit_beside_reservations_is_refused_and_take
     with pytest.raises(Error, match="beside other tenants' reservations") as caught:
         await system.client("b").generate(token_ids=chain(50, 2), max_tokens=1, **GREEDY)
     assert caught.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert [system.engine.quotas.held(tenant) for tenant in "ac"] == [60, 5]
+    assert [system.engine.kv.quotas.held(tenant) for tenant in "ac"] == [60, 5]
+
+
+@pytest.mark.parametrize("max_tokens", [None, 90 * B])
+async def test_an_answer_that_outgrows_what_reservations_leave_ends_with_length(start, max_tokens):
+    tenants = {"a": {"reserved_tokens_per_worker": 50 * B}, "b": {}}
+    system = await start(kv_blocks=POOL, tenants=tenants)
+    await cached(system.client("a"), chain(50, 1))
+    prompt = chain(5, 2)
+    answer = await system.client("b").generate(token_ids=prompt, max_tokens=max_tokens, **GREEDY)
+    assert (answer.finish_reason, answer.token_ids) == ("length", expected_tokens(prompt, 45 * B))
+    assert await system.gateway.metric("prefixgate_resumed_requests_total") == 0
+    assert await cached(system.client("a"), chain(50, 1)) == 50 * B
 
 
 @both_evictors
@@ -138,10 +150,7 @@ async def test_oversubscribed_reservations_wedge_nothing(start, cache_services):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
-async def test_a_thousand_tenants_wedge_nothing(start, monkeypatch):
-    # The gateway shares this event loop with the worker, whose turns can take seconds here.
-    monkeypatch.setattr("prefixgate_gateway.fleet.SILENCE_SECONDS", 60)
+async def test_a_thousand_tenants_wedge_nothing(start):
     names = [f"t{n}" for n in range(1000)]
     system = await start(kv_blocks=300, tenants={name: {} for name in names})
     stub = system.stub()

@@ -20,10 +20,11 @@ from prefixgate.internal.runtime.serving import Health, background
 from prefixgate.internal.runtime.telemetry import new_registry
 from prefixgate.internal.v1 import worker_pb2, worker_pb2_grpc
 from prefixgate_worker.api.metrics import EngineCollector
-from prefixgate_worker.api.service import WorkerService, new_worker_id
+from prefixgate_worker.api.service import Loaded, WorkerService, new_worker_id
 from prefixgate_worker.engine import erasure
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.index_sync.link import Link
+from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.runner import Runner
 
@@ -34,12 +35,14 @@ log = structlog.get_logger()
 
 
 @contextlib.asynccontextmanager
-async def run_worker(settings: WorkerSettings) -> AsyncIterator[Engine]:
+async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     """Serves during the block, and drains on leaving it."""
     tenants = TenantsFile(settings.tenants)
     worker_id = new_worker_id()
     link = Link(settings.cache_addresses, Dialer(settings), worker_id)
-    service = WorkerService(worker_id, link)
+    loop = asyncio.get_running_loop()
+    loading: asyncio.Future[Loaded] = loop.create_future()
+    service = WorkerService(worker_id, link, loading)
     registry = new_registry()
     server = internal_server(settings)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
@@ -57,28 +60,34 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Engine]:
             metrics_listener(registry, lambda: not service.problem, settings)
         )
 
-        loop = asyncio.get_running_loop()
         runner, fingerprint = await loop.run_in_executor(model_thread, _load, settings)
         instant = settings.model_free and not settings.model_free_step_seconds
-        engine = Engine(runner, settings.block_size, settings, None if instant else model_thread)
-        engine.quotas.set(tenants.current.tenants)
-        registry.register(EngineCollector(engine, settings.max_tenant_labels))
+        engine = Engine(
+            runner,
+            settings.block_size,
+            settings,
+            executor=None if instant else model_thread,
+            max_tenant_labels=settings.max_tenant_labels,
+        )
+        outbox = Outbox(engine.kv)
+        await erasure.set_tenants(engine, tenants.current.tenants)
+        registry.register(EngineCollector(engine, outbox))
         await stack.enter_async_context(
             background(
                 engine.run(),
-                link.run(engine.outbox),
-                erasure.expire_periodically(engine),
+                link.run(outbox),
+                erasure.sweep_periodically(engine),
                 _follow_tenants(engine, tenants),
             )
         )
-        await _until(lambda: engine.outbox.connected, _FIRST_SYNC_SECONDS)
-        service.engine, service.tokenizer_fingerprint, service.problem = engine, fingerprint, ""
+        await _until(lambda: outbox.connected, _FIRST_SYNC_SECONDS)
+        loading.set_result(Loaded(engine, outbox, settings.model, fingerprint))
         await health.set(True)
         log.info("ready", worker_id=worker_id, kv_blocks=runner.num_blocks)
 
-        yield engine
+        yield loading.result()
 
-        service.problem = "draining"
+        service.drain()
         await health.set(False)
         await _until(lambda: not service.num_streams, settings.drain_seconds)
         await server.stop(grace=0.1)  # Gateways resume what is left on another worker.

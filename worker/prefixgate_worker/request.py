@@ -1,6 +1,7 @@
 """One request's state on the worker."""
 
 import asyncio
+from enum import Enum, auto
 
 from prefixgate.internal.cache import hashing
 from prefixgate.internal.cache.routing import load_tokens
@@ -8,13 +9,20 @@ from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate.v1 import gateway_pb2 as public
-from prefixgate_worker.kv.blocks import Block
 from prefixgate_worker.runner import Sampled
+
+
+class State(Enum):
+    NEW = auto()  # not yet submitted
+    WAITING = auto()  # in its tenant's queue, without blocks; also after a preemption
+    RUNNING = auto()  # with blocks
+    DONE = auto()  # finished, refused or cancelled
 
 
 class Request:
     def __init__(self, spec: RunRequest, block_size: int) -> None:
         self.spec = spec
+        self.state = State.NEW
         self.tenant = spec.tenant
         self.block_size = block_size
         self.sampling = released.sampling_of(spec)
@@ -23,6 +31,7 @@ class Request:
         packed = spec.token_ids
         self.tokens = hashing.unpack_tokens(packed)  # the input, then the answer
         self.num_input = len(self.tokens)
+        self.num_prompt = spec.num_prompt_tokens or self.num_input  # fewer if it was resumed
         self.logprobs: list[float] = []  # one per answer token
         # The worker hashes for itself, so no plan can make it attend over the wrong block.
         self.caches = bool(spec.namespace_key)
@@ -33,18 +42,24 @@ class Request:
                 spec.namespace_key, packed, block_size, self.num_public
             )
 
-        self.blocks: list[Block] = []  # empty while it waits
-        self.table: list[int] = []  # their ids
+        self.blocks: list[int] = []  # its block table
         self.num_computed = 0  # tokens whose KV is in `blocks`
-        self.num_published = 0  # leading blocks that have been offered for listing
+        self.num_committed = 0  # leading blocks that have been offered for listing
         self.has_listed = False
 
         self.cached_tokens: int | None = None  # None until it first has blocks
         self.miss_reason = public.MISS_REASON_UNSPECIFIED
         self.finish_reason = public.FINISH_REASON_UNSPECIFIED
         self.refusal: Refusal | None = None
-        self.done = False
         self.changed = asyncio.Event()
+
+    @property
+    def done(self) -> bool:
+        return self.state is State.DONE
+
+    @property
+    def answer_has_begun(self) -> bool:
+        return len(self.tokens) > self.num_prompt
 
     @property
     def num_uncomputed(self) -> int:
@@ -56,6 +71,10 @@ class Request:
         return -(-len(self.tokens) // self.block_size)
 
     @property
+    def num_blocks_lacking(self) -> int:
+        return self.num_blocks_needed - len(self.blocks)
+
+    @property
     def num_reusable(self) -> int:
         if not self.spec.max_tokens:
             return len(self.hashes)  # It only fills the cache, so it needs no logits.
@@ -63,7 +82,8 @@ class Request:
 
     @property
     def load(self) -> int:
-        planned = 0 if self.blocks else self.num_public + self.spec.plan.num_blocks
+        is_running = self.state is State.RUNNING
+        planned = 0 if is_running else self.num_public + self.spec.plan.num_blocks
         uncomputed = max(0, self.num_uncomputed - planned * self.block_size)
         return load_tokens(uncomputed, self.spec.max_tokens - len(self.logprobs))
 

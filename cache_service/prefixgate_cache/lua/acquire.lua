@@ -25,7 +25,7 @@ end
 -- Saves, and gives new keys a life. It extends none: only a live worker keeps its pool's keys.
 local function finish(tree)
   save(tree)
-  for _, key in ipairs({ tree.pins, tree.leases, tree.expiry, tree.leaves }) do
+  for _, key in ipairs({ tree.refs, tree.leases, tree.expiry, tree.leaves }) do
     call('PEXPIRE', key, key_ttl_ms, 'NX')
   end
 end

@@ -1,5 +1,6 @@
 -- Applies a worker's changes to one tree. Running it twice gives the same tree as running it once.
--- ARGV from 3: the deadline of leases held, then one change each: a letter and its packed fields.
+-- ARGV from 3: the deadline of leases held, the milliseconds to add to the keys' life, then one
+-- change each: a letter and its packed fields.
 
 local tree = open_tree(1)
 local deadline = ARGV[3]
@@ -42,6 +43,6 @@ function apply.X() -- reset
   tree = open_tree(1)
 end
 
-for i = 4, #ARGV do apply[ARGV[i]:sub(1, 1)](ARGV[i]) end
+for i = 5, #ARGV do apply[ARGV[i]:sub(1, 1)](ARGV[i]) end
 reap_leases(tree)
-return close_tree(tree)
+return close_tree(tree, tonumber(ARGV[4]))

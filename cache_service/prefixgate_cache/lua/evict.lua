@@ -20,4 +20,4 @@ for _ = 1, tonumber(ARGV[3]) do
     call('ZREM', tree.leaves, hash)
   end
 end
-return { close_tree(tree), table.concat(evicted) }
+return { close_tree(tree, 0), table.concat(evicted) }

@@ -5,8 +5,8 @@
 --
 --   entries  HASH  block hash -> block, number of children, last use, parent hash
 --                  'digest'   -> see add_to_digest
---   leaves   ZSET  unpinned, childless block hashes, by last use
---   pins     HASH  block hash -> number of leases. Apart from entries, so it survives an inventory.
+--   leaves   ZSET  unleased, childless block hashes, by last use
+--   refs     HASH  block hash -> number of leases. Apart from entries, so it survives an inventory.
 --   leases   HASH  lease id -> block hash
 --   expiry   ZSET  lease ids, by deadline
 
@@ -22,7 +22,7 @@ local key_ttl_ms = ARGV[2]
 local function open_tree(n)
   local base = (n - 1) * KEYS_PER_TREE
   return {
-    entries = KEYS[base + 1], leaves = KEYS[base + 2], pins = KEYS[base + 3],
+    entries = KEYS[base + 1], leaves = KEYS[base + 2], refs = KEYS[base + 3],
     leases = KEYS[base + 4], expiry = KEYS[base + 5], digest_change = 0,
     known = {}, changed = {}, -- entries by hash, so that a script reads and writes each once
   }
@@ -48,7 +48,7 @@ local function save(tree)
   for hash, entry in pairs(tree.changed) do
     local packed = struct.pack(ENTRY, entry.block, entry.children, entry.used) .. entry.parent
     call('HSET', tree.entries, hash, packed)
-    if entry.children == 0 and call('HEXISTS', tree.pins, hash) == 0 then
+    if entry.children == 0 and call('HEXISTS', tree.refs, hash) == 0 then
       call('ZADD', tree.leaves, entry.used, hash)
     else
       call('ZREM', tree.leaves, hash)
@@ -77,8 +77,8 @@ local function remove_leaf(tree, entry)
   end
 end
 
-local function add_pins(tree, hash, count)
-  if call('HINCRBY', tree.pins, hash, count) <= 0 then call('HDEL', tree.pins, hash) end
+local function add_refs(tree, hash, count)
+  if call('HINCRBY', tree.refs, hash, count) <= 0 then call('HDEL', tree.refs, hash) end
   local entry = get(tree, hash)
   if entry then
     entry.used = math.max(entry.used, now)
@@ -92,7 +92,7 @@ local function release(tree, lease)
   if hash then
     call('HDEL', tree.leases, lease)
     call('ZREM', tree.expiry, lease)
-    add_pins(tree, hash, -1)
+    add_refs(tree, hash, -1)
   end
   return hash
 end
@@ -101,7 +101,7 @@ local function hold(tree, lease, hash, deadline)
   if call('HGET', tree.leases, lease) ~= hash then
     release(tree, lease)
     call('HSET', tree.leases, lease, hash)
-    add_pins(tree, hash, 1)
+    add_refs(tree, hash, 1)
   end
   call('ZADD', tree.expiry, deadline, lease)
 end
@@ -115,7 +115,7 @@ local function reap_leases(tree)
 end
 
 -- Ends a worker's script: saves the digest, keeps the keys alive, and describes the tree.
-local function close_tree(tree)
+local function close_tree(tree, extra_ttl_ms)
   save(tree)
   local digest = tonumber(call('HGET', tree.entries, 'digest') or 0)
   digest = (digest + tree.digest_change) % DIGEST_MODULUS
@@ -126,7 +126,8 @@ local function close_tree(tree)
   elseif tree.digest_change ~= 0 then
     call('HSET', tree.entries, 'digest', digest)
   end
-  for _, key in ipairs(KEYS) do call('PEXPIRE', key, key_ttl_ms) end
+  local ttl_ms = math.max(key_ttl_ms + extra_ttl_ms, call('PTTL', tree.entries))
+  for _, key in ipairs(KEYS) do call('PEXPIRE', key, ttl_ms) end
 
   local oldest = call('ZRANGE', tree.leaves, 0, 0, 'WITHSCORES')[2] or ''
   local num_leases = call('HLEN', tree.leases)

@@ -22,6 +22,7 @@ from prefixgate_cli.replay.trace import Row
 from prefixgate_worker.api.service import new_worker_id
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.index_sync.link import pump
+from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.request import Request
 
@@ -84,6 +85,7 @@ class _Fleet:
             )
             for _ in range(shape.workers)
         ]
+        self._outboxes = [Outbox(engine.kv) for engine in self._engines]
         self._pool_ids = [new_worker_id() for _ in self._engines]
         self._sessions = [SyncSession(index) for _ in self._engines]
         self._busy_until = [0.0] * shape.workers
@@ -92,11 +94,11 @@ class _Fleet:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        jobs = []
-        for engine, pool_id, sync in zip(
-            self._engines, self._pool_ids, self._sessions, strict=True
+        jobs = [engine.run() for engine in self._engines]
+        for outbox, pool_id, sync in zip(
+            self._outboxes, self._pool_ids, self._sessions, strict=True
         ):
-            jobs += [engine.run(), pump(engine.outbox, pool_id, sync.handle)]
+            jobs += [outbox.follow_events(), pump(outbox, pool_id, sync.handle)]
         async with background(*jobs):
             await asyncio.sleep(0)  # The pumps connect.
             yield
@@ -111,7 +113,7 @@ class _Fleet:
         except Refusal:
             outcome.num_too_long += 1
         await request.ended()
-        await engine.outbox.flush(request.tenant).wait()
+        await self._outboxes[number].flush(request.tenant).wait()
         if error := self._sessions[number].take_error():
             raise IndexAway(error)
 

@@ -1,60 +1,57 @@
 """What the worker tells operators: each tenant's part of the pool, and how the index compares."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+import asyncio
+from collections.abc import Iterable
 
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate.internal.v1.cache_pb2 import InspectResponse
+from prefixgate_worker.engine import readings
 from prefixgate_worker.engine.engine import Engine
-from prefixgate_worker.kv.blocks import PUBLIC
+from prefixgate_worker.index_sync.link import Link
+from prefixgate_worker.index_sync.outbox import Outbox
 
 _FLUSH_SECONDS = 1.0
+_COMPARED_AT_ONCE = 8
 
 
-def report(engine: Engine, tenants: list[str]) -> pb.ReportResponse:
-    num_running = sum(1 for _ in engine.scheduler.running())
-    response = pb.ReportResponse(
-        total_blocks=engine.pool.num_blocks,
-        free_blocks=engine.pool.num_free,
-        running_requests=num_running,
-        waiting_requests=len(engine.requests()) - num_running,
+def report(engine: Engine, tenants: Iterable[str]) -> pb.ReportResponse:
+    occupancy = readings.occupancy(engine)
+    return pb.ReportResponse(
+        total_blocks=occupancy.total_blocks,
+        free_blocks=occupancy.free_blocks,
+        running_requests=occupancy.running_requests,
+        waiting_requests=occupancy.waiting_requests,
+        tenants=[readings.cache_status(engine, tenant) for tenant in tenants],
     )
-    pinning = {request.tenant for request in engine.pins.requests()}
-    size = engine.block_size
-    for tenant in tenants:
-        standing = engine.quotas.standing(tenant)
-        response.tenants.add(
-            tenant=tenant,
-            held_tokens=standing.held * size,
-            pinned_tokens=len(engine.pins.pinned_hashes(tenant)) * size if tenant in pinning else 0,
-            share_tokens=standing.share * size,
-            reserved_tokens=standing.reserved * size,
-            prompt_tokens=engine.stats.prompt_tokens[tenant],
-            cached_tokens=engine.stats.cached_tokens[tenant],
-        )
-    return response
 
 
 async def compare(
-    engine: Engine,
-    tenants: Iterable[str],
-    inspect: Callable[[str], AsyncIterator[InspectResponse]],
+    engine: Engine, outbox: Outbox, link: Link, tenants: Iterable[str]
 ) -> pb.CompareResponse:
-    users = [*engine.requests(), *engine.pins.requests()]
-    leaked = engine.pool.count_leaked(block for request in users for block in request.blocks)
-    response = pb.CompareResponse(leaked_blocks=leaked)
-    for tenant in {*tenants, *engine.pool.holdings} - {PUBLIC}:
-        if tenant in engine.pool.holdings:
-            await wait_for(engine.outbox.flush(tenant), _FLUSH_SECONDS)
+    """Raises Refusal if the index cannot be read."""
+    response = pb.CompareResponse(leaked_blocks=readings.num_leaked(engine))
+    left = {*tenants, *readings.holders(engine)}
+
+    async def compare_one(tenant: str) -> None:
+        await wait_for(outbox.flush(tenant), _FLUSH_SECONDS)
         entries: set[tuple[bytes, int]] = set()
         leases: set[bytes] = set()
-        async for page in inspect(tenant):
+        async for page in link.inspect(tenant):
             entries.update((entry.hash, entry.block) for entry in page.entries)
             leases.update(page.lease_ids)
-        listed = {(block.hash, block.id) for block in engine.pool.listed(tenant).values()}
+        listed = readings.listed_blocks(engine, tenant)
         response.leaked_blocks += len(listed - entries)  # The index would never evict these.
         response.stale_entries += len(entries - listed)
-        response.stale_leases += len(leases - engine.outbox.leases.get(tenant, {}).keys())
+        response.stale_leases += len(leases - outbox.lease_ids(tenant))
         response.leases += len(leases)
         response.entries += len(entries)
+
+    async def work() -> None:
+        while left:
+            await compare_one(left.pop())
+
+    try:
+        await asyncio.gather(*(work() for _ in range(_COMPARED_AT_ONCE)))
+    finally:
+        left.clear()  # One failure stops them all.
     return response

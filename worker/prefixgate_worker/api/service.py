@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import OrderedDict
+from typing import NamedTuple
 
 import grpc
 import structlog
@@ -17,13 +18,21 @@ from prefixgate_worker.engine import erasure
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.engine.public_prefixes import PublicPrefixes
 from prefixgate_worker.index_sync.link import Link
+from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
 
 _PUBLISH_WAIT_SECONDS = 0.25
-_LAST_TOKENS_WAIT_SECONDS = 0.02  # They share the last message unless the index is slower.
 _WATCH_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1.0
 _MAX_PURGED_RUNS = 10_000
+_PURGE_WAIT_SECONDS = 1.0  # for the index to hear of it
+_ABILITIES = [
+    pb.ABILITY_ERASE,
+    pb.ABILITY_PIN,
+    pb.ABILITY_QUOTAS,
+    pb.ABILITY_PUBLIC_PREFIXES,
+    pb.ABILITY_RESUME,
+]
 
 log = structlog.get_logger()
 
@@ -33,22 +42,40 @@ def new_worker_id() -> str:
     return secrets.token_hex(8)
 
 
+class Loaded(NamedTuple):
+    """What there is once the model has loaded."""
+
+    engine: Engine
+    outbox: Outbox
+    model: str
+    tokenizer_fingerprint: str
+
+
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     """Listens before the model has loaded, so that a purge need not wait for that."""
 
-    def __init__(self, worker_id: str, link: Link) -> None:
-        self.engine: Engine | None = None
-        self.tokenizer_fingerprint = ""
-        self.problem = "loading the model"
+    def __init__(self, worker_id: str, link: Link, loading: asyncio.Future[Loaded]) -> None:
         self.num_streams = 0
         self._worker_id = worker_id
         self._link = link
+        self._loading = loading
+        self._draining = False
         self._purged_runs: OrderedDict[bytes, None] = OrderedDict()
 
+    @property
+    def problem(self) -> str:
+        """Why it takes no requests now, if so."""
+        if self._draining:
+            return "draining"
+        return "" if self._loading.done() else "loading the model"
+
+    def drain(self) -> None:
+        self._draining = True
+
     async def Run(self, spec: pb.RunRequest, context: Context) -> None:  # type: ignore[override]
-        engine = self.engine
-        if engine is None or self.problem:
+        if self.problem:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
+        engine, outbox, *_ = self._loading.result()
         if spec.lease_id in self._purged_runs:
             await abort(context, erasure.purged())
         request = Request(spec, engine.block_size)
@@ -56,7 +83,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         # Not a generator: grpc.aio closes those late, and the blocks would stay referenced.
         try:
             engine.submit(request)
-            await _stream(engine, request, context)
+            await _stream(request, outbox, context)
         except Refusal as refusal:
             await abort(context, refusal)
         finally:
@@ -71,9 +98,10 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             )
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:  # type: ignore[override]
-        while (engine := self.engine) is None:
+        while not self._loading.done():
             await context.write(pb.WatchResponse(worker_id=self._worker_id, problem=self.problem))
             await asyncio.sleep(_WATCH_POLL_SECONDS)
+        engine, _, model, tokenizer_fingerprint = self._loading.result()
         public = PublicPrefixes(engine, request.public_prefixes)
         previous, sent_at = None, 0.0
         async with background(public.hold()):
@@ -84,10 +112,11 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                     problem=self.problem,
                     block_size=engine.block_size,
                     context_tokens=engine.context_tokens,
-                    tokenizer_fingerprint=self.tokenizer_fingerprint,
+                    tokenizer_fingerprint=tokenizer_fingerprint,
                     weights_fingerprint=engine.runner.fingerprint,
                     load_tokens=sum(each.load for each in others),
                     public_state=public.state,
+                    declaration=pb.Declaration(model=model, abilities=_ABILITIES),
                 )
                 if status != previous or time.monotonic() - sent_at >= _HEARTBEAT_SECONDS:
                     previous, sent_at = status, time.monotonic()
@@ -95,30 +124,33 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                 await asyncio.sleep(_WATCH_POLL_SECONDS)
 
     async def Erase(self, request: pb.EraseRequest, context: Context) -> pb.EraseResponse:
-        if self.engine is None:
+        if not self._loading.done():
             return pb.EraseResponse()
+        engine, outbox, *_ = self._loading.result()
         self._purged_runs.update(dict.fromkeys(request.lease_ids))
         while len(self._purged_runs) > _MAX_PURGED_RUNS:
             self._purged_runs.popitem(last=False)
         # Shielded: a caller that gives up must not leave half of a tenant behind.
-        purging = erasure.purge(self.engine, request.tenant, request.scope_id)
-        return pb.EraseResponse(num_tokens=await asyncio.shield(purging) * self.engine.block_size)
+        num_blocks = await asyncio.shield(erasure.purge(engine, request.tenant, request.scope_id))
+        await wait_for(outbox.flush(request.tenant), _PURGE_WAIT_SECONDS)
+        return pb.EraseResponse(num_tokens=num_blocks * engine.block_size)
 
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
-        if self.engine is None:
+        if not self._loading.done():
             return pb.ReportResponse()
-        return reports.report(self.engine, list(request.tenants))
+        return reports.report(self._loading.result().engine, request.tenants)
 
     async def Compare(self, request: pb.CompareRequest, context: Context) -> pb.CompareResponse:
-        if self.engine is None:
+        if not self._loading.done():
             return pb.CompareResponse()
+        engine, outbox, *_ = self._loading.result()
         try:
-            return await reports.compare(self.engine, request.tenants, self._link.inspect)
+            return await reports.compare(engine, outbox, self._link, request.tenants)
         except Refusal as refusal:
             await abort(context, refusal)
 
 
-async def _stream(engine: Engine, request: Request, context: Context) -> None:
+async def _stream(request: Request, outbox: Outbox, context: Context) -> None:
     """Sends tokens as they come. The engine never waits, so a slow reader holds no blocks."""
     num_sent = 0
 
@@ -137,13 +169,15 @@ async def _stream(engine: Engine, request: Request, context: Context) -> None:
         request.changed.clear()
         if request.done:
             break
+        if request.logprobs and not num_sent and request.has_listed:
+            outbox.flush(request.tenant)  # Others can now be routed to the whole prompt.
         await context.write(news())
     if request.refusal:
         raise request.refusal
     if request.has_listed:
-        # The last message waits for the index, so that a chat's next turn hits.
-        published = engine.outbox.flush(request.tenant)
-        if not await wait_for(published, _LAST_TOKENS_WAIT_SECONDS):
+        # The end waits for the index, so that a chat's next turn hits. The tokens do not.
+        published = outbox.flush(request.tenant)
+        if not published.is_set():
             await context.write(news())
             await wait_for(published, _PUBLISH_WAIT_SECONDS)
     last = news()

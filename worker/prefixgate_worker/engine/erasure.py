@@ -8,14 +8,12 @@ import structlog
 
 from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.rpc.calls import Refusal
-from prefixgate.internal.runtime.serving import wait_for
 from prefixgate_worker.engine.engine import Engine
-from prefixgate_worker.kv.blocks import PUBLIC, Cause
+from prefixgate_worker.kv.quotas import NO_NEED
 from prefixgate_worker.request import Request
 
 SLICE_BLOCKS = 2048  # Other tenants' steps run between slices.
 _SWEEP_SECONDS = 0.25
-_INDEX_WAIT_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -36,48 +34,36 @@ async def purge(engine: Engine, tenant: str, scope_id: bytes = b"") -> int:
         for request in filter(matches, engine.requests()):
             engine.end(request, purged())
         engine.pins.remove(matches)
-        # Children come first, so each call unlists one block.
-        listed = reversed(engine.pool.listed(tenant).values())
-        blocks = [block for block in listed if scope_id in (b"", block.scope_id)]
-        for start in range(0, max(1, len(blocks)), SLICE_BLOCKS):
-            for block in blocks[start : start + SLICE_BLOCKS]:
-                if block.hash:
-                    engine.pool.unlist(block, Cause.PURGE)
+        num_blocks, count = 0, SLICE_BLOCKS
+        while count == SLICE_BLOCKS:
+            count = engine.kv.purge(tenant, scope_id, SLICE_BLOCKS)
+            num_blocks += count
             await engine.erase_freed()
-        engine.misses.purged(tenant, scope_id, had_blocks=bool(blocks))
+        engine.misses.purged(tenant, scope_id, had_blocks=bool(num_blocks))
     finally:
         engine.scheduler.paused[tenant] -= 1
         if not engine.scheduler.paused[tenant]:
             del engine.scheduler.paused[tenant]
         engine.wake()
-    await wait_for(engine.outbox.flush(tenant), _INDEX_WAIT_SECONDS)
-    log.info("purged", tenant=tenant, blocks=len(blocks))
-    return len(blocks)
+    log.info("purged", tenant=tenant, blocks=num_blocks)
+    return num_blocks
 
 
 async def set_tenants(engine: Engine, tenants: Mapping[str, Tenant]) -> None:
     """Applies new quotas, and purges the tenants that are gone."""
-    removed = engine.quotas.tenants.keys() - tenants.keys()
-    engine.quotas.set(tenants)
+    removed = engine.kv.quotas.tenants.keys() - tenants.keys()
+    engine.kv.quotas.set(tenants)
+    engine.stats.tenants_listed(tenants)
     engine.wake()
     for tenant in removed:
         await purge(engine, tenant)
         del engine.stats.prompt_tokens[tenant], engine.stats.cached_tokens[tenant]
 
 
-def expire(engine: Engine) -> None:
-    """Ends expired pins, and frees a slice of each tenant's blocks that have outlived its TTL."""
-    engine.pins.refresh()
-    now = engine.pool.clock()
-    for tenant in list(engine.pool.holdings):
-        # A public prefix is pinned for as long as it is declared.
-        ttl = 0 if tenant == PUBLIC else engine.quotas.of(tenant).idle_ttl_seconds
-        if ttl is not None:
-            engine.pool.evict(tenant, SLICE_BLOCKS, now - ttl, Cause.TTL)
-
-
-async def expire_periodically(engine: Engine) -> None:
+async def sweep_periodically(engine: Engine) -> None:
+    """Ends expired pins, and frees what is past a TTL, or over a ceiling despite the index."""
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
-        expire(engine)
-        await engine.room.top_up()  # An ended pin may leave its tenant over a ceiling.
+        engine.pins.refresh()
+        engine.kv.expire(SLICE_BLOCKS)
+        engine.kv.evict(NO_NEED)

@@ -41,8 +41,8 @@ class PublicPrefixes:
         engine = self._engine
         requests = [Request(_spec(prefix), engine.block_size) for prefix in self._prefixes]
         needed = len({block_hash for request in requests for block_hash in request.hashes})
-        if needed > engine.pool.num_blocks // 2:
-            return f"they need {needed} blocks, over half of the pool's {engine.pool.num_blocks}"
+        if needed > (num_blocks := engine.kv.pool.num_blocks) // 2:
+            return f"they need {needed} blocks, over half of the pool's {num_blocks}"
         try:
             for request in requests:
                 engine.submit(request)
@@ -53,7 +53,7 @@ class PublicPrefixes:
         except Refusal as refusal:
             return refusal.message
         finally:
-            for request in filter(engine.requests().__contains__, requests):
+            for request in requests:
                 engine.end(request)
         return ""
 

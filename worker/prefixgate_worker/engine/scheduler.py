@@ -1,222 +1,213 @@
 """Who runs next: continuous batching, with each step shared between tenants by weight."""
 
+import heapq
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from prefixgate_worker.kv.blocks import PUBLIC, Block, BlockPool
-from prefixgate_worker.kv.manager import Chains
-from prefixgate_worker.kv.quotas import Quotas
-from prefixgate_worker.request import Request
+from prefixgate_worker.engine.preemption import Verdict, could_ever_fit, give_way
+from prefixgate_worker.engine.queues import Queues, TenantQueue
+from prefixgate_worker.kv.blocks import PUBLIC, Block
+from prefixgate_worker.kv.manager import KVManager
+from prefixgate_worker.kv.pins import Pins
+from prefixgate_worker.kv.quotas import Need
+from prefixgate_worker.request import Request, State
 
 # With many tenants, exact parts would cut prompts into slices too thin to compute efficiently.
 _MIN_SLICE_TOKENS = 64
 
-Batch = dict[Request, int]  # how many tokens each computes
 
+@dataclass
+class Step:
+    """What the scheduler has decided. Each request in `tokens` has the blocks for them."""
 
-@dataclass(frozen=True)
-class Limits:
-    step_tokens: int
-    max_running: int
-    fair: bool = True
-
-
-@dataclass(eq=False)
-class _Lane:
-    """One tenant's requests."""
-
-    tenant: str
-    served: float  # tokens computed, divided by weight
-    running: list[Request] = field(default_factory=list)  # oldest first
-    waiting: deque[Request] = field(default_factory=deque)
-
-
-class Shortage(Exception):
-    """A request needs more blocks than are free. Make room or `defer` it, and plan again."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    tokens: dict[Request, int] = field(default_factory=dict)  # how many each computes
+    admitted: list[tuple[Request, list[int]]] = field(default_factory=list)  # with blocks reused
+    preempted: list[Request] = field(default_factory=list)
+    unfit: list[Request] = field(default_factory=list)  # They can never go on, and must be ended.
 
 
 class Scheduler:
     def __init__(
-        self,
-        pool: BlockPool,
-        chains: Chains,
-        quotas: Quotas,
-        limits: Limits,
-        on_admit: Callable[[Request, list[Block]], None],
+        self, kv: KVManager, pins: Pins, queues: Queues, step_tokens: int, max_running: int
     ) -> None:
         self.paused: Counter[str] = Counter()  # tenants whose requests must wait, for a purge
-        self.num_preemptions = 0
-        self._pool = pool
-        self._chains = chains
-        self._quotas = quotas
-        self._limits = limits
-        self._on_admit = on_admit
-        self._lanes: dict[str, _Lane] = {}  # only those with requests
-        self._ahead: dict[str, float] = {}  # `served` of tenants that left while others stayed
-        self._deferred: set[_Lane] = set()
+        self._kv = kv
+        self._pins = pins
+        self._queues = queues
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+        # Of the step that is being decided:
+        self._step = Step()
+        self._placed: set[TenantQueue] = set()  # whose running requests have places in it
+        self._deferred: set[TenantQueue] = set()  # who waits for blocks, and starts nothing more
 
-    def running(self) -> Iterator[Request]:
-        return (request for lane in self._lanes.values() for request in lane.running)
+    def schedule(self) -> Step:
+        """Gives each decoding request a token, and divides the rest of the step between prompts."""
+        queues, step_tokens = self._queues, self._step_tokens
+        step = self._step = Step()
+        # Requests outnumber the places only when no tenant has two. Then tenants take turns.
+        busy = [queue for queue in queues if queue.running]
+        self._placed = set(heapq.nsmallest(self._max_running, busy, key=lambda each: each.turns))
+        self._deferred = set()
 
-    def waiting(self) -> Iterator[Request]:
-        return (request for lane in self._lanes.values() for request in lane.waiting)
-
-    def queue_length(self, tenant: str) -> int:
-        lane = self._lanes.get(self._lane_name(tenant))
-        return len(lane.waiting) if lane else 0
-
-    def add(self, request: Request) -> None:
-        name = self._lane_name(request.tenant)
-        if name not in self._lanes:
-            # It starts level with the least served, so idle time earns no credit.
-            level = min((lane.served for lane in self._lanes.values()), default=0.0)
-            self._lanes[name] = _Lane(name, max(level, self._ahead.pop(name, 0.0)))
-        self._lanes[name].waiting.append(request)
-
-    def remove(self, request: Request) -> None:
-        lane = self._lane(request)
-        (lane.running if request.blocks else lane.waiting).remove(request)
-        if not lane.running and not lane.waiting:
-            del self._lanes[lane.tenant]
-            self._ahead[lane.tenant] = lane.served
-            if not self._lanes:
-                self._ahead.clear()
-
-    def preempt(self, request: Request) -> None:
-        """Takes back a running request's blocks. It recomputes those that are then evicted."""
-        lane = self._lane(request)
-        self._deferred.add(lane)  # Or it would take them straight back.
-        lane.running.remove(request)
-        lane.waiting.appendleft(request)
-        self._chains.let_go(request)
-        self.num_preemptions += 1
-
-    def defer(self, request: Request) -> None:
-        """Admits no more of this tenant's requests until the next step."""
-        if request.blocks:
-            self.preempt(request)
-        else:
-            self._deferred.add(self._lane(request))
-
-    def plan(self) -> Batch:
-        """Returns the next step, whose requests all have their blocks. Raises Shortage."""
-        batch: Batch = {}
-        for request in self.running():
+        for request in [r for queue in busy if queue in self._placed for r in queue.running]:
             if request.num_uncomputed == 1:
-                if not self._chains.grow(request):
-                    raise Shortage(request)
-                batch[request] = 1
+                self._take(request, 1)
 
-        step_tokens = self._limits.step_tokens
-        budget = max(step_tokens - len(batch), step_tokens // 4, 1)
-        newest_first = [*self._lanes.values()][::-1]  # An arrival wins its tie with the others.
-        lanes = sorted(newest_first, key=lambda lane: lane.served)
-        if len(lanes) > 1:
-            total_weight = sum(self._weight(lane) for lane in lanes)
-            for lane in lanes:
-                part = math.ceil(step_tokens * self._weight(lane) / total_weight)
-                part -= sum(request.num_uncomputed == 1 for request in lane.running)
-                budget -= self._fill(batch, lane, min(budget, max(part, _MIN_SLICE_TOKENS)))
-        for lane in lanes:
-            budget -= self._fill(batch, lane, budget)
+        budget = max(step_tokens - len(step.tokens), step_tokens // 4, 1)
+        newest_first = [*queues][::-1]  # An arrival wins its tie with the others.
+        in_line = sorted(newest_first, key=lambda queue: queue.served)
+        if len(in_line) > 1:
+            total_weight = sum(map(queues.weight, in_line))
+            for queue in in_line:
+                part = math.ceil(step_tokens * queues.weight(queue) / total_weight)
+                part -= sum(request.num_uncomputed == 1 for request in queue.running)
+                budget -= self._prefill(queue, min(budget, max(part, _MIN_SLICE_TOKENS)))
+        for queue in in_line:
+            budget -= self._prefill(queue, budget)
 
-        self._charge(batch, is_full=not budget)
-        self._deferred.clear()
-        return batch
+        queues.charge_tokens(step.tokens, step_is_full=not budget)
+        queues.charge_turns(self._placed)
+        return step
 
-    def _charge(self, batch: Batch, *, is_full: bool) -> None:
-        for request, num_tokens in batch.items():
-            lane = self._lane(request)
-            lane.served += num_tokens / self._weight(lane)
-        # A tenant that got all it asked for, as in a slow decode, must not save up credit.
-        lanes = self._lanes.values()
-        wanting = [
-            lane.served
-            for lane in (lanes if is_full else ())
-            if lane.waiting or any(r.num_uncomputed > batch.get(r, 0) for r in lane.running)
-        ]
-        level = min(wanting, default=max((lane.served for lane in lanes), default=0.0))
-        for lane in lanes:
-            lane.served = max(lane.served, level)
-
-    def _fill(self, batch: Batch, lane: _Lane, budget: int) -> int:
-        """Adds up to `budget` of a lane's prompt tokens, oldest request first. Returns how many."""
+    def _prefill(self, queue: TenantQueue, budget: int) -> int:
+        """Adds up to `budget` of a tenant's prompt tokens, oldest first. Returns how many."""
         left = budget
-        requests = self._runnable(batch, lane)
+        requests = self._runnable(queue)
         while left and (request := next(requests, None)):
-            taken = batch.get(request, 0)
-            more = min(left, request.num_uncomputed - taken)
-            batch[request] = taken + more
-            left -= more
+            count = min(left, request.num_uncomputed - self._step.tokens.get(request, 0))
+            if self._take(request, count):
+                left -= count
         return budget - left
 
-    def _runnable(self, batch: Batch, lane: _Lane) -> Iterator[Request]:
+    def _runnable(self, queue: TenantQueue) -> Iterator[Request]:
         """Lazy, so that a request takes blocks only in the step that starts to fill them."""
-        yield from list(lane.running)
-        for request in list(lane.waiting):
-            if lane in self._deferred:
+        if queue in self._placed:
+            yield from list(queue.running)
+        for request in list(queue.waiting):
+            if queue in self._deferred:
                 return
             if request.tenant in self.paused:
                 continue
-            prefix = self._chains.match(request)
-            if self._is_being_computed(request, len(prefix), lane):
-                continue
-            missing = request.num_blocks_needed - len(prefix)
-            if not self._may_overtake(request, missing) or not self._free_a_slot(batch, lane):
+            is_full = self._queues.num_running >= self._max_running
+            rival = self._rival_for_a_place(queue) if is_full else queue
+            if rival is None:
                 return
-            if missing > self._pool.num_free:
-                raise Shortage(request)
-            self._on_admit(request, prefix)
-            self._chains.take(request, prefix)
-            self._chains.grow(request)
-            lane.waiting.remove(request)
-            lane.running.append(request)
+            prefix = self._kv.match(request)
+            if _is_being_computed(request, len(prefix), queue):
+                continue
+            if not self._admit(request, prefix, queue):
+                return
+            if rival is not queue and self._queues.num_running > self._max_running:
+                self._take_place(rival)
             yield request
 
-    def _is_being_computed(self, request: Request, depth: int, lane: _Lane) -> bool:
-        """Whether a running request is about to list the next block, as in a cold burst."""
-        if not request.num_public <= depth < request.num_reusable:
+    def _take(self, request: Request, count: int) -> bool:
+        """Adds `count` of a request's tokens to the step, if it can have the blocks for them."""
+        if request.state is not State.RUNNING:  # It has just been preempted.
             return False
-        return any(
-            other.num_published <= depth < len(other.hashes)
-            and other.hashes[depth] == request.hashes[depth]
-            for other in lane.running
-        )
-
-    def _may_overtake(self, request: Request, missing: int) -> bool:
-        """While someone waits for room, others start only what fits in their own share."""
-        if not self._deferred or request.tenant == PUBLIC:
-            return True
-        holding = self._pool.holdings.get(request.tenant)
-        in_use = holding.num_referenced if holding else 0  # It can evict its idle blocks.
-        return in_use + missing <= self._quotas.standing(request.tenant).share
-
-    def _free_a_slot(self, batch: Batch, lane: _Lane) -> bool:
-        """In a full batch, takes a place from a tenant that would still have more than `lane`."""
-        lanes = self._lanes.values()
-        if sum(len(each.running) for each in lanes) < self._limits.max_running:
-            return True
-        rival = max(lanes, key=lambda each: (len(each.running) - 1) / self._weight(each))
-        rival_keeps = (len(rival.running) - 1) / self._weight(rival)
-        if rival_keeps <= 0 or (lane.running and rival_keeps < self._slots_after_one_more(lane)):
-            return False
-        batch.pop(rival.running[-1], None)
-        self.preempt(rival.running[-1])
+        total = self._step.tokens.get(request, 0) + count
+        missing = -(-(request.num_computed + total) // request.block_size) - len(request.blocks)
+        if missing > 0:
+            if not self._free_blocks(request, missing):
+                return False
+            self._kv.allocate(request, missing)
+        self._step.tokens[request] = total
         return True
 
-    def _slots_after_one_more(self, lane: _Lane) -> float:
-        return (len(lane.running) + 1) / self._weight(lane)
+    def _admit(self, request: Request, prefix: list[Block], queue: TenantQueue) -> bool:
+        kv = self._kv
+        missing = request.num_blocks_needed - len(prefix)
+        # While someone waits for blocks, others start only what fits in their own share.
+        may_wait = self._deferred and request.tenant != PUBLIC
+        if may_wait and not self._fits_share(request, missing, queue):
+            return False
+        if missing > kv.pool.num_free:
+            with kv.keeping(request, prefix):
+                if self._fits_share(request, missing, queue):
+                    # It is sure to get them all, so the index can evict while it is computed.
+                    missing = kv.pool.num_free
+                elif not self._free_blocks(request, missing):
+                    return False
+        kv.reuse(request, prefix)
+        kv.allocate(request, missing)
+        self._queues.start(request)
+        self._placed.add(queue)
+        self._step.admitted.append((request, [block.id for block in prefix]))
+        return True
 
-    def _weight(self, lane: _Lane) -> float:
-        return self._quotas.of(lane.tenant).weight
+    def _fits_share(self, request: Request, missing: int, queue: TenantQueue) -> bool:
+        """Its tenant's idle blocks do not count, as those can be evicted."""
+        quotas = self._kv.quotas
+        promised = sum(each.num_blocks_lacking for each in queue.running)
+        in_use = quotas.referenced(request.tenant) + promised
+        return request.tenant != PUBLIC and in_use + missing <= quotas.usage(request.tenant).share
 
-    def _lane_name(self, tenant: str) -> str:
-        return tenant if self._limits.fair else ""
+    def _free_blocks(self, request: Request, count: int) -> bool:
+        """Returns whether `count` blocks are now free. If not, the request is left waiting."""
+        kv, need = self._kv, Need(request.tenant, count)
+        while count > kv.pool.num_free:
+            if not could_ever_fit(kv, request):  # Known before it costs anyone a block or a pin.
+                verdict: Verdict | Request = Verdict.HOPELESS
+            elif kv.evict(need):
+                continue
+            else:
+                verdict = give_way(kv, self._pins, request, need, self._queues.running())
+            if verdict is Verdict.HOPELESS:
+                self._step.unfit.append(request)
+                self._defer(request)
+                return False
+            if verdict is Verdict.WAIT or verdict is request:
+                self._preempt(request)
+                return False
+            if isinstance(verdict, Request):
+                self._preempt(verdict)
+        return True
 
-    def _lane(self, request: Request) -> _Lane:
-        return self._lanes[self._lane_name(request.tenant)]
+    def _rival_for_a_place(self, queue: TenantQueue) -> TenantQueue | None:
+        """In a full batch, returns who should give `queue` a place; itself if one is vacant."""
+        weight = self._queues.weight
+        placed = [each for each in self._placed if each.running]
+        rival = max(placed, key=lambda each: (len(each.running) - 1) / weight(each), default=queue)
+        rival_keeps = (len(rival.running) - 1) / weight(rival)
+        if queue.running:
+            return rival if rival_keeps >= (len(queue.running) + 1) / weight(queue) else None
+        if rival_keeps > 0:
+            return rival
+        if len(placed) < self._max_running:
+            return queue
+        rival = max(placed, key=lambda each: each.turns)
+        return rival if rival.turns > queue.turns else None
+
+    def _take_place(self, rival: TenantQueue) -> None:
+        if len(rival.running) > 1:
+            self._preempt(rival.running[-1])
+        elif rival.running:  # It sits this step out, and keeps its blocks.
+            self._placed.remove(rival)
+            self._step.tokens.pop(rival.running[0], None)
+
+    def _preempt(self, request: Request) -> None:
+        """It recomputes those of its blocks that are evicted before it returns."""
+        if request.state is State.RUNNING:
+            self._step.preempted.append(request)
+        self._defer(request)
+
+    def _defer(self, request: Request) -> None:
+        self._deferred.add(self._queues.of(request))  # Or it would take its blocks straight back.
+        if request.state is State.RUNNING:
+            self._step.tokens.pop(request, None)
+            self._queues.send_back(request)
+            self._kv.free(request)
+
+
+def _is_being_computed(request: Request, depth: int, queue: TenantQueue) -> bool:
+    """Whether a running request is about to list the next block, as in a cold burst."""
+    if not request.num_public <= depth < request.num_reusable:
+        return False
+    return any(
+        other.num_committed <= depth < len(other.hashes)
+        and other.hashes[depth] == request.hashes[depth]
+        for other in queue.running
+    )

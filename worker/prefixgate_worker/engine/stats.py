@@ -1,41 +1,57 @@
 """What the engine has done since it started."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
-from prefixgate_worker.kv.blocks import Block, Cause
+from prefixgate.internal.runtime.telemetry import TenantLabels
+from prefixgate_worker.kv.blocks import PUBLIC
+from prefixgate_worker.kv.events import Cause, Dropped
 from prefixgate_worker.request import Request
 
 
-@dataclass
 class Stats:
-    computed_tokens: int = 0
-    generated_tokens: int = 0
-    steps: int = 0
-    step_seconds: float = 0.0
-    stale_plans: int = 0
-    reused_blocks: Counter[str] = field(default_factory=Counter)  # public, planned or extended
-    unlisted_blocks: Counter[tuple[str, Cause]] = field(default_factory=Counter)  # by tenant too
-    prompt_tokens: Counter[str] = field(default_factory=Counter)  # by tenant
-    cached_tokens: Counter[str] = field(default_factory=Counter)
+    def __init__(self, max_tenant_labels: int) -> None:
+        self.computed_tokens = 0
+        self.generated_tokens = 0
+        self.steps = 0
+        self.step_seconds = 0.0
+        self.stale_plans = 0
+        self.preemptions = 0
+        self.reused_blocks = {"planned": 0, "extended": 0, "public": 0}
+        # By label, so that tenants who come and go leave nothing behind. All causes are there from
+        # the start, as rate() misses a series that starts above 0.
+        self.dropped_blocks: dict[str, dict[Cause, int]] = {}
+        self.prompt_tokens: Counter[str] = Counter()  # by tenant
+        self.cached_tokens: Counter[str] = Counter()
+        self._max_tenant_labels = max_tenant_labels
+        self._labels = TenantLabels(max_tenant_labels)
 
-    def unlisted(self, block: Block, cause: Cause) -> None:
-        self.unlisted_blocks[block.tenant, cause] += 1
+    def tenants_listed(self, tenants: Collection[str]) -> None:
+        """If every tenant can have a label, none waits for its first block to get one."""
+        if len(tenants) <= self._max_tenant_labels:
+            for tenant in tenants:
+                self._label(tenant)
 
-    def admitted(self, request: Request, prefix: list[Block]) -> None:
+    def dropped(self, event: Dropped) -> None:
+        if event.tenant != PUBLIC:
+            self.dropped_blocks[self._label(event.tenant)][event.cause] += 1
+
+    def admitted(self, request: Request, reused: list[int]) -> None:
         """Checks the plan against the blocks that really hold the request's hashes."""
+        if request.tenant != PUBLIC:
+            self._label(request.tenant)
         plan = request.spec.plan
-        num_public = min(request.num_public, len(prefix))
+        num_public = min(request.num_public, len(reused))
         depth = request.num_public + plan.num_blocks
         planned = 0
         if plan.num_blocks:
-            if depth <= len(prefix) and prefix[depth - 1].id == plan.last_block:
+            if depth <= len(reused) and reused[depth - 1] == plan.last_block:
                 planned = plan.num_blocks
             else:
                 self.stale_plans += 1
         self.reused_blocks["public"] += num_public
         self.reused_blocks["planned"] += planned
-        self.reused_blocks["extended"] += len(prefix) - num_public - planned
+        self.reused_blocks["extended"] += len(reused) - num_public - planned
 
     def ended(self, request: Request) -> None:
         if (
@@ -45,3 +61,9 @@ class Stats:
         ):
             self.prompt_tokens[request.tenant] += request.num_input
             self.cached_tokens[request.tenant] += request.cached_tokens
+
+    def _label(self, tenant: str) -> str:
+        label = self._labels(tenant)
+        if label not in self.dropped_blocks:
+            self.dropped_blocks[label] = dict.fromkeys(Cause, 0)
+        return label

@@ -14,10 +14,10 @@ from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import background, wait_for
 from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate_worker.index_sync import checks
 from prefixgate_worker.index_sync.outbox import Outbox
 
-CHECK_SECONDS = 2.0  # Well under a lease's life, which each check renews.
-_LINGER_SECONDS = 0.02  # Nobody waits for a release or a drop, so those share a batch.
+_LINGER_SECONDS = 0.02  # Nobody waits for a release or a drop, so those share a message.
 _ANSWER_SECONDS = 3.0
 _RETRY_SECONDS = 0.2
 
@@ -27,24 +27,24 @@ log = structlog.get_logger()
 
 
 async def pump(outbox: Outbox, pool_id: str, exchange: Exchange) -> None:
-    """Sends batches through `exchange` until it fails."""
+    """Sends messages through `exchange` until it fails."""
 
     async def check_periodically() -> None:
         while True:
-            outbox.check_all()
-            await asyncio.sleep(CHECK_SECONDS)
+            outbox.check()
+            await asyncio.sleep(checks.CHECK_SECONDS)
 
     try:
-        await exchange(pb.SyncRequest(pool_id=pool_id))  # Requests wait only for a live index.
-        outbox.connected = True
+        await exchange(pb.SyncRequest(pool_id=pool_id))  # Changes are kept only for a live index.
+        outbox.connect()
         async with background(check_periodically()):
             while True:
                 await outbox.pending.wait()
                 await wait_for(outbox.urgent, _LINGER_SECONDS)
-                batch = outbox.take_batch(pool_id)
-                outbox.answered(batch, await exchange(batch))
+                message = outbox.take_message(pool_id)
+                outbox.answered(message, await exchange(message))
     finally:
-        outbox.disconnected()
+        outbox.disconnect()
 
 
 class Link:
@@ -59,7 +59,7 @@ class Link:
     async def run(self, outbox: Outbox) -> None:
         """Stays connected to one cache service, moving on to the next whenever it fails."""
         turn = random.randrange(1 << 16)  # Spreads the workers over the replicas.
-        async with background(self._follow_dns()):
+        async with background(self._follow_dns(), outbox.follow_events()):
             while True:
                 if replicas := sorted(self._replicas.items()):
                     turn += 1
@@ -85,9 +85,9 @@ class Link:
             stub = CacheStub(channel)
             stream = stub.Sync(metadata=self._dialer.metadata)
 
-            async def exchange(batch: pb.SyncRequest) -> pb.SyncResponse:
+            async def exchange(message: pb.SyncRequest) -> pb.SyncResponse:
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    await stream.write(batch)
+                    await stream.write(message)
                     response = await stream.read()
                 if not isinstance(response, pb.SyncResponse):
                     raise ConnectionError("the stream ended")

@@ -1,190 +1,214 @@
 """What the index has yet to hear, and what to do about its answers. No I/O; see link.py.
 
-Only one batch is ever unanswered, so a digest describes exactly what the index should hold once
-the batch is applied. Changes that cannot be delivered are thrown away: the next digest differs,
+Only one message is ever unanswered, so a digest describes exactly what the index should hold once
+that message is applied. Changes that cannot be delivered are thrown away: the next digest differs,
 and the tenant's inventory replaces them all.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import islice
 
 from prefixgate.internal.v1 import cache_pb2 as pb
-from prefixgate_worker.kv.blocks import PUBLIC, Block, BlockPool, Cause, Holding
+from prefixgate_worker.index_sync.checks import Checks
+from prefixgate_worker.kv.blocks import PUBLIC, Holding
+from prefixgate_worker.kv.events import Cause, Dropped, Leased, Listed, Released, RunningLow
+from prefixgate_worker.kv.manager import KVManager
 
 MAX_CHANGES_PER_UPDATE = 512  # One update is one script, and Redis runs nothing beside it.
-MAX_UPDATES_PER_BATCH = 32
+MAX_UPDATES_PER_MESSAGE = 32  # of tenants with changes; as many again may be checked
 
-
-class _Listing(NamedTuple):
-    hash: bytes
-    parent: bytes
-    block: int
-    used: float
-
-
-_Item = _Listing | pb.Change | asyncio.Event
+_Item = Listed | pb.Change | asyncio.Event
 
 
 class Outbox:
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, kv: KVManager) -> None:
         self.pending = asyncio.Event()  # there is something to send
         self.urgent = asyncio.Event()  # and it should not wait for more
-        self.leases: dict[str, dict[bytes, bytes]] = {}  # tenant -> lease id -> hash
-        self.describe_room: Callable[[], pb.Shortfall | None] = lambda: None
         self.connected = False
         self.num_inventories = 0
-        self._pool = pool
+        self._kv = kv
+        self._events = kv.events.subscribe()
+        self._checks = Checks()
+        self._leases: dict[str, dict[bytes, bytes]] = {}  # tenant -> lease id -> hash
         self._queues: dict[str, deque[_Item]] = {}
-        self._known: set[str] = set()  # tenants that the index may hold something for
-        self._to_check: set[str] = set()
         self._failing: set[str] = set()
-        self._room_waiters: list[asyncio.Event] = []
-        self._batch_waiters: list[asyncio.Event] = []
-        self._evicted_by_index: Block | None = None
-        pool.on_unlist.append(self._drop)
+        self._running_low = False
+        self._sent_tenants: set[str] = set()  # in the message that is unanswered
+        self._sent_waiters: list[asyncio.Event] = []
 
     @property
     def away(self) -> bool:
         return not self.connected or bool(self._failing)
 
-    def publish(self, tenant: str, blocks: Iterable[Block]) -> None:
-        """They go with the next batch. A batch for every step would take CPU from the model."""
-        self._put(tenant, [_listing(block) for block in blocks], wake=False)
+    async def follow_events(self) -> None:
+        while True:
+            await self._events.ready.wait()
+            self._events.ready.clear()
+            self._catch_up()
 
-    def adopt(self, tenant: str, lease_id: bytes, block_hash: bytes) -> None:
-        """Takes over the renewal of a lease that Acquire made."""
-        if tenant != PUBLIC:
-            self.leases.setdefault(tenant, {})[lease_id] = block_hash
-            self._known.add(tenant)
-
-    def hold(self, tenant: str, lease_id: bytes, block_hash: bytes) -> None:
-        if self.leases.get(tenant, {}).get(lease_id) != block_hash:
-            self.adopt(tenant, lease_id, block_hash)
-            self._put(tenant, [_hold(lease_id, block_hash)], wake=False)
-
-    def release(self, tenant: str, lease_id: bytes) -> None:
-        leases = self.leases.get(tenant, {})
-        if leases.pop(lease_id, None):
-            self._put(tenant, [pb.Change(release=lease_id)])
-            if not leases:
-                del self.leases[tenant]
+    def lease_ids(self, tenant: str) -> set[bytes]:
+        self._catch_up()
+        return set(self._leases.get(tenant, ()))
 
     def flush(self, tenant: str) -> asyncio.Event:
         """Returns an event that is set when the tenant's changes so far are applied, or lost."""
+        self._catch_up()
         done = asyncio.Event()
-        if not self._put(tenant, [done], urgent=True):
-            done.set()
-        return done
-
-    def ask_for_room(self) -> asyncio.Event:
-        """Returns an event that is set when the index has answered, or cannot."""
-        done = asyncio.Event()
-        if self.connected and not (self._failing and self._failing >= self._known):
-            self._room_waiters.append(done)
-            self._signal(urgent=True)
+        if tenant in self._queues:
+            self._put(tenant, [done], urgent=True)
+        elif tenant in self._sent_tenants:
+            self._sent_waiters.append(done)
         else:
             done.set()
         return done
 
-    def check_all(self) -> None:
-        """Has every tenant's digest compared, its leases renewed and its keys kept alive."""
-        self._known.update(self._pool.holdings.keys() - {PUBLIC})
-        self._to_check.update(self._known)
-        for tenant in self._known:  # A place in line, or busy tenants could fill every batch.
-            self._queues.setdefault(tenant, deque())
-        self._signal(urgent=True)  # Even an empty batch shows that the stream is alive.
+    def check(self) -> None:
+        """Has digests compared, which also renews leases and keeps the tenants' keys alive."""
+        self._catch_up()
+        self._checks.start_round([*self._leases, *self._failing])
+        self._signal(urgent=True)  # Even an empty message shows that the stream is alive.
 
-    def take_batch(self, pool_id: str) -> pb.SyncRequest:
-        """Follow it with `answered` or `disconnected`, before the next."""
-        batch = pb.SyncRequest(pool_id=pool_id)
-        tenants = [*self._queues, *(self._to_check - self._queues.keys())]
-        for tenant in tenants[:MAX_UPDATES_PER_BATCH]:
-            self._fill_update(batch.updates.add(tenant=tenant))
-        if self._room_waiters:
-            if room := self.describe_room():
-                batch.shortfall.CopyFrom(room)
-            self._batch_waiters += self._room_waiters
-            self._room_waiters = []
-        if not self._queues and not self._to_check:
+    def connect(self) -> None:
+        self._catch_up()
+        self.connected = True
+        self._checks.add(self._kv.pool.holdings.keys() - {PUBLIC})
+
+    def disconnect(self) -> None:
+        self.connected = False
+        self._checks.add([*self._queues, *self._sent_tenants])
+        for tenant in list(self._queues):
+            self._discard(tenant)
+        self._settle()
+
+    def take_message(self, pool_id: str) -> pb.SyncRequest:
+        """Follow it with `answered` or `disconnect`, before the next."""
+        self._catch_up()
+        message = pb.SyncRequest(pool_id=pool_id, quiet_seconds=self._checks.quiet_seconds)
+        changed = islice(self._queues, MAX_UPDATES_PER_MESSAGE)
+        tenants = dict.fromkeys([*changed, *islice(self._checks.due, MAX_UPDATES_PER_MESSAGE)])
+        for tenant in tenants:
+            self._fill_update(message.updates.add(tenant=tenant))
+        self._sent_tenants = set(tenants)
+        if self._running_low:
+            self._running_low = False
+            self._fill_shortfall(message)
+        if not self._queues and not self._checks.due:
             self.pending.clear()
             self.urgent.clear()
-        return batch
+        return message
 
-    def answered(self, batch: pb.SyncRequest, response: pb.SyncResponse) -> None:
+    def answered(self, message: pb.SyncRequest, response: pb.SyncResponse) -> None:
+        self._catch_up()
         for eviction in response.evictions:
             self._obey(eviction)
         for tenant in response.failed:
             self._failing.add(tenant)
-            self._known.add(tenant)
             self._discard(tenant)
-        for update in batch.updates:
+        for update in message.updates:
             if update.HasField("digest") and update.tenant not in response.failed:
                 self._checked(update, differs=update.tenant in response.differing)
-        self._wake(self._batch_waiters)
+        self._settle()
 
-    def disconnected(self) -> None:
-        self.connected = False
-        for tenant in list(self._queues):
-            self._discard(tenant)
-        self._wake(self._batch_waiters)
-        self._wake(self._room_waiters)
+    def _catch_up(self, known_to_index: Iterable[Dropped] = ()) -> None:
+        """Turns events into changes. Only the unlisting and the release of blocks hurry them.
+
+        A message for every step's new blocks would take CPU from the model.
+        """
+        known = set(known_to_index)
+        for event in self._events.take():
+            if isinstance(event, RunningLow):
+                self._running_low = True
+                self._signal(urgent=event.is_urgent)
+            elif event.tenant == PUBLIC:
+                continue
+            elif isinstance(event, Listed):
+                self._checks.note_activity(event.tenant)
+                self._put(event.tenant, [event], wake=False)
+            elif isinstance(event, Leased):
+                self._hold(event)
+            elif isinstance(event, Released):
+                self._release(event)
+            elif event not in known:
+                self._put(event.tenant, [pb.Change(drop=event.hash)])
+
+    def _hold(self, event: Leased) -> None:
+        """`Acquire` may have made the lease already. Holding it again is harmless."""
+        leases = self._leases.setdefault(event.tenant, {})
+        if leases.get(event.lease_id) != event.hash:
+            leases[event.lease_id] = event.hash
+            self._checks.note_activity(event.tenant)
+            self._put(event.tenant, [_hold(event.lease_id, event.hash)], wake=False)
+
+    def _release(self, event: Released) -> None:
+        leases = self._leases.get(event.tenant, {})
+        if leases.pop(event.lease_id, None):
+            self._put(event.tenant, [pb.Change(release=event.lease_id)])
+            if not leases:
+                del self._leases[event.tenant]
 
     def _fill_update(self, update: pb.Update) -> None:
-        tenant, now = update.tenant, self._pool.clock()
+        tenant, now = update.tenant, self._kv.clock()
         queue = self._queues.pop(tenant, None) or deque()
         for _ in range(min(len(queue), MAX_CHANGES_PER_UPDATE)):
             item = queue.popleft()
-            if isinstance(item, _Listing):
+            if isinstance(item, Listed):
                 entry = update.changes.add().publish
                 entry.hash, entry.parent, entry.block = item.hash, item.parent, item.block
                 entry.idle_seconds = now - item.used
             elif isinstance(item, asyncio.Event):
-                self._batch_waiters.append(item)
+                self._sent_waiters.append(item)
             else:
                 update.changes.append(item)
         if queue:
             self._queues[tenant] = queue  # At the back, so a long inventory delays no one else.
-        elif tenant in self._to_check:
-            self._to_check.remove(tenant)
-            update.changes.extend(_hold(*lease) for lease in self.leases.get(tenant, {}).items())
-            holding = self._pool.holdings.get(tenant) or Holding()
+        elif tenant in self._checks.due:
+            del self._checks.due[tenant]
+            update.changes.extend(_hold(*lease) for lease in self._leases.get(tenant, {}).items())
+            holding = self._kv.pool.holdings.get(tenant) or Holding()
             update.digest.CopyFrom(pb.Digest(count=len(holding.listed), sum=holding.digest))
+
+    def _fill_shortfall(self, message: pb.SyncRequest) -> None:
+        num_blocks, usages = self._kv.shortfall()
+        if usages:
+            message.shortfall.num_blocks = num_blocks
+            message.shortfall.protection_seconds = self._kv.protection_seconds
+            message.shortfall.usages.extend(pb.Usage(**vars(usage)) for usage in usages)
 
     def _checked(self, update: pb.Update, *, differs: bool) -> None:
         tenant = update.tenant
         self._failing.discard(tenant)
         if differs:
             self.num_inventories += 1
-            inventory = [_listing(block) for block in self._pool.listed(tenant).values()]
+            inventory = [block.listing() for block in self._kv.pool.listed(tenant).values()]
             self._put(tenant, [pb.Change(reset=True), *inventory], urgent=True)
-        elif not update.digest.count and tenant not in self._queues and tenant not in self.leases:
-            self._known.discard(tenant)
+            # If Redis has lost everyone's entries, these will differ too, and so on.
+            self._checks.add_quiet(2)
+        elif not (update.digest.count or tenant in self._leases or self._kv.pool.listed(tenant)):
+            self._checks.forget(tenant)
 
     def _obey(self, eviction: pb.Evicted) -> None:
-        for entry in eviction.entries:
-            block = self._pool.listed(eviction.tenant).get(entry.hash)
-            if block and block.id == entry.block:
-                # A busy block is relisted by its user. Saying nothing of a quiet leaf is the
-                # common case; any other must be dropped again, after what is queued about it.
-                self._evicted_by_index = None if block.refs or block.children else block
-                self._pool.unlist(block, Cause.INDEX)
-
-    def _drop(self, block: Block, cause: Cause) -> None:
-        if block is not self._evicted_by_index:
-            self._put(block.tenant, [pb.Change(drop=block.hash)])
+        tenant = eviction.tenant
+        listed = self._kv.pool.listed(tenant)
+        found = ((entry, listed.get(entry.hash)) for entry in eviction.entries)
+        blocks = [block for entry, block in found if block and block.id == entry.block]
+        # The index need not hear of these again, unless it may have missed a change to them.
+        known = [Dropped(tenant, block.hash, Cause.INDEX) for block in blocks]
+        children = {child for block in blocks for child in block.children}
+        is_in_step = tenant not in self._queues and children.issubset(blocks)
+        self._kv.drop(tenant, blocks, Cause.INDEX)  # A busy block is relisted by its user.
+        self._catch_up(known if is_in_step else ())
 
     def _put(
         self, tenant: str, items: Iterable[_Item], *, wake: bool = True, urgent: bool = False
-    ) -> bool:
-        if tenant == PUBLIC or not self.connected or tenant in self._failing:
-            return False
-        self._known.add(tenant)
+    ) -> None:
+        if not self.connected or tenant in self._failing:
+            self._checks.note_activity(tenant)
+            return
         self._queues.setdefault(tenant, deque()).extend(items)
         if wake:
             self._signal(urgent=urgent)
-        return True
 
     def _signal(self, *, urgent: bool) -> None:
         self.pending.set()
@@ -192,17 +216,14 @@ class Outbox:
             self.urgent.set()
 
     def _discard(self, tenant: str) -> None:
-        self._wake([i for i in self._queues.pop(tenant, ()) if isinstance(i, asyncio.Event)])
+        for item in self._queues.pop(tenant, ()):
+            if isinstance(item, asyncio.Event):
+                item.set()
 
-    @staticmethod
-    def _wake(waiters: list[asyncio.Event]) -> None:
-        for waiter in waiters:
+    def _settle(self) -> None:
+        for waiter in self._sent_waiters:
             waiter.set()
-        waiters.clear()
-
-
-def _listing(block: Block) -> _Listing:
-    return _Listing(block.hash, block.parent.hash if block.parent else b"", block.id, block.used)
+        self._sent_waiters, self._sent_tenants = [], set()
 
 
 def _hold(lease_id: bytes, block_hash: bytes) -> pb.Change:

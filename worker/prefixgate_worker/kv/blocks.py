@@ -8,20 +8,11 @@ a tree, since a block is listed only while its parent is.
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from prefixgate.internal.cache.hashing import DIGEST_MODULUS, digest_term
+from prefixgate_worker.kv.events import Cause, Dropped, Events, Listed
 
 PUBLIC = "_public"  # Holds the public prefixes. No tenant can have this name.
-
-
-class Cause(StrEnum):
-    """Why a block was unlisted."""
-
-    INDEX = "index"  # The index chose it to make room.
-    WORKER = "worker"  # The worker did, as the index gave too little or was away.
-    TTL = "ttl"
-    PURGE = "purge"
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +28,10 @@ class Block:
     parent: "Block | None" = None
     children: list["Block"] = field(default_factory=list)
 
+    def listing(self) -> Listed:
+        parent = self.parent.hash if self.parent else b""
+        return Listed(self.tenant, self.hash, parent, self.id, self.used)
+
 
 @dataclass(slots=True)
 class Holding:
@@ -51,13 +46,12 @@ class Holding:
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, clock: Callable[[], float]) -> None:
+    def __init__(self, num_blocks: int, clock: Callable[[], float], events: Events) -> None:
         self.num_blocks = num_blocks
-        self.clock = clock
         self.holdings: dict[str, Holding] = {}  # only tenants that hold something
-        self.num_holder_changes = 0
-        self.on_unlist: list[Callable[[Block, Cause], None]] = []
-        self.on_free: Callable[[], None] = lambda: None
+        self._clock = clock
+        self._events = events
+        self._held: dict[int, Block] = {}
         # A heap: taking the lowest ids keeps tables consecutive, so attention reads in order.
         self._free = list(range(num_blocks))
         self._unerased: list[int] = []
@@ -66,20 +60,24 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._free)
 
+    def block(self, block_id: int) -> Block:
+        return self._held[block_id]
+
     def listed(self, tenant: str) -> dict[bytes, Block]:
         holding = self.holdings.get(tenant)
         return holding.listed if holding else {}
 
-    def allocate(self, tenant: str, scope_id: bytes, count: int) -> list[Block]:
-        """Returns `count` referenced, unlisted blocks. That many must be free."""
+    def allocate(self, tenant: str, scope_id: bytes, count: int) -> list[int]:
+        """Returns the ids of `count` referenced, unlisted blocks. That many must be free."""
         if not count:
             return []
         if (holding := self.holdings.get(tenant)) is None:
             holding = self.holdings[tenant] = Holding()
-            self.num_holder_changes += 1
         holding.num_held += count
         holding.num_referenced += count
-        return [Block(heapq.heappop(self._free), tenant, scope_id) for _ in range(count)]
+        ids = [heapq.heappop(self._free) for _ in range(count)]
+        self._held.update((each, Block(each, tenant, scope_id)) for each in ids)
+        return ids
 
     def retain(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
@@ -88,7 +86,7 @@ class BlockPool:
             block.refs += 1
 
     def release(self, blocks: Iterable[Block]) -> None:
-        now = self.clock()
+        now = self._clock()
         for block in blocks:
             block.used = now
             block.refs -= 1
@@ -103,11 +101,12 @@ class BlockPool:
     def enlist(self, block: Block, block_hash: bytes, parent: Block | None) -> None:
         """Makes a referenced block, whose KV is written, findable. The hash must be new."""
         holding = self.holdings[block.tenant]
-        block.hash, block.parent, block.used = block_hash, parent, self.clock()
+        block.hash, block.parent, block.used = block_hash, parent, self._clock()
         holding.listed[block_hash] = block
         holding.digest = (holding.digest + digest_term(block_hash, block.id)) % DIGEST_MODULUS
         if parent:
             parent.children.append(block)
+        self._events.emit(block.listing())
 
     def unlist(self, block: Block, cause: Cause) -> None:
         """Unlists a block's subtree. A block that is still referenced is freed by its last user."""
@@ -145,9 +144,9 @@ class BlockPool:
         blocks, self._unerased = self._unerased, []
         return blocks
 
-    def count_leaked(self, in_tables: Iterable[Block]) -> int:
-        """Counts blocks that are not free, not listed and not in `in_tables`. Always 0."""
-        accounted = {block.id for block in (*in_tables, *self._all_listed())}
+    def count_leaked(self, in_tables: Iterable[int]) -> int:
+        """Counts blocks that are not free, not listed and not in `in_tables`."""
+        accounted = {*in_tables, *(block.id for block in self._all_listed())}
         return self.num_blocks - len(accounted.union(self._free))
 
     def _all_listed(self) -> Iterator[Block]:
@@ -155,8 +154,7 @@ class BlockPool:
             yield from holding.listed.values()
 
     def _unlist_leaf(self, block: Block, cause: Cause) -> None:
-        for listener in self.on_unlist:
-            listener(block, cause)
+        self._events.emit(Dropped(block.tenant, block.hash, cause))
         holding = self.holdings[block.tenant]
         del holding.listed[block.hash]
         holding.digest = (holding.digest - digest_term(block.hash, block.id)) % DIGEST_MODULUS
@@ -183,7 +181,6 @@ class BlockPool:
         holding.num_held -= 1
         if not holding.num_held:
             del self.holdings[block.tenant]
-            self.num_holder_changes += 1
+        del self._held[block.id]
         heapq.heappush(self._free, block.id)
         self._unerased.append(block.id)
-        self.on_free()

@@ -13,7 +13,8 @@ from typing import Any
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
 from prefixgate.v1 import gateway_pb2 as public
-from prefixgate_worker.kv.blocks import PUBLIC, Block, Cause
+from prefixgate_worker.kv.blocks import PUBLIC
+from prefixgate_worker.kv.events import Cause, Dropped
 from prefixgate_worker.request import Request
 
 PURGE_MEMORY_SECONDS = 600
@@ -43,9 +44,9 @@ class MissMemory:
         self._clock = clock
         self._memories: OrderedDict[str, _Memory] = OrderedDict()
 
-    def unlisted(self, block: Block, cause: Cause) -> None:
-        if cause is not Cause.PURGE and block.tenant != PUBLIC:
-            _remember(self._memory(block.tenant).gone, block.hash, cause, _MAX_GONE)
+    def dropped(self, event: Dropped) -> None:
+        if event.cause is not Cause.PURGE and event.tenant != PUBLIC:
+            _remember(self._memory(event.tenant).gone, event.hash, event.cause, _MAX_GONE)
 
     def purged(self, tenant: str, scope_id: bytes, *, had_blocks: bool) -> None:
         """Forgets all of the tenant's content, and keeps only the time of the purge."""

@@ -77,7 +77,10 @@ class ComputeOptions(Options):
         None, description="CPU threads for the model. By default, the cores available."
     )
     step_tokens: Positive | None = Field(
-        None, description="Most tokens computed in one step. By default, chosen for the device."
+        None,
+        description="Tokens that a step aims at. Every decoding request gets one, and prompts at "
+        "least a quarter of this, so many decodes can exceed it. "
+        "By default, chosen for the device.",
     )
     max_running_requests: Positive = Field(64, description="Most requests in one batch.")
     max_waiting_requests: Positive = Field(256, description="Longest queue of one tenant.")

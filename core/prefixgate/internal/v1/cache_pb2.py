@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"prefixgate/internal/v1/cache.proto\x12\x16prefixgate.internal.v1\"\x8d\x01\n\x0e\x41\x63quireRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x35\n\ncandidates\x18\x05 \x03(\x0b\x32!.prefixgate.internal.v1.Candidate\"5\n\tCandidate\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12\x17\n\x0bload_tokens\x18\x02 \x01(\x04\x42\x02\x18\x01\"\x96\x01\n\x0f\x41\x63quireResponse\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12*\n\x04plan\x18\x02 \x01(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12\x19\n\rlongest_match\x18\x03 \x01(\rB\x02\x18\x01\x12+\n\x05plans\x18\x04 \x03(\x0b\x32\x1c.prefixgate.internal.v1.Plan\".\n\x04Plan\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x12\n\nlast_block\x18\x02 \x01(\r\"C\n\x0eReleaseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\x0c\"\x11\n\x0fReleaseResponse\"\x85\x01\n\x0bSyncRequest\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12/\n\x07updates\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Update\x12\x34\n\tshortfall\x18\x03 \x01(\x0b\x32!.prefixgate.internal.v1.Shortfall\"y\n\x06Update\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Change\x12.\n\x06\x64igest\x18\x03 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Digest\"\xa5\x01\n\x06\x43hange\x12\x30\n\x07publish\x18\x01 \x01(\x0b\x32\x1d.prefixgate.internal.v1.EntryH\x00\x12\x0e\n\x04\x64rop\x18\x02 \x01(\x0cH\x00\x12-\n\x04hold\x18\x03 \x01(\x0b\x32\x1d.prefixgate.internal.v1.LeaseH\x00\x12\x11\n\x07release\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05reset\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"J\n\x05\x45ntry\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\x12\r\n\x05\x62lock\x18\x03 \x01(\r\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"\'\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\x0c\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\"$\n\x06\x44igest\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0b\n\x03sum\x18\x02 \x01(\x04\"j\n\tShortfall\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12-\n\x06usages\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Usage\x12\x1a\n\x12protection_seconds\x18\x03 \x01(\x01\"h\n\x05Usage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x0f\n\x07\x61waited\x18\x03 \x01(\r\x12\x10\n\x08reserved\x18\x04 \x01(\r\x12\r\n\x05share\x18\x05 \x01(\r\x12\x0f\n\x07\x63\x65iling\x18\x06 \x01(\r\"e\n\x0cSyncResponse\x12\x11\n\tdiffering\x18\x01 \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x03(\t\x12\x32\n\tevictions\x18\x03 \x03(\x0b\x32\x1f.prefixgate.internal.v1.Evicted\"I\n\x07\x45victed\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\"1\n\x0eInspectRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\"T\n\x0fInspectResponse\x12.\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\x12\x11\n\tlease_ids\x18\x02 \x03(\x0c\x32\xfb\x02\n\x0c\x43\x61\x63heService\x12Z\n\x07\x41\x63quire\x12&.prefixgate.internal.v1.AcquireRequest\x1a\'.prefixgate.internal.v1.AcquireResponse\x12Z\n\x07Release\x12&.prefixgate.internal.v1.ReleaseRequest\x1a\'.prefixgate.internal.v1.ReleaseResponse\x12U\n\x04Sync\x12#.prefixgate.internal.v1.SyncRequest\x1a$.prefixgate.internal.v1.SyncResponse(\x01\x30\x01\x12\\\n\x07Inspect\x12&.prefixgate.internal.v1.InspectRequest\x1a\'.prefixgate.internal.v1.InspectResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"prefixgate/internal/v1/cache.proto\x12\x16prefixgate.internal.v1\"\x8d\x01\n\x0e\x41\x63quireRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x35\n\ncandidates\x18\x05 \x03(\x0b\x32!.prefixgate.internal.v1.Candidate\"5\n\tCandidate\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12\x17\n\x0bload_tokens\x18\x02 \x01(\x04\x42\x02\x18\x01\"\x96\x01\n\x0f\x41\x63quireResponse\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12*\n\x04plan\x18\x02 \x01(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12\x19\n\rlongest_match\x18\x03 \x01(\rB\x02\x18\x01\x12+\n\x05plans\x18\x04 \x03(\x0b\x32\x1c.prefixgate.internal.v1.Plan\".\n\x04Plan\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x12\n\nlast_block\x18\x02 \x01(\r\"C\n\x0eReleaseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\x0c\"\x11\n\x0fReleaseResponse\"\x9c\x01\n\x0bSyncRequest\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12/\n\x07updates\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Update\x12\x34\n\tshortfall\x18\x03 \x01(\x0b\x32!.prefixgate.internal.v1.Shortfall\x12\x15\n\rquiet_seconds\x18\x04 \x01(\r\"y\n\x06Update\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Change\x12.\n\x06\x64igest\x18\x03 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Digest\"\xa5\x01\n\x06\x43hange\x12\x30\n\x07publish\x18\x01 \x01(\x0b\x32\x1d.prefixgate.internal.v1.EntryH\x00\x12\x0e\n\x04\x64rop\x18\x02 \x01(\x0cH\x00\x12-\n\x04hold\x18\x03 \x01(\x0b\x32\x1d.prefixgate.internal.v1.LeaseH\x00\x12\x11\n\x07release\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05reset\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"J\n\x05\x45ntry\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\x12\r\n\x05\x62lock\x18\x03 \x01(\r\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"\'\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\x0c\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\"$\n\x06\x44igest\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0b\n\x03sum\x18\x02 \x01(\x04\"j\n\tShortfall\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12-\n\x06usages\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Usage\x12\x1a\n\x12protection_seconds\x18\x03 \x01(\x01\"h\n\x05Usage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x0f\n\x07\x61waited\x18\x03 \x01(\r\x12\x10\n\x08reserved\x18\x04 \x01(\r\x12\r\n\x05share\x18\x05 \x01(\r\x12\x0f\n\x07\x63\x65iling\x18\x06 \x01(\r\"e\n\x0cSyncResponse\x12\x11\n\tdiffering\x18\x01 \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x03(\t\x12\x32\n\tevictions\x18\x03 \x03(\x0b\x32\x1f.prefixgate.internal.v1.Evicted\"I\n\x07\x45victed\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\"1\n\x0eInspectRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\"T\n\x0fInspectResponse\x12.\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\x12\x11\n\tlease_ids\x18\x02 \x03(\x0c\x32\xfb\x02\n\x0c\x43\x61\x63heService\x12Z\n\x07\x41\x63quire\x12&.prefixgate.internal.v1.AcquireRequest\x1a\'.prefixgate.internal.v1.AcquireResponse\x12Z\n\x07Release\x12&.prefixgate.internal.v1.ReleaseRequest\x1a\'.prefixgate.internal.v1.ReleaseResponse\x12U\n\x04Sync\x12#.prefixgate.internal.v1.SyncRequest\x1a$.prefixgate.internal.v1.SyncResponse(\x01\x30\x01\x12\\\n\x07Inspect\x12&.prefixgate.internal.v1.InspectRequest\x1a\'.prefixgate.internal.v1.InspectResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,29 +48,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELEASERESPONSE']._serialized_start=531
   _globals['_RELEASERESPONSE']._serialized_end=548
   _globals['_SYNCREQUEST']._serialized_start=551
-  _globals['_SYNCREQUEST']._serialized_end=684
-  _globals['_UPDATE']._serialized_start=686
-  _globals['_UPDATE']._serialized_end=807
-  _globals['_CHANGE']._serialized_start=810
-  _globals['_CHANGE']._serialized_end=975
-  _globals['_ENTRY']._serialized_start=977
-  _globals['_ENTRY']._serialized_end=1051
-  _globals['_LEASE']._serialized_start=1053
-  _globals['_LEASE']._serialized_end=1092
-  _globals['_DIGEST']._serialized_start=1094
-  _globals['_DIGEST']._serialized_end=1130
-  _globals['_SHORTFALL']._serialized_start=1132
-  _globals['_SHORTFALL']._serialized_end=1238
-  _globals['_USAGE']._serialized_start=1240
-  _globals['_USAGE']._serialized_end=1344
-  _globals['_SYNCRESPONSE']._serialized_start=1346
-  _globals['_SYNCRESPONSE']._serialized_end=1447
-  _globals['_EVICTED']._serialized_start=1449
-  _globals['_EVICTED']._serialized_end=1522
-  _globals['_INSPECTREQUEST']._serialized_start=1524
-  _globals['_INSPECTREQUEST']._serialized_end=1573
-  _globals['_INSPECTRESPONSE']._serialized_start=1575
-  _globals['_INSPECTRESPONSE']._serialized_end=1659
-  _globals['_CACHESERVICE']._serialized_start=1662
-  _globals['_CACHESERVICE']._serialized_end=2041
+  _globals['_SYNCREQUEST']._serialized_end=707
+  _globals['_UPDATE']._serialized_start=709
+  _globals['_UPDATE']._serialized_end=830
+  _globals['_CHANGE']._serialized_start=833
+  _globals['_CHANGE']._serialized_end=998
+  _globals['_ENTRY']._serialized_start=1000
+  _globals['_ENTRY']._serialized_end=1074
+  _globals['_LEASE']._serialized_start=1076
+  _globals['_LEASE']._serialized_end=1115
+  _globals['_DIGEST']._serialized_start=1117
+  _globals['_DIGEST']._serialized_end=1153
+  _globals['_SHORTFALL']._serialized_start=1155
+  _globals['_SHORTFALL']._serialized_end=1261
+  _globals['_USAGE']._serialized_start=1263
+  _globals['_USAGE']._serialized_end=1367
+  _globals['_SYNCRESPONSE']._serialized_start=1369
+  _globals['_SYNCRESPONSE']._serialized_end=1470
+  _globals['_EVICTED']._serialized_start=1472
+  _globals['_EVICTED']._serialized_end=1545
+  _globals['_INSPECTREQUEST']._serialized_start=1547
+  _globals['_INSPECTREQUEST']._serialized_end=1596
+  _globals['_INSPECTRESPONSE']._serialized_start=1598
+  _globals['_INSPECTRESPONSE']._serialized_end=1682
+  _globals['_CACHESERVICE']._serialized_start=1685
+  _globals['_CACHESERVICE']._serialized_end=2064
 # @@protoc_insertion_point(module_scope)

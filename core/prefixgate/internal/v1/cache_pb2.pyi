@@ -174,8 +174,11 @@ class SyncRequest(google.protobuf.message.Message):
     POOL_ID_FIELD_NUMBER: builtins.int
     UPDATES_FIELD_NUMBER: builtins.int
     SHORTFALL_FIELD_NUMBER: builtins.int
+    QUIET_SECONDS_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
     """The worker's id."""
+    quiet_seconds: builtins.int
+    """How long the worker may leave a quiet tenant unchecked. Its keys are kept that much longer."""
     @property
     def updates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Update]:
         """At most one per tenant."""
@@ -190,9 +193,10 @@ class SyncRequest(google.protobuf.message.Message):
         pool_id: builtins.str = ...,
         updates: collections.abc.Iterable[global___Update] | None = ...,
         shortfall: global___Shortfall | None = ...,
+        quiet_seconds: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shortfall", b"shortfall"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["pool_id", b"pool_id", "shortfall", b"shortfall", "updates", b"updates"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool_id", b"pool_id", "quiet_seconds", b"quiet_seconds", "shortfall", b"shortfall", "updates", b"updates"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 

@@ -1,0 +1,46 @@
+"""Who gives way when blocks run short."""
+
+import pytest
+
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.v1.gateway_pb2 import FINISH_REASON_LENGTH
+from tests.support.system import tokens
+from tests.worker.helpers import B, assert_right, make_engine, pin, steps_until_done, submit
+
+
+async def test_a_tenants_own_pins_give_way_before_anothers_share():
+    engine = make_engine(100)
+    await steps_until_done(engine, submit(engine, "victim", tokens(45 * B, 1)))
+    await pin(engine, "hog", tokens(49 * B, 2))
+    await steps_until_done(engine, submit(engine, "hog", tokens(48 * B, 3)))
+    assert (engine.kv.quotas.held("victim"), [*engine.pins.requests()]) == (45, [])
+
+
+async def test_a_request_that_can_never_fit_ends_no_ones_pins():
+    engine = make_engine(100, {"r": {"reserved_tokens_per_worker": 20 * B}})
+    await steps_until_done(engine, submit(engine, "r", tokens(20 * B, 1)))
+    await pin(engine, "victim", tokens(5 * B, 2))
+    with pytest.raises(Refusal, match="reservations"):
+        submit(engine, "hog", tokens(90 * B, 3))
+    assert len(engine.pins.pinned_hashes("victim")) == 5
+
+
+async def test_an_answer_that_cannot_grow_beside_a_reservation_ends_with_length():
+    engine = make_engine(100, {"r": {"reserved_tokens_per_worker": 50 * B}})
+    await steps_until_done(engine, submit(engine, "r", tokens(50 * B, 1)))
+    await steps_until_done(engine, request := submit(engine, "a", tokens(B, 2), 90 * B))
+    assert_right(request)
+    assert (request.finish_reason, len(request.tokens)) == (FINISH_REASON_LENGTH, 50 * B + 1)
+    assert engine.kv.quotas.held("r") == 50
+
+
+async def test_a_waiting_prompt_is_refused_if_a_reservation_fills_up_before_it_runs():
+    tenants = {"r": {"reserved_tokens_per_worker": 50 * B}}
+    engine = make_engine(100, tenants)
+    engine.scheduler.paused["a"] += 1
+    request = submit(engine, "a", tokens(60 * B, 2))
+    await steps_until_done(engine, submit(engine, "r", tokens(50 * B, 1)))
+    del engine.scheduler.paused["a"]
+    await steps_until_done(engine, request)
+    assert "reservations" in request.refusal.message
+    assert (request.logprobs, engine.kv.quotas.held("r")) == ([], 50)

@@ -1,0 +1,78 @@
+"""What an engine holds at this moment. Reading it changes nothing."""
+
+from typing import NamedTuple
+
+from prefixgate.internal.runtime.telemetry import OTHER_TENANTS
+from prefixgate.v1.gateway_pb2 import CacheStatus
+from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.kv.blocks import PUBLIC
+
+
+class Occupancy(NamedTuple):
+    total_blocks: int
+    free_blocks: int
+    blocks_in_use: int
+    running_requests: int
+    waiting_requests: int
+    reserved_ratio: float
+
+
+class Part(NamedTuple):
+    """Of the pool, in tokens."""
+
+    held: int
+    share: int
+
+
+def occupancy(engine: Engine) -> Occupancy:
+    pool, quotas = engine.kv.pool, engine.kv.quotas
+    return Occupancy(
+        pool.num_blocks,
+        pool.num_free,
+        quotas.num_referenced(),
+        engine.queues.num_running,
+        len(engine.queues.waiting()),
+        quotas.reserved_ratio(),
+    )
+
+
+def parts_by_label(engine: Engine) -> dict[str, Part]:
+    """A tenant that holds nothing has no share."""
+    quotas, size = engine.kv.quotas, engine.block_size
+    parts = dict.fromkeys(engine.stats.dropped_blocks, Part(0, 0))
+    held, share = quotas.totals()
+    for label in parts:
+        if quotas.held(label):
+            usage = quotas.usage(label)
+            parts[label] = Part(usage.held * size, usage.share * size)
+            held, share = held - usage.held, share - usage.share
+    if OTHER_TENANTS in parts:
+        parts[OTHER_TENANTS] = Part(held * size, share * size)
+    return parts
+
+
+def cache_status(engine: Engine, tenant: str) -> CacheStatus:
+    usage, size = engine.kv.quotas.usage(tenant), engine.block_size
+    return CacheStatus(
+        tenant=tenant,
+        held_tokens=usage.held * size,
+        pinned_tokens=len(engine.pins.pinned_hashes(tenant)) * size,
+        share_tokens=usage.share * size,
+        reserved_tokens=usage.reserved * size,
+        prompt_tokens=engine.stats.prompt_tokens[tenant],
+        cached_tokens=engine.stats.cached_tokens[tenant],
+    )
+
+
+def holders(engine: Engine) -> set[str]:
+    return engine.kv.pool.holdings.keys() - {PUBLIC}
+
+
+def listed_blocks(engine: Engine, tenant: str) -> set[tuple[bytes, int]]:
+    return {(block.hash, block.id) for block in engine.kv.pool.listed(tenant).values()}
+
+
+def num_leaked(engine: Engine) -> int:
+    """Blocks that are not free, not listed and in no request's table. Always 0."""
+    users = [*engine.requests(), *engine.pins.requests()]
+    return engine.kv.pool.count_leaked(block for request in users for block in request.blocks)
