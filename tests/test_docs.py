@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from prefixgate.internal.cache.hashing import chain, namespace_key, pack_tokens
 from prefixgate.internal.config import tenants
 from prefixgate.internal.config.settings import (
     INTERNAL,
@@ -13,6 +14,7 @@ from prefixgate.internal.config.settings import (
 )
 from prefixgate_cli.options import flag
 from tests.support.needs import ROOT
+from tests.worker.helpers import make_engine, steps, submit
 
 CONFIGURATION = (ROOT / "docs/configuration.md").read_text()
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,6 +36,23 @@ def test_the_sample_tenants_file_loads_and_every_field_is_listed():
     assert not [
         name for name in tenants.Tenant.model_fields if f"| `{name}` |" not in CONFIGURATION
     ]
+
+
+async def test_the_worked_example_of_blocks_and_hashes_is_what_happens():
+    rivers = [2683, 359, 253, 3948, 288, 1910, 30, 10181, 1296, 7626, 281, 4649, 30]  # SmolLM2's
+    lakes = [*rivers[:8], 827, 10799, *rivers[10:]]
+    prompts = [("acme", rivers), ("acme", lakes), ("acme", [1882, *rivers[1:]]), ("globex", rivers)]
+    page, engine, tables = (ROOT / "docs/architecture.md").read_text(), make_engine(), []
+    engine.runner.vocab_size, step = 49152, engine.runner.step
+    engine.runner.step = lambda chunks: tables.append(chunks[0].blocks) or step(chunks)
+    rows = re.findall(r"^\| (?:acme|globex) .*", page, re.MULTILINE)
+    for row, (tenant, prompt) in zip(rows, prompts, strict=True):
+        hashes = chain(namespace_key(b"example", tenant, "", "tiny", 4), pack_tokens(prompt), 4)
+        assert re.findall(r"`(\w+)`", row) == [each.hex()[:6] for each in hashes]
+        request = submit(engine, tenant, prompt)
+        await steps(engine, 1)
+        assert row.endswith(f"| {request.cached_tokens} |")
+    assert f"**block table** `{tables[1]}`" in page
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
