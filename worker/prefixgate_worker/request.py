@@ -31,7 +31,6 @@ class Request:
         packed = spec.token_ids
         self.tokens = hashing.unpack_tokens(packed)  # the input, then the answer
         self.num_input = len(self.tokens)
-        self.num_prompt = spec.num_prompt_tokens or self.num_input  # fewer if it was resumed
         self.logprobs: list[float] = []  # one per answer token
         # The worker hashes for itself, so no plan can make it attend over the wrong block.
         self.caches = bool(spec.namespace_key)
@@ -56,10 +55,6 @@ class Request:
     @property
     def done(self) -> bool:
         return self.state is State.DONE
-
-    @property
-    def answer_has_begun(self) -> bool:
-        return len(self.tokens) > self.num_prompt
 
     @property
     def num_uncomputed(self) -> int:

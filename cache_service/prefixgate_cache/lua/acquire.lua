@@ -25,8 +25,9 @@ end
 -- Saves, and gives new keys a life. It extends none: only a live worker keeps its pool's keys.
 local function finish(tree)
   save(tree)
+  local ttl_ms = math.max(key_ttl_ms, call('PTTL', tree.entries))
   for _, key in ipairs({ tree.refs, tree.leases, tree.expiry, tree.leaves }) do
-    call('PEXPIRE', key, key_ttl_ms, 'NX')
+    call('PEXPIRE', key, ttl_ms, 'NX')
   end
 end
 

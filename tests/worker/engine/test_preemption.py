@@ -44,3 +44,34 @@ async def test_a_waiting_prompt_is_refused_if_a_reservation_fills_up_before_it_r
     await steps_until_done(engine, request)
     assert "reservations" in request.refusal.message
     assert (request.logprobs, engine.kv.quotas.held("r")) == ([], 50)
+
+
+@pytest.mark.parametrize(("places", "num_lost"), [(3, 0), (2, 3)])
+async def test_large_requests_take_from_a_share_together_only_if_tenants_outnumber_places(
+    places, num_lost
+):
+    engine = make_engine(99, max_running_requests=places)
+    await steps_until_done(engine, submit(engine, "quiet", tokens(30 * B, 0), 0))
+    requests = [submit(engine, tenant, tokens(30 * B, 1), 6 * B) for tenant in "ab"]
+    for request in requests:
+        await steps_until_done(engine, request)
+        assert_right(request)
+    assert 30 - engine.kv.quotas.held("quiet") == num_lost
+    assert bool(engine.stats.preemptions) == (not num_lost)
+
+
+async def test_among_many_tenants_a_flood_still_takes_nothing_from_a_share():
+    engine = make_engine(120, max_running_requests=4)
+    for n in range(5):
+        await steps_until_done(engine, submit(engine, f"quiet-{n}", tokens(19 * B, n), 0))
+    flood = [submit(engine, "loud", tokens(8 * B, n), 8 * B) for n in range(20)]
+    for request in flood:
+        await steps_until_done(engine, request)
+    assert [engine.kv.quotas.held(f"quiet-{n}") for n in range(5)] == [19] * 5
+
+
+async def test_a_resumed_answer_that_does_not_fit_is_left_to_another_worker():
+    engine = make_engine(100, {"r": {"reserved_tokens_per_worker": 50 * B}})
+    await steps_until_done(engine, submit(engine, "r", tokens(50 * B, 1)))
+    with pytest.raises(Refusal, match="reservations"):
+        submit(engine, "a", tokens(60 * B, 2), num_prompt_tokens=B, resumed=True)

@@ -1,5 +1,6 @@
 """Who runs in each step."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -131,3 +132,38 @@ async def test_decodes_exceed_step_tokens_as_its_help_says():
     assert engine.stats.computed_tokens - before == 60 + 32 // 4
     help_text = ComputeOptions.model_fields["step_tokens"].description
     assert "Every decoding request gets one, and prompts at least a quarter" in help_text
+
+
+async def test_more_tenants_than_a_tight_pool_can_hold_take_turns_without_recomputing():
+    engine, rng = make_engine(600, max_running_requests=8, step_tokens=128), random.Random(0)
+    latest, num_done = {}, Counter()
+    for _ in range(1000):
+        for tenant in (f"t{n}" for n in range(32)):
+            if tenant not in latest or latest[tenant].done:
+                num_done[tenant] += tenant in latest
+                prompt = tokens(100, rng.random())
+                latest[tenant] = submit(engine, tenant, prompt, rng.randrange(50, 100))
+        await steps(engine, 1)
+    assert engine.stats.preemptions == 0
+    assert engine.stats.generated_tokens > 0.95 * 8 * 1000
+    assert 2 <= min(num_done.values()) <= max(num_done.values()) <= 4
+
+
+async def test_a_newcomer_behind_64_tenants_starts_in_a_pool_that_they_nearly_fill():
+    engine = make_engine(64 * 30, step_tokens=2048)
+    for n in range(64):
+        submit(engine, f"t{n}", tokens(100, n), max_tokens=1000)
+    await steps(engine, 10)
+    assert await steps_until_done(engine, submit(engine, "newcomer", tokens(50, 0))) == 1
+
+
+@pytest.mark.parametrize("places", [1, 2, 8])
+async def test_requests_of_one_step_cannot_keep_a_long_one_from_its_turns(places):
+    engine, short = make_engine(max_running_requests=places), {}
+    long = [submit(engine, f"long-{n}", tokens(4, n), max_tokens=1000) for n in range(places)]
+    for step in range(100):
+        for n in range(places):
+            if n not in short or short[n].done:
+                short[n] = submit(engine, f"short-{n}", tokens(4, step))
+        await steps(engine, 1)
+    assert all(45 <= len(request.logprobs) <= 55 for request in long)

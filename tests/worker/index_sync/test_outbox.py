@@ -1,8 +1,9 @@
 """What the outbox sends, to an index that a test plays."""
 
-from prefixgate.internal.v1.cache_pb2 import SyncResponse
+from prefixgate.internal.v1.cache_pb2 import Entry, Evicted, SyncResponse
 from prefixgate_worker.index_sync.checks import CHECK_SECONDS, QUIET_PER_CHECK
 from prefixgate_worker.index_sync.outbox import MAX_UPDATES_PER_MESSAGE, Outbox
+from prefixgate_worker.kv.events import Cause
 from prefixgate_worker.kv.manager import KVManager
 from tests.support.system import tokens
 from tests.support.trees import Clock
@@ -66,3 +67,22 @@ def test_busy_tenants_cannot_put_off_a_quiet_tenants_check():
     for n in range(3 * MAX_UPDATES_PER_MESSAGE):
         cache(kv, f"busy-{n}", tokens(B, n))
     assert exchange(outbox) == ["t0"]
+
+
+def test_a_late_answer_does_not_evict_again_what_the_worker_already_has():
+    kv, outbox = connected(0)
+    for seed in range(2):
+        kv.clock.now += 1
+        cache(kv, "a", tokens(10 * B, seed))
+    checked_in_a_round(outbox)
+    blocks = list(kv.pool.listed("a").values())
+    message = outbox.take_message("pool")
+    kv.drop("a", [blocks[6]], Cause.WORKER)  # four blocks of the first chain
+
+    entries = [Entry(hash=block.hash, block=block.id) for block in blocks[:13:-1]]
+    cuts = [Evicted(tenant="a", entries=part) for part in (entries[:1], entries[1:])]
+    outbox.answered(message, SyncResponse(evictions=cuts))  # six of the second
+    assert kv.quotas.held("a") == 20 - 6
+    [update] = outbox.take_message("pool").updates
+    published = [change.publish.block for change in update.changes if change.HasField("publish")]
+    assert published == [block.id for block in blocks[14:18]]

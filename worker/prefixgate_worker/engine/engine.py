@@ -142,7 +142,7 @@ class Engine:
         for request, reused in step.admitted:
             self._admitted(request, reused)
         for request in step.unfit:
-            if request.answer_has_begun:
+            if request.logprobs:
                 request.finish_reason = public.FINISH_REASON_LENGTH
                 self.end(request)
             else:
@@ -207,8 +207,7 @@ class Engine:
             )
         if refusal := self.pins.refusal(request):
             raise refusal
-        is_new = not request.answer_has_begun and request.tenant != PUBLIC
-        if is_new and not could_ever_fit(self.kv, request):
+        if request.tenant != PUBLIC and not could_ever_fit(self.kv, request):
             raise refusals.do_not_fit(len(request.tokens))
 
 

@@ -20,7 +20,7 @@ def could_ever_fit(kv: KVManager, request: Request) -> bool:
 
 
 def give_way(
-    kv: KVManager, pins: Pins, request: Request, need: Need, running: list[Request]
+    kv: KVManager, pins: Pins, request: Request, need: Need, running: list[Request], places: int
 ) -> Verdict | Request:
     """Takes the mildest step left after ordinary eviction, or returns a request to preempt."""
     tenants = {need.tenant, *(each.tenant for each in running), *pins.tenants()} - {PUBLIC}
@@ -29,14 +29,22 @@ def give_way(
     over_share = {tenant for tenant in tenants if excess[tenant] > 0}
     entitled = need.tenant not in over_share
     borrowers = [each for each in running if each.tenant in over_share]
+    oldest = {each.tenant: each for each in reversed(running)}
+    if len(kv.pool.holdings) > places and oldest.get(request.tenant, request) is request:
+        # Among this many tenants, shares are too small to run a batch in. If every request over
+        # one gave way, they would preempt each other in a pool full of idle blocks.
+        later = [each for each in borrowers if each is not oldest[each.tenant]]
+        if victim := _choose_victim(request, later, excess):
+            return victim
+        if _take_idle(kv, need):
+            return Verdict.RETRY
     if victim := _choose_victim(request, borrowers, excess):
         return victim if entitled or request.state is State.RUNNING else Verdict.WAIT
     if pins.break_one(over_share if entitled else {need.tenant}):
         return Verdict.RETRY
     # The request is larger than its tenant's share. Refusing it would let many small tenants
     # block each other, so it takes what it needs, but not out of a reservation.
-    enough_is_idle = kv.pool.num_free + kv.quotas.num_idle_unreserved(need) >= need.num_blocks
-    if enough_is_idle and kv.evict(need, Protect.RESERVATIONS):
+    if _take_idle(kv, need):
         return Verdict.RETRY
     if any(each is not request for each in running):
         return Verdict.WAIT
@@ -46,6 +54,12 @@ def give_way(
     if oversubscribed and (kv.evict(need, Protect.NOTHING) or pins.break_one(tenants)):
         return Verdict.RETRY
     return Verdict.HOPELESS
+
+
+def _take_idle(kv: KVManager, need: Need) -> bool:
+    """Evicts from shares but not from reservations, and only if that is enough."""
+    is_enough = kv.pool.num_free + kv.quotas.num_idle_unreserved(need) >= need.num_blocks
+    return is_enough and kv.evict(need, Protect.RESERVATIONS)
 
 
 def _choose_victim(

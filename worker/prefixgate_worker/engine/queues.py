@@ -25,7 +25,8 @@ class Queues:
         self._quotas = quotas
         self._fair = fair
         self._queues: dict[str, TenantQueue] = {}
-        self._ahead: dict[str, float] = {}  # `served` of tenants that left while others stayed
+        # Both accounts of the tenants that left while others stayed.
+        self._ahead: dict[str, tuple[float, float]] = {}
         self._turns = 0.0  # the most that a tenant had when it last got a place
 
     def __iter__(self) -> Iterator[TenantQueue]:
@@ -52,8 +53,8 @@ class Queues:
         if name not in self._queues:
             # It starts level with the least served, so idle time earns no credit.
             level = min((queue.served for queue in self), default=0.0)
-            served = max(level, self._ahead.pop(name, 0.0))
-            self._queues[name] = TenantQueue(name, served, self._turns)
+            served, turns = self._ahead.pop(name, (0.0, 0.0))
+            self._queues[name] = TenantQueue(name, max(level, served), max(self._turns, turns))
         self._queues[name].waiting.append(request)
         request.state = State.WAITING
 
@@ -80,7 +81,7 @@ class Queues:
             queue.waiting.remove(request)
         if not queue.running and not queue.waiting:
             del self._queues[queue.tenant]
-            self._ahead[queue.tenant] = queue.served
+            self._ahead[queue.tenant] = (queue.served, queue.turns)
             if not self._queues:
                 self._ahead.clear()
 
@@ -96,7 +97,8 @@ class Queues:
         ]
         level = min(wanting, default=max((queue.served for queue in self), default=0.0))
         for queue in self:
-            queue.served = max(queue.served, level)
+            if queue.running:  # One that has yet to start keeps its place in the line.
+                queue.served = max(queue.served, level)
 
     def charge_turns(self, placed: set[TenantQueue]) -> None:
         self._turns = max((queue.turns for queue in placed), default=self._turns)

@@ -154,7 +154,8 @@ class Scheduler:
             elif kv.evict(need):
                 continue
             else:
-                verdict = give_way(kv, self._pins, request, need, self._queues.running())
+                running = self._queues.running()
+                verdict = give_way(kv, self._pins, request, need, running, self._max_running)
             if verdict is Verdict.HOPELESS:
                 self._step.unfit.append(request)
                 self._defer(request)
@@ -176,10 +177,19 @@ class Scheduler:
             return rival if rival_keeps >= (len(queue.running) + 1) / weight(queue) else None
         if rival_keeps > 0:
             return rival
+        if not self._can_hold_another():
+            return None
         if len(placed) < self._max_running:
             return queue
         rival = max(placed, key=lambda each: each.turns)
         return rival if rival.turns > queue.turns else None
+
+    def _can_hold_another(self) -> bool:
+        """Requests that sit steps out keep their blocks, and all must be able to grow."""
+        num_extra = self._queues.num_running - self._max_running
+        if num_extra <= self._max_running // 8:
+            return True
+        return self._kv.quotas.num_referenced() < self._kv.pool.num_blocks // 2
 
     def _take_place(self, rival: TenantQueue) -> None:
         if len(rival.running) > 1:

@@ -6,7 +6,7 @@ and the tenant's inventory replaces them all.
 """
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import islice
 
@@ -37,6 +37,7 @@ class Outbox:
         self._running_low = False
         self._sent_tenants: set[str] = set()  # in the message that is unanswered
         self._sent_waiters: list[asyncio.Event] = []
+        self._dropped_since_sent: Counter[str] = Counter()  # by tenant
 
     @property
     def away(self) -> bool:
@@ -91,6 +92,7 @@ class Outbox:
         for tenant in tenants:
             self._fill_update(message.updates.add(tenant=tenant))
         self._sent_tenants = set(tenants)
+        self._dropped_since_sent.clear()
         if self._running_low:
             self._running_low = False
             self._fill_shortfall(message)
@@ -101,8 +103,11 @@ class Outbox:
 
     def answered(self, message: pb.SyncRequest, response: pb.SyncResponse) -> None:
         self._catch_up()
+        evicted: dict[str, list[pb.Entry]] = {}
         for eviction in response.evictions:
-            self._obey(eviction)
+            evicted.setdefault(eviction.tenant, []).extend(eviction.entries)
+        for tenant, entries in evicted.items():
+            self._obey(tenant, entries)
         for tenant in response.failed:
             self._failing.add(tenant)
             self._discard(tenant)
@@ -130,8 +135,10 @@ class Outbox:
                 self._hold(event)
             elif isinstance(event, Released):
                 self._release(event)
-            elif event not in known:
-                self._put(event.tenant, [pb.Change(drop=event.hash)])
+            else:
+                self._dropped_since_sent[event.tenant] += 1
+                if event not in known:
+                    self._put(event.tenant, [pb.Change(drop=event.hash)])
 
     def _hold(self, event: Leased) -> None:
         """`Acquire` may have made the lease already. Holding it again is harmless."""
@@ -188,11 +195,17 @@ class Outbox:
         elif not (update.digest.count or tenant in self._leases or self._kv.pool.listed(tenant)):
             self._checks.forget(tenant)
 
-    def _obey(self, eviction: pb.Evicted) -> None:
-        tenant = eviction.tenant
+    def _obey(self, tenant: str, entries: list[pb.Entry]) -> None:
+        """Drops what the index has evicted. Children come before their parents."""
         listed = self._kv.pool.listed(tenant)
-        found = ((entry, listed.get(entry.hash)) for entry in eviction.entries)
+        found = ((entry, listed.get(entry.hash)) for entry in entries)
         blocks = [block for entry, block in found if block and block.id == entry.block]
+        # What the worker dropped meanwhile counts, or the tenant would pay twice.
+        num_owed = max(0, len(entries) - self._dropped_since_sent[tenant])
+        blocks, spared = blocks[:num_owed], blocks[num_owed:]
+        if spared:  # They go back to the index, ahead of any children that were listed since.
+            listings = [block.listing() for block in reversed(spared)]
+            self._put(tenant, [*listings, *self._queues.pop(tenant, ())])
         # The index need not hear of these again, unless it may have missed a change to them.
         known = [Dropped(tenant, block.hash, Cause.INDEX) for block in blocks]
         children = {child for block in blocks for child in block.children}
