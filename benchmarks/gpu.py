@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model.backends import sdpa_backend, triton_backend
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.decoder import Decoder
-from prefixgate_worker.model.pool import KVPool, block_bytes
+from prefixgate_worker.model.backends.pick import sdpa_backend, triton_backend
+from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.decoder import Decoder
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.runner import Chunk
 
@@ -85,7 +85,7 @@ def head_weights() -> int:
 
 
 def cases(num_blocks: int, step_tokens: int) -> Iterator[Case]:
-    """Those that fit the pool, on blocks in random order."""
+    """Those that fit the KV memory, on blocks in random order."""
     rng = random.Random(0)
     blocks = rng.sample(range(num_blocks), num_blocks)
 
@@ -141,14 +141,14 @@ def make_runners() -> dict[str, TorchRunner]:
     decoder = Decoder(CONFIG, RandomWeights(), DTYPE, device)
     torch.cuda.empty_cache()
     num_blocks = int(0.7 * torch.cuda.mem_get_info()[0]) // block_bytes(CONFIG, BLOCK_SIZE, DTYPE)
-    pool = KVPool(CONFIG, num_blocks, BLOCK_SIZE, DTYPE, device)
-    pool.kv.normal_()
+    memory = KVMemory(CONFIG, num_blocks, BLOCK_SIZE, DTYPE, device)
+    memory.kv.normal_()
     backends = {
-        "Triton, graphs": triton_backend(decoder, pool),
-        "Triton, eager": triton_backend(decoder, pool, graphs=False),
-        "SDPA, eager": sdpa_backend(decoder, pool),
+        "Triton, graphs": triton_backend(decoder, memory),
+        "Triton, eager": triton_backend(decoder, memory, graphs=False),
+        "SDPA, eager": sdpa_backend(decoder, memory),
     }
-    return {name: TorchRunner(decoder, pool, backend, "") for name, backend in backends.items()}
+    return {name: TorchRunner(decoder, memory, backend, "") for name, backend in backends.items()}
 
 
 def main() -> None:

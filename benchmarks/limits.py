@@ -9,8 +9,8 @@ from benchmarks.harness import NEW_TOKENS, SHARED_TOKENS, hardware, milliseconds
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate_cli.output import print_table
-from prefixgate_worker.model.config import parse_config
-from prefixgate_worker.model.cpu.dense import PackedLinear
+from prefixgate_worker.model.backends.cpu.dense import PackedLinear
+from prefixgate_worker.model.native.config import parse_config
 
 _SIDE = 2048
 _MEMORY_FLOATS = 1 << 28

@@ -45,11 +45,11 @@ LONGEST = [
     "tests/fleet/test_faults.py",
     "tests/gateway/openai/test_load_generator.py",
     "tests/deploy/test_image.py",
-    "tests/worker/model/test_triton.py",
+    "tests/worker/model/backends/cuda/test_triton.py",
     "tests/deploy/test_chart_pods.py",
     "tests/system/test_shares.py",
     "tests/system/test_answers.py",
-    "tests/worker/model/test_answers.py",
+    "tests/worker/model/native/test_answers.py",
 ]
 
 

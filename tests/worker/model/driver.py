@@ -9,8 +9,8 @@ import torch
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model import linear
-from prefixgate_worker.model.cpu import attention, dense
+from prefixgate_worker.model.backends.cpu import attention, dense
+from prefixgate_worker.model.backends.torch import linear
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 

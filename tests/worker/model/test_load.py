@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
-from prefixgate_worker.model.config import parse_config
 from prefixgate_worker.model.load import load_runner
+from prefixgate_worker.model.native.config import parse_config
 from tests.support.checkpoints import make_checkpoint
 
 
@@ -150,12 +150,12 @@ def test_the_fingerprint_follows_weights_config_and_dtype(own_folder):
     assert len(set(fingerprints)) == 4
 
 
-def test_the_fingerprint_ignores_sharding_and_pool_size(folder_of, tmp_path):
+def test_the_fingerprint_ignores_sharding_and_kv_memory_size(folder_of, tmp_path):
     sharded = load(make_checkpoint(tmp_path, sharded=True), num_blocks=9)
     assert sharded.fingerprint == load(folder_of("llama")).fingerprint
 
 
-def test_the_pool_takes_its_fraction_of_free_memory(folder_of, monkeypatch):
+def test_the_kv_memory_takes_its_fraction_of_free_memory(folder_of, monkeypatch):
     block_bytes = load(folder_of("llama")).block(0).nbytes
     monkeypatch.setattr(host, "free_memory_bytes", lambda: 101 * block_bytes)
     assert load(folder_of("llama"), num_blocks=None, memory_fraction=0.5).num_blocks == 50

@@ -13,7 +13,7 @@ class Batch:
     first_rows: list[int]  # of each chunk, and then the number of rows
     token_ids: list[int]  # per row, like the next two
     positions: list[int]
-    slots: list[int]  # where the row's KV goes in the pool
+    slots: list[int]  # where the row's KV goes in the KV memory
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], block_size: int) -> "Batch":

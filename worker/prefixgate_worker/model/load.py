@@ -9,17 +9,17 @@ import torch
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
-from prefixgate_worker.model.backends import pick_backend
-from prefixgate_worker.model.config import ModelConfig, parse_config
-from prefixgate_worker.model.decoder import Decoder
-from prefixgate_worker.model.pool import KVPool, block_bytes
+from prefixgate_worker.model.backends.pick import pick_backend
+from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
+from prefixgate_worker.model.native.config import ModelConfig, parse_config
+from prefixgate_worker.model.native.decoder import Decoder
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.model.weights import CheckpointWeights
 
 log = structlog.get_logger()
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# The pool's part of the memory that is free once the weights are loaded. A GPU belongs to the
+# The memory's part of the memory that is free once the weights are loaded. A GPU belongs to the
 # worker; main memory is shared with the other services.
 _MEMORY_FRACTIONS = {"cpu": 0.25, "cuda": 0.85}
 _GIB = 1 << 30
@@ -36,7 +36,7 @@ def load_runner(
     threads: int | None = None,
     colocated: int = 1,
 ) -> TorchRunner:
-    """Loads the model and allocates its pool. Call it on the thread that will call `step`.
+    """Loads the model and allocates its memory. Call it on the thread that will call `step`.
 
     `colocated` workers on one machine each take their part of its cores and its memory.
     """
@@ -51,11 +51,11 @@ def load_runner(
     torch.set_num_threads(threads)
     try:
         decoder = Decoder(config, weights, torch_dtype, torch_device)
-        pool = _allocate_pool(decoder, block_size, num_blocks, fraction)
-        backend = pick_backend(decoder, pool)
+        memory = _allocate_memory(decoder, block_size, num_blocks, fraction)
+        backend = pick_backend(decoder, memory)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
-        raise ConfigError(f"the model and its KV pool do not fit on {device}: {reason}") from None
+        raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
     fingerprint = _fingerprint(config, torch_dtype, weights, threads)
     log.info(
         "model loaded",
@@ -64,11 +64,11 @@ def load_runner(
         attention=backend.name,
         threads=threads,
         context_tokens=config.context_tokens,
-        num_blocks=pool.num_blocks,
-        pool_gib=round(pool.kv.nbytes / _GIB, 2),
+        num_blocks=memory.num_blocks,
+        pool_gib=round(memory.kv.nbytes / _GIB, 2),
         seconds=round(time.monotonic() - started, 1),
     )
-    return TorchRunner(decoder, pool, backend, fingerprint)
+    return TorchRunner(decoder, memory, backend, fingerprint)
 
 
 def _check_settings(
@@ -115,9 +115,9 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return _DTYPES[name]
 
 
-def _allocate_pool(
+def _allocate_memory(
     decoder: Decoder, block_size: int, num_blocks: int | None, fraction: float
-) -> KVPool:
+) -> KVMemory:
     device = decoder.device
     free = _free_bytes(device)
     per_block = block_bytes(decoder.config, block_size, decoder.dtype)
@@ -130,10 +130,10 @@ def _allocate_pool(
             )
     if num_blocks * per_block > free:
         raise ConfigError(
-            f"a KV pool of {num_blocks} blocks ({num_blocks * per_block / _GIB:.2f} GiB) "
+            f"a KV memory of {num_blocks} blocks ({num_blocks * per_block / _GIB:.2f} GiB) "
             f"does not fit in the {free / _GIB:.2f} GiB free on {device}"
         )
-    return KVPool(decoder.config, num_blocks, block_size, decoder.dtype, device)
+    return KVMemory(decoder.config, num_blocks, block_size, decoder.dtype, device)
 
 
 def _free_bytes(device: torch.device) -> int:

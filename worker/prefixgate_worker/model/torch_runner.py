@@ -5,19 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.backends import Backend
+from prefixgate_worker.model.backends.pick import Backend
 from prefixgate_worker.model.batch import Batch, end_of, sampled_rows
-from prefixgate_worker.model.decoder import Decoder
-from prefixgate_worker.model.pool import KVPool
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.decoder import Decoder
 from prefixgate_worker.model.sampling import sample
 from prefixgate_worker.runner import Chunk, Sampled
 
 
 class TorchRunner:
-    def __init__(self, decoder: Decoder, pool: KVPool, backend: Backend, fingerprint: str) -> None:
-        self._decoder, self._pool = decoder, pool
+    def __init__(
+        self, decoder: Decoder, memory: KVMemory, backend: Backend, fingerprint: str
+    ) -> None:
+        self._decoder, self._memory = decoder, memory
         self.backend = backend
-        self.num_blocks = pool.num_blocks
+        self.num_blocks = memory.num_blocks
         self.context_tokens = decoder.config.context_tokens
         self.vocab_size = decoder.config.vocab_size
         self.step_tokens = _step_tokens(decoder.device)
@@ -26,18 +28,18 @@ class TorchRunner:
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
         if not chunks:
             return []
-        batch = Batch.of(chunks, self._pool.block_size)
+        batch = Batch.of(chunks, self._memory.block_size)
         # Looking for __torch_function__ on a packed weight throws a C++ exception per product.
         with torch.inference_mode(), torch._C.DisableTorchFunction():
             tokens = self._sample(batch, self.backend.forward(batch))
         return [tokens.get(index) for index in range(len(chunks))]
 
     def zero(self, blocks: Sequence[int]) -> None:
-        self._pool.zero(blocks)
+        self._memory.zero(blocks)
 
     def block(self, block_id: int) -> Tensor:
         """A writable view of one block: [layers, K and V, kv_heads, block_size, head_size]."""
-        return self._pool.block(block_id)
+        return self._memory.block(block_id)
 
     def _sample(self, batch: Batch, x: Tensor) -> dict[int, Sampled]:
         """Returns a token for each chunk that wants one, by the caller's index."""

@@ -6,11 +6,11 @@ import torch
 import triton
 from torch import Tensor
 
+from prefixgate_worker.model.backends.cuda import kernels
+from prefixgate_worker.model.backends.cuda.plan import Inputs, Shape, count_tiles
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.cuda import kernels
-from prefixgate_worker.model.cuda.plan import Inputs, Shape, count_tiles
-from prefixgate_worker.model.pool import KVPool
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.config import ModelConfig
 
 # Queries per program. Tensor cores need at least 16; more reuse each key better in a prefill.
 DECODE_QUERIES, SHORT_QUERIES, LONG_QUERIES = 16, 64, 128
@@ -25,26 +25,26 @@ class TritonAttention:
     """Reads the block tables in place, and never waits for the device."""
 
     def __init__(
-        self, config: ModelConfig, pool: KVPool, shape: Shape, inputs: Inputs, rotations: Tensor
+        self, config: ModelConfig, memory: KVMemory, shape: Shape, inputs: Inputs, rotations: Tensor
     ) -> None:
-        self._config, self._kv, self._shape, self._inputs = config, pool.kv, shape, inputs
+        self._config, self._kv, self._shape, self._inputs = config, memory.kv, shape, inputs
         self._rotations = torch.view_as_real(rotations)
         self._sizes = head_sizes(config)
-        self._tiling = tiling(config, pool.block_size, shape.tile_rows, pool.kv.dtype)
-        self._num_splits = _num_splits(config, shape, pool.kv.device)
+        self._tiling = tiling(config, memory.block_size, shape.tile_rows, memory.kv.dtype)
+        self._num_splits = _num_splits(config, shape, memory.kv.device)
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
         rows, num_qkv_heads, head_size = qkv.shape
         heads, splits, inputs = self._config.num_heads, self._num_splits, self._inputs
-        pool = self._kv[layer], self._kv.stride(2)
+        memory = self._kv[layer], self._kv.stride(2)
         kernels.rotate_and_store[rows, -(-num_qkv_heads // _HEADS_AT_ONCE)](
-            qkv, self._rotations, inputs.slots, *pool, **self._sizes, HEADS_AT_ONCE=_HEADS_AT_ONCE
+            qkv, self._rotations, inputs.slots, *memory, **self._sizes, HEADS_AT_ONCE=_HEADS_AT_ONCE
         )
         out = qkv.new_empty(rows, heads * head_size)
         log_sums = qkv.new_empty(rows, heads, splits, dtype=torch.float32)
         parts = log_sums.new_empty(rows, heads, splits, head_size)
         kernels.attend[self._shape.tiles * self._config.num_kv_heads, splits](
-            qkv, *pool, inputs.tiles, inputs.tables, out, parts, log_sums, splits, **self._tiling
+            qkv, *memory, inputs.tiles, inputs.tables, out, parts, log_sums, splits, **self._tiling
         )
         if splits > 1:
             kernels.merge_splits[(rows * heads,)](
@@ -54,11 +54,11 @@ class TritonAttention:
 
 
 def triton_attention(
-    config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor
+    config: ModelConfig, memory: KVMemory, batch: Batch, rotations: Tensor
 ) -> TritonAttention:
     shape = exact_shape(config, batch)
-    inputs = shape.unpack(shape.pack(batch, pool.block_size).to(pool.kv.device))
-    return TritonAttention(config, pool, shape, inputs, rotations)
+    inputs = shape.unpack(shape.pack(batch, memory.block_size).to(memory.kv.device))
+    return TritonAttention(config, memory, shape, inputs, rotations)
 
 
 def silu_gate(gate_up: Tensor) -> Tensor:

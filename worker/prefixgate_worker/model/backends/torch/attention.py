@@ -9,26 +9,28 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prefixgate_worker.model.batch import Batch, end_of, used_blocks
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.pool import KVPool
-from prefixgate_worker.model.rope import rotate
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.rope import rotate
 
 # Not cuDNN, which builds a plan for every new context length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class SdpaAttention:
-    def __init__(self, config: ModelConfig, pool: KVPool, batch: Batch, rotations: Tensor) -> None:
-        device = pool.kv.device
-        self._kv, self._rotations = pool.kv, rotations
+    def __init__(
+        self, config: ModelConfig, memory: KVMemory, batch: Batch, rotations: Tensor
+    ) -> None:
+        device = memory.kv.device
+        self._kv, self._rotations = memory.kv, rotations
         self._new_slots = torch.tensor(batch.slots, device=device)
         self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []
         for chunk, first_row in zip(batch.chunks, batch.first_rows, strict=False):
             rows, end = len(chunk.token_ids), end_of(chunk)
-            slots = pool.slots(used_blocks(chunk, pool.block_size))[:end]
+            slots = memory.slots(used_blocks(chunk, memory.block_size))[:end]
             mask = None
             if rows > 1:
-                mask = pool.kv.new_full((rows, end), -torch.inf).triu_(chunk.start + 1)
+                mask = memory.kv.new_full((rows, end), -torch.inf).triu_(chunk.start + 1)
                 mask = mask.repeat_interleave(config.group_size, dim=0)
             self._chunks.append((slice(first_row, first_row + rows), slots, mask))
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.config import ModelConfig
+from prefixgate_worker.model.native.config import ModelConfig
 
 
-class KVPool:
+class KVMemory:
     """One tensor, [layers, K and V, kv_heads, slots, head_size].
 
     A slot is `block id * block_size + offset`. With heads outside slots, attention reads a run

@@ -5,9 +5,9 @@ from unittest import mock
 
 import torch
 
-from prefixgate_worker.model import backends
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.pool import KVPool
+from prefixgate_worker.model.backends import pick
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.config import ModelConfig
 from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run
 
 # (heads, KV heads, head size, block size)
@@ -30,26 +30,26 @@ def config_of(heads, kv_heads, head_size):
 
 
 def check_attention(shape, dtype, device, steps=STEPS):
-    from prefixgate_worker.model.cuda.attention import triton_attention
+    from prefixgate_worker.model.backends.cuda.attention import triton_attention
 
     config = config_of(*shape[:3])
-    pool = KVPool(config, 1, shape[3], dtype, torch.device(device))
-    backends.check_against_sdpa(triton_attention, config, pool, steps)
+    memory = KVMemory(config, 1, shape[3], dtype, torch.device(device))
+    pick.check_against_sdpa(triton_attention, config, memory, steps)
 
 
 def padded_answers(folder):
     """Runs requests through the whole forward pass, padded as it is for a graph."""
-    from prefixgate_worker.model.cuda import attention, forward, plan
+    from prefixgate_worker.model.backends.cuda import attention, forward, plan
 
     def padded_shape(config, batch, exact_shape=attention.exact_shape):
         shape = exact_shape(config, batch)
         return plan.Shape(shape.rows + 3, shape.tiles + 2, shape.tile_rows)
 
-    def backend(decoder, pool):
-        return backends.Backend("triton", forward.TritonForward(decoder, pool))
+    def backend(decoder, memory):
+        return pick.Backend("triton", forward.TritonForward(decoder, memory))
 
     with (
-        mock.patch.object(backends, "cpu_backend", backend),
+        mock.patch.object(pick, "cpu_backend", backend),
         mock.patch.object(attention, "exact_shape", padded_shape),
     ):
         runner = poisoned_runner(folder)

@@ -13,7 +13,7 @@ from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 from tests.support.checkpoints import FAMILIES
 from tests.support.reference import Reference
-from tests.worker.model import kernel_checks
+from tests.worker.model.backends.cuda import kernel_checks
 from tests.worker.model.driver import (
     GREEDY,
     Request,
@@ -65,7 +65,7 @@ def test_float32_answers_match_transformers(folder_of, family):
     assert_answers_match(Reference(folder_of(family)), requests)
 
 
-def test_the_defaults_are_cuda_bfloat16_and_a_pool_from_free_memory(folder_of):
+def test_the_defaults_are_cuda_bfloat16_and_a_kv_memory_from_free_memory(folder_of):
     runner = load_runner(Checkpoint(folder_of("qwen3")), block_size=16)
     assert (runner.backend.name, runner.block(0).dtype) == ("triton", torch.bfloat16)
     assert runner.num_blocks * runner.block(0).nbytes > torch.cuda.mem_get_info()[0]
@@ -99,7 +99,7 @@ def test_an_eager_forward_pass_waits_only_for_its_upload(folder_of):
 
 
 def test_a_wrong_kernel_falls_back_to_sdpa_loudly(folder_of, monkeypatch):
-    from prefixgate_worker.model.cuda.attention import TritonAttention
+    from prefixgate_worker.model.backends.cuda.attention import TritonAttention
 
     attend = TritonAttention.__call__
     monkeypatch.setattr(TritonAttention, "__call__", lambda *args: attend(*args) * 1.1)

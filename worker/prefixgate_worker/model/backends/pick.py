@@ -10,19 +10,19 @@ import structlog
 import torch
 from torch import Tensor
 
+from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.cpu.forward import Rows, cpu_forward
+from prefixgate_worker.model.backends.torch.attention import SdpaAttention
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.cpu.attention import CpuAttention
-from prefixgate_worker.model.cpu.forward import Rows, cpu_forward
-from prefixgate_worker.model.decoder import Attention, Decoder, silu_gate
-from prefixgate_worker.model.pool import KVPool
-from prefixgate_worker.model.rope import Rope
-from prefixgate_worker.model.sdpa import SdpaAttention
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.decoder import Attention, Decoder, silu_gate
+from prefixgate_worker.model.native.rope import Rope
 from prefixgate_worker.runner import Chunk
 
 log = structlog.get_logger()
 
-MakeAttention = Callable[[ModelConfig, KVPool, Batch, Tensor], Attention]
+MakeAttention = Callable[[ModelConfig, KVMemory, Batch, Tensor], Attention]
 
 # The largest error of any row, relative to that row.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -41,16 +41,16 @@ class Backend(NamedTuple):
     forward: Callable[[Batch], Tensor]
 
 
-def pick_backend(decoder: Decoder, pool: KVPool) -> Backend:
+def pick_backend(decoder: Decoder, memory: KVMemory) -> Backend:
     try:
         if decoder.device.type == "cuda":
             # Older cards get no tensor cores from it, and kernels that take minutes to compile
             # and can overflow their shared memory.
             if torch.cuda.get_device_capability(decoder.device) < (8, 0):
                 raise RuntimeError("Triton needs a card of compute capability 8.0 or later")
-            return triton_backend(decoder, pool)
+            return triton_backend(decoder, memory)
         if decoder.dtype == torch.float32:
-            return cpu_backend(decoder, pool)
+            return cpu_backend(decoder, memory)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Compilers and private operators fail in every way.
@@ -58,27 +58,27 @@ def pick_backend(decoder: Decoder, pool: KVPool) -> Backend:
             "FAST ATTENTION IS OFF: falling back to SDPA, which is correct but much slower",
             reason=f"{type(error).__name__}: {error}",
         )
-    return sdpa_backend(decoder, pool)
+    return sdpa_backend(decoder, memory)
 
 
-def sdpa_backend(decoder: Decoder, pool: KVPool) -> Backend:
-    return Backend("sdpa", partial(_sdpa_forward, decoder, pool))
+def sdpa_backend(decoder: Decoder, memory: KVMemory) -> Backend:
+    return Backend("sdpa", partial(_sdpa_forward, decoder, memory))
 
 
-def cpu_backend(decoder: Decoder, pool: KVPool) -> Backend:
+def cpu_backend(decoder: Decoder, memory: KVMemory) -> Backend:
     steps = [*_TRIAL_STEPS, _LONG_PREFIX_TRIAL_STEP]
-    check_against_sdpa(CpuAttention, decoder.config, pool, steps)
+    check_against_sdpa(CpuAttention, decoder.config, memory, steps)
     _check_cpu_layer(decoder)
-    return Backend("cpu", partial(cpu_forward, decoder, pool))
+    return Backend("cpu", partial(cpu_forward, decoder, memory))
 
 
-def triton_backend(decoder: Decoder, pool: KVPool, *, graphs: bool = True) -> Backend:
+def triton_backend(decoder: Decoder, memory: KVMemory, *, graphs: bool = True) -> Backend:
     # Imported here because CPU builds of torch come without Triton.
-    from prefixgate_worker.model.cuda.attention import triton_attention
-    from prefixgate_worker.model.cuda.forward import TritonForward
+    from prefixgate_worker.model.backends.cuda.attention import triton_attention
+    from prefixgate_worker.model.backends.cuda.forward import TritonForward
 
-    check_against_sdpa(triton_attention, decoder.config, pool, [*_TRIAL_STEPS, _LONG_TRIAL_STEP])
-    forward = TritonForward(decoder, pool)
+    check_against_sdpa(triton_attention, decoder.config, memory, [*_TRIAL_STEPS, _LONG_TRIAL_STEP])
+    forward = TritonForward(decoder, memory)
     if graphs:
         forward.capture_graphs()
     return Backend("triton", forward)
@@ -87,7 +87,7 @@ def triton_backend(decoder: Decoder, pool: KVPool, *, graphs: bool = True) -> Ba
 def check_against_sdpa(
     make_attention: MakeAttention,
     config: ModelConfig,
-    like: KVPool,
+    like: KVMemory,
     steps: list[list[tuple[int, int]]],
 ) -> None:
     """Raises unless the outputs and the stored KV agree on random steps. `like` is not changed."""
@@ -98,18 +98,18 @@ def check_against_sdpa(
     for step in steps:
         batch = Batch.of(list(_trial_chunks(step, like.block_size)), like.block_size)
         num_blocks = 1 + max(max(chunk.blocks) for chunk in batch.chunks)
-        pool = KVPool(config, num_blocks, like.block_size, dtype, device)
-        before = torch.full_like(pool.kv, torch.nan)
+        memory = KVMemory(config, num_blocks, like.block_size, dtype, device)
+        before = torch.full_like(memory.kv, torch.nan)
         for chunk in batch.chunks:
-            written = pool.slots(chunk.blocks)[: chunk.start]
+            written = memory.slots(chunk.blocks)[: chunk.start]
             before[:, :, :, written] = noise(before[:, :, :, written].shape)
         qkv = noise(len(batch.slots), config.num_heads + 2 * config.num_kv_heads, config.head_size)
         rotations = Rope(config, device).rotations(torch.tensor(batch.positions, device=device))
         results = []
         for make in (make_attention, SdpaAttention):
-            pool.kv.copy_(before)
-            out = make(config, pool, batch, rotations)(0, qkv.clone())
-            results.append((out.float(), pool.kv.float().nan_to_num(1.0)))
+            memory.kv.copy_(before)
+            out = make(config, memory, batch, rotations)(0, qkv.clone())
+            results.append((out.float(), memory.kv.float().nan_to_num(1.0)))
         for what, actual, expected in zip(("output", "stored KV"), *results, strict=True):
             if not (error := _error(actual, expected)) <= _TOLERANCES[dtype]:
                 raise ArithmeticError(f"its {what} differs from SDPA's by {error:.2g} on {step}")
@@ -147,7 +147,7 @@ def _trial_chunks(step: list[tuple[int, int]], block_size: int) -> Iterator[Chun
         yield Chunk([0] * length, start, blocks, None)
 
 
-def _sdpa_forward(decoder: Decoder, pool: KVPool, batch: Batch) -> Tensor:
+def _sdpa_forward(decoder: Decoder, memory: KVMemory, batch: Batch) -> Tensor:
     token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=decoder.device)
-    attention = SdpaAttention(decoder.config, pool, batch, decoder.rope.rotations(positions))
+    attention = SdpaAttention(decoder.config, memory, batch, decoder.rope.rotations(positions))
     return decoder.forward(token_ids, attention)

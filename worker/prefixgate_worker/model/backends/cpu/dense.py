@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixgate_worker.model.cpu.compiler import address, compile_library, constant
+from prefixgate_worker.model.backends.cpu.compiler import address, compile_library, constant
 
 
 @cache

@@ -9,15 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from prefixgate_worker.model.backends import check_against_sdpa
+from prefixgate_worker.model.backends.cpu import dense
+from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.cpu.compiler import constant
+from prefixgate_worker.model.backends.pick import check_against_sdpa
+from prefixgate_worker.model.backends.torch.attention import SdpaAttention
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.cpu import dense
-from prefixgate_worker.model.cpu.attention import CpuAttention
-from prefixgate_worker.model.cpu.compiler import constant
-from prefixgate_worker.model.pool import KVPool
-from prefixgate_worker.model.rope import Rope
-from prefixgate_worker.model.sdpa import SdpaAttention
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.rope import Rope
 from prefixgate_worker.runner import Chunk
 from tests.worker.model.driver import recompiled, using_threads
 
@@ -36,14 +36,14 @@ def vector_width(request):
         yield
 
 
-def pool_of(config, num_blocks, block_size=16):
-    return KVPool(config, num_blocks, block_size, torch.float32, CPU)
+def memory_of(config, num_blocks, block_size=16):
+    return KVMemory(config, num_blocks, block_size, torch.float32, CPU)
 
 
-def attend(kind, pool, chunks, qkv):
-    batch = Batch.of(chunks, pool.block_size)
+def attend(kind, memory, chunks, qkv):
+    batch = Batch.of(chunks, memory.block_size)
     rotations = Rope(CONFIG, CPU).rotations(torch.tensor(batch.positions))
-    return kind(CONFIG, pool, batch, rotations)(0, qkv.clone())
+    return kind(CONFIG, memory, batch, rotations)(0, qkv.clone())
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(6, 2, 16), (3, 3, 10), (50, 1, 36)])
@@ -57,34 +57,36 @@ def test_attention_matches_sdpa(heads, kv_heads, head_size, threads, block_size)
     ]
     with using_threads(threads):
         check_against_sdpa(
-            CpuAttention, config, pool_of(config, 1, block_size), [*steps, [(0, 300)]]
+            CpuAttention, config, memory_of(config, 1, block_size), [*steps, [(0, 300)]]
         )
 
 
 def test_scores_far_apart_do_not_overflow():
-    pool, chunks = pool_of(CONFIG, 40), [Chunk([0] * 20, 600, range(40), None)]
-    pool.kv.normal_()
+    memory, chunks = memory_of(CONFIG, 40), [Chunk([0] * 20, 600, range(40), None)]
+    memory.kv.normal_()
     qkv = torch.randn(20, 10, 16)
     qkv[:, :6] *= 100
-    expected = attend(SdpaAttention, pool, chunks, qkv)
-    torch.testing.assert_close(attend(CpuAttention, pool, chunks, qkv), expected, atol=1e-3, rtol=0)
+    expected = attend(SdpaAttention, memory, chunks, qkv)
+    torch.testing.assert_close(
+        attend(CpuAttention, memory, chunks, qkv), expected, atol=1e-3, rtol=0
+    )
 
 
 def test_a_nan_reaches_only_the_row_that_has_it():
-    pool = pool_of(CONFIG, 22)
-    pool.kv.normal_()
+    memory = memory_of(CONFIG, 22)
+    memory.kv.normal_()
     chunks = [Chunk([0], 325, [*range(20), own], None) for own in (20, 21)]
     qkv = torch.randn(2, 10, 16)
-    before = attend(CpuAttention, pool, chunks, qkv)
+    before = attend(CpuAttention, memory, chunks, qkv)
     qkv[1] = torch.nan
-    after = attend(CpuAttention, pool, chunks, qkv)
+    after = attend(CpuAttention, memory, chunks, qkv)
     assert torch.equal(after[0], before[0]) and after[1].isnan().all()
 
 
 @pytest.mark.parametrize("block", [-1, 4])
-def test_a_block_outside_the_pool_is_refused(block):
-    with pytest.raises(IndexError, match="outside the pool"):
-        attend(CpuAttention, pool_of(CONFIG, 4), [Chunk([0], 0, [block], None)], torch.ones(1))
+def test_a_block_outside_the_kv_memory_is_refused(block):
+    with pytest.raises(IndexError, match="outside the KV memory"):
+        attend(CpuAttention, memory_of(CONFIG, 4), [Chunk([0], 0, [block], None)], torch.ones(1))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (65, 7), (203, 131)])

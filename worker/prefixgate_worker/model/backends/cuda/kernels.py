@@ -12,8 +12,8 @@ def rotate_and_store(
     qkv,  # [rows, HEADS + 2 * KV_HEADS, HEAD_SIZE]; the queries are rotated in place
     rotations,  # [rows, HEAD_SIZE / 2, cos and sin]
     slots,  # [rows]; negative for a row that is only padding
-    pool,  # one layer: [2 * KV_HEADS, slots, HEAD_SIZE]
-    pool_head_stride,
+    kv,  # one layer: [2 * KV_HEADS, slots, HEAD_SIZE]
+    kv_head_stride,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -34,7 +34,7 @@ def rotate_and_store(
     x = tl.where(head < HEADS + KV_HEADS, rotated.to(x.dtype), x)
 
     slot = tl.load(slots + row).to(tl.int64)
-    target = pool + (head - HEADS).to(tl.int64) * pool_head_stride + slot * HEAD_SIZE + dim
+    target = kv + (head - HEADS).to(tl.int64) * kv_head_stride + slot * HEAD_SIZE + dim
     tl.store(source, x, mask=inside & (head < HEADS))
     if slot >= 0:
         tl.store(target, x, mask=inside & (head >= HEADS))
@@ -43,8 +43,8 @@ def rotate_and_store(
 @triton.jit(do_not_specialize=["num_splits"])
 def attend(
     qkv,
-    pool,
-    pool_head_stride,
+    kv,
+    kv_head_stride,
     tiles,  # [tiles, 4]: first row, number of rows, first position, offset into `tables`
     tables,  # the chunks' block tables, end to end
     out,  # [rows, HEADS, HEAD_SIZE], written if there is one split; otherwise the next two are
@@ -86,8 +86,8 @@ def attend(
     end = tl.minimum(start + span, first_position + num_rows)
     # Every query sees every key before this one, so those need no mask.
     edge = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
-    keys = pool + kv_head.to(tl.int64) * pool_head_stride
-    values = pool + (kv_head + KV_HEADS).to(tl.int64) * pool_head_stride
+    keys = kv + kv_head.to(tl.int64) * kv_head_stride
+    values = kv + (kv_head + KV_HEADS).to(tl.int64) * kv_head_stride
 
     # The peak starts finite, so that a query which sees no key of this split gives 0, not NaN.
     peak = tl.full((QUERIES,), -1e30, tl.float32)

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.config import ModelConfig
+from prefixgate_worker.model.native.config import ModelConfig
 
 
 class Rope:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixgate_worker.model.cpu.dense import PackedLinear
+from prefixgate_worker.model.backends.cpu.dense import PackedLinear
 
 log = structlog.get_logger()
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.reference import Reference
-from tests.worker.model import kernel_checks
+from tests.worker.model.backends.cuda import kernel_checks
 from tests.worker.model.driver import assert_answers_match
 
 triton = pytest.importorskip("triton")
@@ -47,7 +47,7 @@ def test_a_padded_forward_pass_matches_transformers(interpreted, folder_of):
 def test_the_kernels_compile(capability):
     from triton.backends.compiler import GPUTarget
 
-    from prefixgate_worker.model.cuda import attention, kernels
+    from prefixgate_worker.model.backends.cuda import attention, kernels
 
     def compile_kernel(kernel, types, settings):
         constants = {name: value for name, value in settings.items() if name.isupper()}

@@ -4,9 +4,10 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from prefixgate_worker.model import backends, linear
-from prefixgate_worker.model.cpu import dense
-from prefixgate_worker.model.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends import pick
+from prefixgate_worker.model.backends.cpu import dense
+from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.torch import linear
 from tests.support.reference import Reference
 from tests.worker.model.driver import (
     Request,
@@ -60,7 +61,7 @@ def test_without_a_compiler_that_works_torch_does_it_all(folder_of, environment,
 
 
 def test_triton_that_cannot_run_is_replaced(folder_of, monkeypatch):
-    monkeypatch.setattr(backends, "cpu_backend", backends.triton_backend)
+    monkeypatch.setattr(pick, "cpu_backend", pick.triton_backend)
     assert_falls_back(folder_of("llama"), "Error")
 
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from prefixgate_worker.model.backends.cpu.reads import Read, plan_reads, plan_tasks
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.cpu.reads import Read, plan_reads, plan_tasks
 from prefixgate_worker.runner import Chunk
 from tests.support.reference import Reference
 from tests.worker.model.driver import (

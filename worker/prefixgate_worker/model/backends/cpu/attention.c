@@ -1,7 +1,7 @@
 /* Paged attention in float32. HEADS, KV_HEADS and HEAD_SIZE are given to the compiler.
  *
  * Each lane of a vector is one query. Keys and values are then needed only a number at a time, so
- * they are read where they lie in the pool, and softmax never works across lanes.
+ * they are read where they lie in the KV memory, and softmax never works across lanes.
  */
 
 #include <float.h>
@@ -46,7 +46,7 @@ typedef struct {
 
 typedef floats Row[MAX_VECTORS]; /* a number for each of a task's queries */
 
-/* Rotates a row's queries and keys in place, and copies its keys and values to the pool. */
+/* Rotates a row's queries and keys in place, and copies its keys and values to the KV memory. */
 static void rotate_and_store(const Step *step, int64_t row, float *qkv, float *kv) {
     const float *restrict turn = step->rotations + row * HEAD_SIZE;
     float *restrict heads = qkv + row * QKV_HEADS * HEAD_SIZE;
@@ -63,7 +63,7 @@ static void rotate_and_store(const Step *step, int64_t row, float *qkv, float *k
                heads + (HEADS + plane) * HEAD_SIZE, HEAD_SIZE * sizeof(float));
 }
 
-/* Finds KEYS positions in a plane of the pool. Past the task's end they repeat its last one,
+/* Finds KEYS positions in a plane of the KV memory. Past the task's end they repeat its last one,
  * because an unwritten slot may hold a NaN, which no mask hides. */
 static void locate(const Step *step, const Task *task, int64_t position, int64_t offsets[KEYS]) {
     if (position >= task->stop) position = task->stop - 1;

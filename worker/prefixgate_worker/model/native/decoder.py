@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.linear import Linear, make_linear
-from prefixgate_worker.model.rope import Rope, pair_up
+from prefixgate_worker.model.backends.torch.linear import Linear, make_linear
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.rope import Rope, pair_up
 from prefixgate_worker.model.weights import Weights
 
 Gate = Callable[[Tensor], Tensor]  # [rows, 2 * mlp_size] -> [rows, mlp_size]

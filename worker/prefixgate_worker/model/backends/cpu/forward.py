@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
+from prefixgate_worker.model.backends.cpu import dense
+from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.torch.linear import Linear
 from prefixgate_worker.model.batch import Batch, sampled_rows
-from prefixgate_worker.model.config import ModelConfig
-from prefixgate_worker.model.cpu import dense
-from prefixgate_worker.model.cpu.attention import CpuAttention
-from prefixgate_worker.model.decoder import Decoder, Layer
-from prefixgate_worker.model.linear import Linear
-from prefixgate_worker.model.pool import KVPool
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.decoder import Decoder, Layer
 
 
-def cpu_forward(decoder: Decoder, pool: KVPool, batch: Batch) -> Tensor:
+def cpu_forward(decoder: Decoder, memory: KVMemory, batch: Batch) -> Tensor:
     config = decoder.config
     token_ids, positions = torch.tensor([batch.token_ids, batch.positions])
-    attention = CpuAttention(config, pool, batch, decoder.rope.rotations(positions))
+    attention = CpuAttention(config, memory, batch, decoder.rope.rotations(positions))
     x = decoder.embed(token_ids)
     rows = Rows(config, x)
     *earlier, last = decoder.layers

@@ -1,0 +1,1 @@
+"""The operations of a forward pass, once for each kind of device."""

@@ -1,0 +1,1 @@
+"""The backend that needs only torch. It runs anywhere, and the others are checked against it."""

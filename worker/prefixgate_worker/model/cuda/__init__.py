@@ -1,1 +1,0 @@
-"""The CUDA path: Triton kernels over the paged pool, replayed from graphs."""
