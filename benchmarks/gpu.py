@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model.backends.pick import sdpa_backend, triton_backend
+from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
 from prefixgate_worker.model.native.config import ModelConfig
-from prefixgate_worker.model.native.decoder import Decoder
+from prefixgate_worker.model.native.decoder import NativeDecoder
+from prefixgate_worker.model.operations import Backend
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.runner import Chunk
 
@@ -39,6 +40,7 @@ CONFIG = ModelConfig(
 )
 DTYPE = torch.bfloat16
 BLOCK_SIZE = 16
+BLOCK_BYTES = block_bytes(CONFIG.num_layers, CONFIG.heads, BLOCK_SIZE, DTYPE)
 NEW_TOKENS = 32
 GREEDY = Sampling()
 
@@ -72,7 +74,7 @@ class Case:
         """Weights once a step, and each block once a step however many chunks share it."""
         blocks = sum(len({b for chunk in step for b in chunk.blocks}) for step in self.steps)
         weights = len(self.steps) * layer_weights() + head_weights()
-        return weights * DTYPE.itemsize + blocks * block_bytes(CONFIG, BLOCK_SIZE, DTYPE)
+        return weights * DTYPE.itemsize + blocks * BLOCK_BYTES
 
 
 def layer_weights() -> int:
@@ -136,19 +138,35 @@ def measure_limits() -> tuple[float, float]:
     return flops, 10 * data.nbytes / median_seconds(lambda: [data.sum() for _ in range(10)])
 
 
-def make_runners() -> dict[str, TorchRunner]:
+def make_backends() -> dict[str, Backend]:
+    # Imported here because CPU builds of torch come without Triton.
+    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
+
     device = torch.device("cuda", torch.cuda.current_device())
-    decoder = Decoder(CONFIG, RandomWeights(), DTYPE, device)
-    torch.cuda.empty_cache()
-    num_blocks = int(0.7 * torch.cuda.mem_get_info()[0]) // block_bytes(CONFIG, BLOCK_SIZE, DTYPE)
-    memory = KVMemory(CONFIG, num_blocks, BLOCK_SIZE, DTYPE, device)
-    memory.kv.normal_()
-    backends = {
-        "Triton, graphs": triton_backend(decoder, memory),
-        "Triton, eager": triton_backend(decoder, memory, graphs=False),
-        "SDPA, eager": sdpa_backend(decoder, memory),
+    return {
+        "Triton, graphs": CudaBackend(DTYPE, device),
+        "Triton, eager": CudaBackend(DTYPE, device, graphs=False),
+        "SDPA, eager": TorchBackend(DTYPE, device),
     }
-    return {name: TorchRunner(decoder, memory, backend, "") for name, backend in backends.items()}
+
+
+def blocks_that_fit() -> int:
+    torch.cuda.empty_cache()
+    weights = (layer_weights() + 2 * head_weights()) * DTYPE.itemsize
+    return int(0.7 * (torch.cuda.mem_get_info()[0] - weights)) // BLOCK_BYTES
+
+
+def time_cases(backend: Backend, num_blocks: int) -> list[tuple[Case, float]]:
+    """Each backend makes a decoder of its own, and the card may hold only one at a time."""
+    torch.cuda.empty_cache()
+    decoder = NativeDecoder(CONFIG, RandomWeights(), backend)
+    torch.cuda.empty_cache()
+    memory = KVMemory(
+        CONFIG.num_layers, CONFIG.heads, num_blocks, BLOCK_SIZE, DTYPE, backend.device
+    )
+    memory.kv.normal_()
+    runner = TorchRunner(decoder, memory, backend, "")
+    return [(case, case.time_on(runner)) for case in cases(num_blocks, runner.step_tokens)]
 
 
 def main() -> None:
@@ -159,14 +177,15 @@ def main() -> None:
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: "
         f"{flops / 1e12:.0f} TFLOP/s in bfloat16, {bandwidth / 1e9:.0f} GB/s read\n"
     )
-    runners = make_runners()
-    first = next(iter(runners.values()))
-    print("| ms |", " | ".join(runners), "| limit |")
-    print("|---" * (len(runners) + 2) + "|")
-    for case in cases(first.num_blocks, first.step_tokens):
+    backends, num_blocks = make_backends(), blocks_that_fit()
+    columns = [time_cases(backend, num_blocks) for backend in backends.values()]
+    print("| ms |", " | ".join(backends), "| limit |")
+    print("|---" * (len(backends) + 2) + "|")
+    for row in zip(*columns, strict=True):
+        case = row[0][0]
         limit = max(case.flops() / flops, case.bytes_read() / bandwidth)
-        seconds = [*(case.time_on(runner) for runner in runners.values()), limit]
-        print(f"| {case.name} |", " | ".join(f"{s * 1e3:.1f}" for s in seconds), "|", flush=True)
+        seconds = [*(taken for _, taken in row), limit]
+        print(f"| {case.name} |", " | ".join(f"{s * 1e3:.1f}" for s in seconds), "|")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import torch
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.backends.cpu import attention, dense
-from prefixgate_worker.model.backends.torch import linear
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 
@@ -33,8 +32,8 @@ def recompiled(**environment):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)
-        for module, name in [(attention, "_library"), (dense, "_library"), (linear, "_works")]:
-            patch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+        for module in (attention, dense):
+            patch.setattr(module, "_library", functools.cache(module._library.__wrapped__))
         yield
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from prefixgate_worker.runner import Chunk
 
@@ -11,6 +12,7 @@ class Batch:
     chunks: list[Chunk]  # ordered by block table, so that chunks which share a prefix are adjacent
     order: list[int]  # each chunk's index among those given
     first_rows: list[int]  # of each chunk, and then the number of rows
+    sampled_rows: list[int]  # the last row of each chunk that wants a token
     token_ids: list[int]  # per row, like the next two
     positions: list[int]
     slots: list[int]  # where the row's KV goes in the KV memory
@@ -18,21 +20,21 @@ class Batch:
     @classmethod
     def of(cls, chunks: Sequence[Chunk], block_size: int) -> "Batch":
         order = sorted(range(len(chunks)), key=lambda i: filled_blocks(chunks[i], block_size))
-        batch = cls([chunks[i] for i in order], order, [0], [], [], [])
-        for chunk in batch.chunks:
-            positions = range(chunk.start, end_of(chunk))
-            batch.token_ids.extend(chunk.token_ids)
-            batch.positions.extend(positions)
-            batch.slots.extend(
-                chunk.blocks[p // block_size] * block_size + p % block_size for p in positions
-            )
-            batch.first_rows.append(len(batch.token_ids))
-        return batch
-
-
-def sampled_rows(batch: Batch) -> list[int]:
-    """The last row of each chunk that wants a token."""
-    return [batch.first_rows[i + 1] - 1 for i, chunk in enumerate(batch.chunks) if chunk.sampling]
+        chunks = [chunks[i] for i in order]
+        ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
+        return cls(
+            chunks,
+            order,
+            first_rows=[0, *ends],
+            sampled_rows=[end - 1 for end, c in zip(ends, chunks, strict=True) if c.sampling],
+            token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+            positions=[p for chunk in chunks for p in range(chunk.start, end_of(chunk))],
+            slots=[
+                chunk.blocks[p // block_size] * block_size + p % block_size
+                for chunk in chunks
+                for p in range(chunk.start, end_of(chunk))
+            ],
+        )
 
 
 def end_of(chunk: Chunk) -> int:

@@ -3,11 +3,28 @@
 import math
 import mmap
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.native.config import ModelConfig
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a layer's attention."""
+
+    num_q: int
+    num_kv: int
+    size: int
+
+    @property
+    def group_size(self) -> int:
+        """The number of query heads that share a KV head."""
+        return self.num_q // self.num_kv
+
+    @property
+    def num_qkv(self) -> int:
+        return self.num_q + 2 * self.num_kv
 
 
 class KVMemory:
@@ -19,7 +36,8 @@ class KVMemory:
 
     def __init__(
         self,
-        config: ModelConfig,
+        num_layers: int,
+        heads: Heads,
         num_blocks: int,
         block_size: int,
         dtype: torch.dtype,
@@ -27,7 +45,7 @@ class KVMemory:
     ) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self.kv = _zeros(_shape(config, num_blocks * block_size), dtype, device)
+        self.kv = _zeros(_shape(num_layers, heads, num_blocks * block_size), dtype, device)
         self._by_block: Tensor = self.kv.unflatten(3, (-1, block_size))
 
     def block(self, block_id: int) -> Tensor:
@@ -45,8 +63,8 @@ class KVMemory:
             torch.cuda.synchronize(self.kv.device)
 
 
-def block_bytes(config: ModelConfig, block_size: int, dtype: torch.dtype) -> int:
-    return math.prod(_shape(config, block_size)) * dtype.itemsize
+def block_bytes(num_layers: int, heads: Heads, block_size: int, dtype: torch.dtype) -> int:
+    return math.prod(_shape(num_layers, heads, block_size)) * dtype.itemsize
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -57,5 +75,5 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
-def _shape(config: ModelConfig, num_slots: int) -> tuple[int, ...]:
-    return config.num_layers, 2, config.num_kv_heads, num_slots, config.head_size
+def _shape(num_layers: int, heads: Heads, num_slots: int) -> tuple[int, ...]:
+    return num_layers, 2, heads.num_kv, num_slots, heads.size

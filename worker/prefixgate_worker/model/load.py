@@ -12,14 +12,15 @@ from prefixgate_worker.model import host
 from prefixgate_worker.model.backends.pick import pick_backend
 from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
 from prefixgate_worker.model.native.config import ModelConfig, parse_config
-from prefixgate_worker.model.native.decoder import Decoder
+from prefixgate_worker.model.native.decoder import NativeDecoder
+from prefixgate_worker.model.operations import Backend
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.model.weights import CheckpointWeights
 
 log = structlog.get_logger()
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# The memory's part of the memory that is free once the weights are loaded. A GPU belongs to the
+# The KV memory's part of what is free once the weights are loaded. A GPU belongs to the
 # worker; main memory is shared with the other services.
 _MEMORY_FRACTIONS = {"cpu": 0.25, "cuda": 0.85}
 _GIB = 1 << 30
@@ -36,7 +37,7 @@ def load_runner(
     threads: int | None = None,
     colocated: int = 1,
 ) -> TorchRunner:
-    """Loads the model and allocates its memory. Call it on the thread that will call `step`.
+    """Loads the model and allocates its KV memory. Call it on the thread that will call `step`.
 
     `colocated` workers on one machine each take their part of its cores and its memory.
     """
@@ -50,13 +51,14 @@ def load_runner(
     fraction = (memory_fraction or _MEMORY_FRACTIONS[torch_device.type]) / colocated
     torch.set_num_threads(threads)
     try:
-        decoder = Decoder(config, weights, torch_dtype, torch_device)
-        memory = _allocate_memory(decoder, block_size, num_blocks, fraction)
-        backend = pick_backend(decoder, memory)
+        backend = pick_backend(config.heads, block_size, torch_dtype, torch_device)
+        decoder = NativeDecoder(config, weights, backend)
+        memory = _allocate_memory(config, backend, block_size, num_blocks, fraction)
+        fingerprint = _fingerprint(config, torch_dtype, weights, threads)
+        runner = TorchRunner(decoder, memory, backend, fingerprint)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
-    fingerprint = _fingerprint(config, torch_dtype, weights, threads)
     log.info(
         "model loaded",
         device=str(torch_device),
@@ -68,7 +70,7 @@ def load_runner(
         pool_gib=round(memory.kv.nbytes / _GIB, 2),
         seconds=round(time.monotonic() - started, 1),
     )
-    return TorchRunner(decoder, memory, backend, fingerprint)
+    return runner
 
 
 def _check_settings(
@@ -116,11 +118,11 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def _allocate_memory(
-    decoder: Decoder, block_size: int, num_blocks: int | None, fraction: float
+    config: ModelConfig, backend: Backend, block_size: int, num_blocks: int | None, fraction: float
 ) -> KVMemory:
-    device = decoder.device
+    dtype, device = backend.dtype, backend.device
     free = _free_bytes(device)
-    per_block = block_bytes(decoder.config, block_size, decoder.dtype)
+    per_block = block_bytes(config.num_layers, config.heads, block_size, dtype)
     if num_blocks is None:
         num_blocks = int(free * fraction) // per_block
         if num_blocks == 0:
@@ -133,7 +135,7 @@ def _allocate_memory(
             f"a KV memory of {num_blocks} blocks ({num_blocks * per_block / _GIB:.2f} GiB) "
             f"does not fit in the {free / _GIB:.2f} GiB free on {device}"
         )
-    return KVMemory(decoder.config, num_blocks, block_size, decoder.dtype, device)
+    return KVMemory(config.num_layers, config.heads, num_blocks, block_size, dtype, device)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.backends.pick import Backend
-from prefixgate_worker.model.batch import Batch, end_of, sampled_rows
+from prefixgate_worker.model.batch import Batch, end_of
 from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.native.decoder import Decoder
+from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.sampling import sample
 from prefixgate_worker.runner import Chunk, Sampled
 
@@ -18,11 +17,12 @@ class TorchRunner:
         self, decoder: Decoder, memory: KVMemory, backend: Backend, fingerprint: str
     ) -> None:
         self._decoder, self._memory = decoder, memory
+        self._forward = backend.prepare(decoder, memory)
         self.backend = backend
         self.num_blocks = memory.num_blocks
-        self.context_tokens = decoder.config.context_tokens
-        self.vocab_size = decoder.config.vocab_size
-        self.step_tokens = _step_tokens(decoder.device)
+        self.context_tokens = decoder.context_tokens
+        self.vocab_size = decoder.vocab_size
+        self.step_tokens = _step_tokens(backend.device)
         self.fingerprint = fingerprint
 
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
@@ -31,7 +31,7 @@ class TorchRunner:
         batch = Batch.of(chunks, self._memory.block_size)
         # Looking for __torch_function__ on a packed weight throws a C++ exception per product.
         with torch.inference_mode(), torch._C.DisableTorchFunction():
-            tokens = self._sample(batch, self.backend.forward(batch))
+            tokens = self._sample(batch, self._forward(batch))
         return [tokens.get(index) for index in range(len(chunks))]
 
     def zero(self, blocks: Sequence[int]) -> None:
@@ -46,11 +46,6 @@ class TorchRunner:
         samplings = {i: chunk.sampling for i, chunk in enumerate(batch.chunks) if chunk.sampling}
         if not samplings:
             return {}
-        last_rows = sampled_rows(batch)
-        if last_rows[-1] - last_rows[0] + 1 == len(last_rows):
-            x = x[last_rows[0] : last_rows[-1] + 1]  # Uploading an index would wait for a GPU.
-        else:
-            x = x[last_rows]
         positions = [end_of(batch.chunks[i]) for i in samplings]
         tokens = sample(self._decoder.logits(x), list(samplings.values()), positions)
         return {batch.order[i]: token for i, token in zip(samplings, tokens, strict=True)}

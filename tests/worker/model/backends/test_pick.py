@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 from prefixgate_worker.model.backends import pick
 from prefixgate_worker.model.backends.cpu import dense
 from prefixgate_worker.model.backends.cpu.attention import CpuAttention
-from prefixgate_worker.model.backends.torch import linear
+from prefixgate_worker.model.native.decoder import Layer
 from tests.support.reference import Reference
 from tests.worker.model.driver import (
     Request,
@@ -35,16 +35,41 @@ def test_the_cpu_path_passes_its_own_check(folder_of, block_size):
     assert runner.backend.name == "cpu"
 
 
+@pytest.mark.parametrize(("dtype", "backend"), [("float32", "cpu"), ("bfloat16", "sdpa")])
+def test_each_backend_runs_the_decoders_own_layers(folder_of, monkeypatch, dtype, backend):
+    runner, forward, rows = poisoned_runner(folder_of("llama"), dtype=dtype), Layer.forward, []
+
+    def counted(*args):
+        rows.append(len(out := forward(*args)))
+        return out
+
+    monkeypatch.setattr(Layer, "forward", counted)
+    run(runner, Request(random_tokens(15), [0], max_tokens=1), chunk_tokens=10)
+    # The last of the two layers computes only the row that is sampled.
+    assert (runner.backend.name, rows) == (backend, [10, 0, 5, 1])
+
+
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
 def test_attention_that_is_wrong_is_replaced(folder_of, monkeypatch, factor):
     attend = CpuAttention.__call__
     monkeypatch.setattr(CpuAttention, "__call__", lambda *args: attend(*args) * factor)
-    assert_falls_back(folder_of("llama"), "differs from SDPA")
+    assert_falls_back(folder_of("llama"), "its attention on")
 
 
-def test_a_layer_that_is_wrong_is_replaced(folder_of, monkeypatch):
-    monkeypatch.setattr(dense, "silu_gate", lambda out, gate_up: out.zero_())
-    assert_falls_back(folder_of("llama"), "layer differs")
+@pytest.mark.parametrize(
+    ("owner", "name", "operation"),
+    [
+        (dense, "silu_gate", "gate"),
+        (dense.RmsNorm, "__call__", "norm"),
+        (dense.PackedLinear, "__call__", "product"),
+    ],
+)
+def test_any_other_operation_that_is_wrong_is_replaced(
+    folder_of, monkeypatch, owner, name, operation
+):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **named: right(*args, **named) * 1.001)
+    assert_falls_back(folder_of("llama"), f"its {operation} differs")
 
 
 @pytest.mark.parametrize(
@@ -61,36 +86,7 @@ def test_without_a_compiler_that_works_torch_does_it_all(folder_of, environment,
 
 
 def test_triton_that_cannot_run_is_replaced(folder_of, monkeypatch):
-    monkeypatch.setattr(pick, "cpu_backend", pick.triton_backend)
+    cuda = pytest.importorskip("prefixgate_worker.model.backends.cuda.backend")
+    backend = cuda.CudaBackend(torch.float32, torch.device("cpu"))
+    monkeypatch.setattr(pick, "CpuBackend", lambda: backend)
     assert_falls_back(folder_of("llama"), "Error")
-
-
-def missing_packer(weight, bias):
-    raise RuntimeError("no such operator")
-
-
-def wrong_packer(weight, bias):
-    return lambda x: x @ weight.T
-
-
-@pytest.mark.parametrize("packer", [missing_packer, wrong_packer])
-@pytest.mark.parametrize("num_broken", [1, 2, 3])
-def test_packed_weights_that_do_not_work_are_replaced(folder_of, monkeypatch, packer, num_broken):
-    for name in ["PackedLinear", "_fbgemm_float16", "_onednn_float32"][:num_broken]:
-        monkeypatch.setattr(linear, name, packer)
-    requests = run(poisoned_runner(folder_of("qwen2")), Request(random_tokens(40), range(3)))
-    assert_answers_match(Reference(folder_of("qwen2")), requests)
-
-
-@pytest.mark.parametrize("scale", [1e-7, 1, 1e6])
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("has_kernel", [True, False])
-def test_products_keep_float32_accuracy_in_parts_too(monkeypatch, scale, stored, has_kernel):
-    if not has_kernel:  # bfloat16 weights are then held as float16, where they fit.
-        monkeypatch.setattr(linear, "PackedLinear", missing_packer)
-    monkeypatch.setattr(linear, "_PART_WEIGHTS", 64 * 30)
-    weight, bias = (torch.randn(100, 64) * scale).to(stored), torch.randn(100) * scale
-    x = torch.randn(5, 64)
-    expected = x.double() @ weight.double().T + bias
-    error = linear.make_linear(weight, bias, torch.float32)(x) - expected
-    assert error.norm() < 1e-5 * expected.norm()

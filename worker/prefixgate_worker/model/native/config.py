@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate_worker.model.kv_memory import Heads
 
 _COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
 _QWEN_DEFAULTS = {
@@ -55,9 +56,8 @@ class ModelConfig:
     qk_norm: bool = False
 
     @property
-    def group_size(self) -> int:
-        """The number of query heads that share a KV head."""
-        return self.num_heads // self.num_kv_heads
+    def heads(self) -> Heads:
+        return Heads(self.num_heads, self.num_kv_heads, self.head_size)
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:

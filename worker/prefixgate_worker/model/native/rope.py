@@ -18,17 +18,9 @@ class Rope:
         self._frequencies = _frequencies(config).to(device)
 
     def rotations(self, positions: Tensor) -> Tensor:
-        """Unit complex numbers, [rows, 1, head_size / 2]."""
-        angles = positions[:, None, None] * self._frequencies
-        return torch.complex(angles.cos(), angles.sin())
-
-
-def rotate(heads: Tensor, rotations: Tensor) -> None:
-    """Rotates [rows, heads, head_size] in place."""
-    if heads.dtype == torch.float32:
-        heads.view(torch.complex64).mul_(rotations)
-    else:
-        heads.copy_(heads.float().view(torch.complex64).mul_(rotations).view(torch.float32))
+        """The cosine and sine of each pair's angle, [rows, head_size]."""
+        angles = positions[:, None] * self._frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1)
 
 
 def pair_up(parameter: Tensor, head_size: int) -> Tensor:

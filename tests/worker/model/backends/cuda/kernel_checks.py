@@ -5,9 +5,8 @@ from unittest import mock
 
 import torch
 
-from prefixgate_worker.model.backends import pick
-from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.backends import check, pick
+from prefixgate_worker.model.kv_memory import Heads
 from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run
 
 # (heads, KV heads, head size, block size)
@@ -25,31 +24,25 @@ def use_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def config_of(heads, kv_heads, head_size):
-    return ModelConfig(9, 64, 64, 1, heads, kv_heads, head_size, 4096, 1e-5, 10_000.0)
-
-
 def check_attention(shape, dtype, device, steps=STEPS):
-    from prefixgate_worker.model.backends.cuda.attention import triton_attention
+    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
 
-    config = config_of(*shape[:3])
-    memory = KVMemory(config, 1, shape[3], dtype, torch.device(device))
-    pick.check_against_sdpa(triton_attention, config, memory, steps)
+    backend = CudaBackend(dtype, torch.device(device))
+    check.check_attention(backend, Heads(*shape[:3]), shape[3], steps)
 
 
 def padded_answers(folder):
     """Runs requests through the whole forward pass, padded as it is for a graph."""
-    from prefixgate_worker.model.backends.cuda import attention, forward, plan
+    from prefixgate_worker.model.backends.cuda import attention, backend, plan
 
-    def padded_shape(config, batch, exact_shape=attention.exact_shape):
-        shape = exact_shape(config, batch)
+    def padded_shape(heads, batch, exact_shape=attention.exact_shape):
+        shape = exact_shape(heads, batch)
         return plan.Shape(shape.rows + 3, shape.tiles + 2, shape.tile_rows)
 
-    def backend(decoder, memory):
-        return pick.Backend("triton", forward.TritonForward(decoder, memory))
-
+    eager = backend.CudaBackend(torch.float32, torch.device("cpu"), graphs=False)
     with (
-        mock.patch.object(pick, "cpu_backend", backend),
+        mock.patch.object(pick, "CpuBackend", lambda: eager),
+        mock.patch.dict(pick._TRIAL_STEPS, cpu=[[(20, 2)]]),  # The interpreter is slow.
         mock.patch.object(attention, "exact_shape", padded_shape),
     ):
         runner = poisoned_runner(folder)

@@ -8,7 +8,6 @@ import torch
 from structlog.testing import capture_logs
 
 from prefixgate.internal.config.checkpoint import Checkpoint
-from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 from tests.support.checkpoints import FAMILIES
@@ -90,10 +89,10 @@ def test_small_steps_replay_a_graph(folder_of, monkeypatch, tokens, replays):
 
 def test_an_eager_forward_pass_waits_only_for_its_upload(folder_of):
     runner = poisoned_runner(folder_of("llama"), device="cuda")
-    batch = Batch.of([Chunk(random_tokens(600), 0, range(40), None)], 16)
+    chunks = [Chunk(random_tokens(600), 0, range(40), None)]
     with pytest.warns(UserWarning) as warnings:
         torch.cuda.set_sync_debug_mode("warn")
-        runner.backend.forward(batch)
+        runner.step(chunks)
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(w.message) for w in warnings) == 1
 

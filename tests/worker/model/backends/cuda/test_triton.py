@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from prefixgate_worker.model.kv_memory import Heads
 from tests.support.reference import Reference
 from tests.worker.model.backends.cuda import kernel_checks
 from tests.worker.model.driver import assert_answers_match
@@ -65,15 +66,15 @@ def test_the_kernels_compile(capability):
         assert compiled.metadata.shared <= SHARED_MEMORY_BYTES[capability]
         return compiled.asm["ptx"]
 
-    config = kernel_checks.config_of(32, 8, 128)
+    heads = Heads(32, 8, 128)
     for queries in (attention.DECODE_QUERIES, attention.LONG_QUERIES):
-        tiling = attention.tiling(config, 16, queries // config.group_size, torch.bfloat16)
+        tiling = attention.tiling(heads, 16, queries // heads.group_size, torch.bfloat16)
         types = "*bf16 *bf16 i32 *i32 *i32 *bf16 *fp32 *fp32 i32"
         assert "mma" in compile_kernel(kernels.attend, types, tiling)
     compile_kernel(
         kernels.rotate_and_store,
         "*bf16 *fp32 *i32 *bf16 i32",
-        attention.head_sizes(config) | {"HEADS_AT_ONCE": 8},
+        attention.head_sizes(heads) | {"HEADS_AT_ONCE": 8},
     )
     compile_kernel(
         kernels.merge_splits,

@@ -39,7 +39,6 @@ typedef struct {
     const int64_t *blocks;
     const int64_t *positions, *slots; /* [rows] */
     const int64_t *first_parts;       /* [rows + 1] */
-    const float *rotations;           /* [rows, HEAD_SIZE / 2, cosine and sine] */
     Part *parts;                      /* [first_parts[rows], HEADS] */
     float *out;                       /* [rows, HEADS, HEAD_SIZE] */
 } Step;
@@ -47,8 +46,9 @@ typedef struct {
 typedef floats Row[MAX_VECTORS]; /* a number for each of a task's queries */
 
 /* Rotates a row's queries and keys in place, and copies its keys and values to the KV memory. */
-static void rotate_and_store(const Step *step, int64_t row, float *qkv, float *kv) {
-    const float *restrict turn = step->rotations + row * HEAD_SIZE;
+static void rotate_and_store(const Step *step, int64_t row, float *qkv, const float *rotations,
+                             float *kv) {
+    const float *restrict turn = rotations + row * HEAD_SIZE;
     float *restrict heads = qkv + row * QKV_HEADS * HEAD_SIZE;
     for (int head = 0; head < HEADS + KV_HEADS; head++) {
         float *x = heads + head * HEAD_SIZE;
@@ -181,16 +181,19 @@ static void merge(const Step *step, int64_t row, int head) {
     for (int d = 0; d < HEAD_SIZE; d++) out[d] = sum[d] / total;
 }
 
-/* qkv is [rows, QKV_HEADS, HEAD_SIZE]. kv is a layer: [2, KV_HEADS, slots, HEAD_SIZE]. */
-void store_kv(const Step *step, float *qkv, float *kv) {
-    for (int64_t row = 0; row < step->num_rows; row++) rotate_and_store(step, row, qkv, kv);
+/* qkv is [rows, QKV_HEADS, HEAD_SIZE], rotations is [rows, HEAD_SIZE / 2, cosine and sine], and
+ * kv is a layer: [2, KV_HEADS, slots, HEAD_SIZE]. */
+void store_kv(const Step *step, float *qkv, const float *rotations, float *kv) {
+    for (int64_t row = 0; row < step->num_rows; row++)
+        rotate_and_store(step, row, qkv, rotations, kv);
 }
 
-void attend(const Step *step, float *qkv, float *kv) {
+void attend(const Step *step, float *qkv, const float *rotations, float *kv) {
 #pragma omp parallel num_threads(step->threads)
     {
 #pragma omp for
-        for (int64_t row = 0; row < step->num_rows; row++) rotate_and_store(step, row, qkv, kv);
+        for (int64_t row = 0; row < step->num_rows; row++)
+            rotate_and_store(step, row, qkv, rotations, kv);
 
 #pragma omp for collapse(2) schedule(dynamic)
         for (int kv_head = 0; kv_head < KV_HEADS; kv_head++)

@@ -44,7 +44,7 @@ def constant(library: ctypes.CDLL, name: str) -> int:
     return ctypes.c_int64.in_dll(library, name).value
 
 
-def address(tensor: Tensor, *shape: int) -> int:
+def address(tensor: Tensor, shape: tuple[int, ...]) -> int:
     """Where a kernel finds the tensor. It checks nothing itself, and would read out of bounds."""
     if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
         raise ValueError(f"needs contiguous float32 {shape}, not {tensor.dtype} {tensor.shape}")

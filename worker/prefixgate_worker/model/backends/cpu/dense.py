@@ -35,25 +35,39 @@ class PackedLinear:
         self._tensors = panels, bias
         # Matrix in dense.c.
         self._matrix = array("q", [inputs, outputs, *(each.data_ptr() for each in self._tensors)])
+        self._multiply = _library().multiply
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty((len(x), self._outputs))
-        self.into(out, x.contiguous(), add=False)
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        x, rows = x.contiguous(), x.shape[0]
+        source = address(x, (rows, self._inputs))
+        if add_to is None:
+            out = x.new_empty((rows, self._outputs))
+            target = out.data_ptr()
+        else:
+            out, target = add_to, address(add_to, (rows, self._outputs))
+        matrix = self._matrix.buffer_info()[0]
+        self._multiply(torch.get_num_threads(), rows, matrix, source, target, out is add_to)
         return out
 
-    def into(self, out: Tensor, x: Tensor, *, add: bool) -> None:
-        rows, matrix = x.shape[0], self._matrix.buffer_info()[0]
-        pointers = matrix, address(x, rows, self._inputs), address(out, rows, self._outputs)
-        _library().multiply(torch.get_num_threads(), rows, *pointers, add)
+
+class RmsNorm:
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self._weight, self._size, self._eps = weight.float().contiguous(), len(weight), eps
+        self._address = address(self._weight, (self._size,))
+        self._normalize = _library().rms_norm
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, rows, size = x.contiguous(), x.shape[0], self._size
+        out = torch.empty_like(x)
+        pointers = address(x, (rows, size)), self._address, out.data_ptr()
+        self._normalize(torch.get_num_threads(), rows, size, *pointers, self._eps)
+        return out
 
 
-def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    rows, size = x.shape
-    pointers = address(x, rows, size), address(weight, size), address(out, rows, size)
-    _library().rms_norm(torch.get_num_threads(), rows, size, *pointers, eps)
-
-
-def silu_gate(out: Tensor, gate_up: Tensor) -> None:
-    rows, size = out.shape
-    pointers = address(gate_up, rows, 2 * size), address(out, rows, size)
+def silu_gate(gate_up: Tensor) -> Tensor:
+    gate_up, (rows, both) = gate_up.contiguous(), gate_up.shape
+    size = both // 2
+    out = gate_up.new_empty((rows, size))
+    pointers = address(gate_up, (rows, 2 * size)), out.data_ptr()
     _library().silu_gate(torch.get_num_threads(), rows, size, *pointers)
+    return out

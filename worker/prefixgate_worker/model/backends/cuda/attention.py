@@ -9,8 +9,7 @@ from torch import Tensor
 from prefixgate_worker.model.backends.cuda import kernels
 from prefixgate_worker.model.backends.cuda.plan import Inputs, Shape, count_tiles
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.kv_memory import Heads, KVMemory
 
 # Queries per program. Tensor cores need at least 16; more reuse each key better in a prefill.
 DECODE_QUERIES, SHORT_QUERIES, LONG_QUERIES = 16, 64, 128
@@ -18,33 +17,33 @@ _SHORT_STEP_ROWS = 512
 _MAX_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 2
 _HEADS_AT_ONCE = 8
-_GATES_AT_ONCE = 1024
 
 
 class TritonAttention:
     """Reads the block tables in place, and never waits for the device."""
 
-    def __init__(
-        self, config: ModelConfig, memory: KVMemory, shape: Shape, inputs: Inputs, rotations: Tensor
-    ) -> None:
-        self._config, self._kv, self._shape, self._inputs = config, memory.kv, shape, inputs
-        self._rotations = torch.view_as_real(rotations)
-        self._sizes = head_sizes(config)
-        self._tiling = tiling(config, memory.block_size, shape.tile_rows, memory.kv.dtype)
-        self._num_splits = _num_splits(config, shape, memory.kv.device)
+    def __init__(self, heads: Heads, memory: KVMemory, shape: Shape, inputs: Inputs) -> None:
+        self._heads, self._kv, self._shape, self._inputs = heads, memory.kv, shape, inputs
+        self._sizes = head_sizes(heads)
+        self._tiling = tiling(heads, memory.block_size, shape.tile_rows, memory.kv.dtype)
+        self._num_splits = _num_splits(heads, shape, memory.kv.device)
 
-    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        rows, num_qkv_heads, head_size = qkv.shape
-        heads, splits, inputs = self._config.num_heads, self._num_splits, self._inputs
-        memory = self._kv[layer], self._kv.stride(2)
-        kernels.rotate_and_store[rows, -(-num_qkv_heads // _HEADS_AT_ONCE)](
-            qkv, self._rotations, inputs.slots, *memory, **self._sizes, HEADS_AT_ONCE=_HEADS_AT_ONCE
+    def store(self, layer: int, qkv: Tensor, rotations: Tensor) -> None:
+        kv = self._kv[layer], self._kv.stride(2)
+        kernels.rotate_and_store[len(qkv), -(-self._heads.num_qkv // _HEADS_AT_ONCE)](
+            qkv, rotations, self._inputs.slots, *kv, **self._sizes, HEADS_AT_ONCE=_HEADS_AT_ONCE
         )
+
+    def __call__(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
+        self.store(layer, qkv, rotations)
+        rows, _, head_size = qkv.shape
+        heads, splits, inputs = self._heads.num_q, self._num_splits, self._inputs
+        kv = self._kv[layer], self._kv.stride(2)
         out = qkv.new_empty(rows, heads * head_size)
         log_sums = qkv.new_empty(rows, heads, splits, dtype=torch.float32)
         parts = log_sums.new_empty(rows, heads, splits, head_size)
-        kernels.attend[self._shape.tiles * self._config.num_kv_heads, splits](
-            qkv, *memory, inputs.tiles, inputs.tables, out, parts, log_sums, splits, **self._tiling
+        kernels.attend[self._shape.tiles * self._heads.num_kv, splits](
+            qkv, *kv, inputs.tiles, inputs.tables, out, parts, log_sums, splits, **self._tiling
         )
         if splits > 1:
             kernels.merge_splits[(rows * heads,)](
@@ -53,50 +52,33 @@ class TritonAttention:
         return out
 
 
-def triton_attention(
-    config: ModelConfig, memory: KVMemory, batch: Batch, rotations: Tensor
-) -> TritonAttention:
-    shape = exact_shape(config, batch)
-    inputs = shape.unpack(shape.pack(batch, memory.block_size).to(memory.kv.device))
-    return TritonAttention(config, memory, shape, inputs, rotations)
-
-
-def silu_gate(gate_up: Tensor) -> Tensor:
-    rows, size = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, size)
-    kernels.silu_gate[rows, -(-size // _GATES_AT_ONCE)](gate_up, out, size, _GATES_AT_ONCE)
-    return out
-
-
-def exact_shape(config: ModelConfig, batch: Batch) -> Shape:
+def exact_shape(heads: Heads, batch: Batch) -> Shape:
     """The shape that holds `batch` with no padding."""
     rows = len(batch.token_ids)
     if rows == len(batch.chunks):
         return Shape(rows, rows, 1)
     queries = SHORT_QUERIES if rows <= _SHORT_STEP_ROWS else LONG_QUERIES
-    tile_rows = rows_per_tile(config, queries)
+    tile_rows = rows_per_tile(heads, queries)
     return Shape(rows, count_tiles(batch, tile_rows), tile_rows)
 
 
-def rows_per_tile(config: ModelConfig, queries: int) -> int:
-    return max(1, queries // config.group_size)
+def rows_per_tile(heads: Heads, queries: int) -> int:
+    return max(1, queries // heads.group_size)
 
 
-def head_sizes(config: ModelConfig) -> dict[str, int]:
+def head_sizes(heads: Heads) -> dict[str, int]:
     return {
-        "HEADS": config.num_heads,
-        "KV_HEADS": config.num_kv_heads,
-        "HEAD_SIZE": config.head_size,
-        "HEAD_PAD": max(16, triton.next_power_of_2(config.head_size)),
+        "HEADS": heads.num_q,
+        "KV_HEADS": heads.num_kv,
+        "HEAD_SIZE": heads.size,
+        "HEAD_PAD": max(16, triton.next_power_of_2(heads.size)),
     }
 
 
-def tiling(
-    config: ModelConfig, block_size: int, tile_rows: int, dtype: torch.dtype
-) -> dict[str, int]:
+def tiling(heads: Heads, block_size: int, tile_rows: int, dtype: torch.dtype) -> dict[str, int]:
     """The compile-time arguments and launch options of `kernels.attend`."""
-    sizes = head_sizes(config)
-    queries = max(DECODE_QUERIES, triton.next_power_of_2(tile_rows * config.group_size))
+    sizes = head_sizes(heads)
+    queries = max(DECODE_QUERIES, triton.next_power_of_2(tile_rows * heads.group_size))
     # Wider heads than this would overflow the shared memory of most cards.
     narrow = sizes["HEAD_PAD"] * dtype.itemsize <= 256
     return sizes | {
@@ -109,9 +91,9 @@ def tiling(
     }
 
 
-def _num_splits(config: ModelConfig, shape: Shape, device: torch.device) -> int:
+def _num_splits(heads: Heads, shape: Shape, device: torch.device) -> int:
     """Splits each context into as many parts as it takes to occupy the whole device."""
-    programs = -(-shape.rows // shape.tile_rows) * config.num_kv_heads
+    programs = -(-shape.rows // shape.tile_rows) * heads.num_kv
     return min(max(_PROGRAMS_PER_PROCESSOR * _num_processors(device) // programs, 1), _MAX_SPLITS)
 
 

@@ -8,12 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixgate_worker.model.backends.cpu.dense import PackedLinear
-
 log = structlog.get_logger()
 
-Linear = Callable[[Tensor], Tensor]  # [rows, inputs] -> [rows, outputs]
-_Packer = Callable[[Tensor, Tensor | None], Linear]
+Product = Callable[[Tensor], Tensor]  # [rows, inputs] -> [rows, outputs]
+_Packer = Callable[[Tensor, Tensor | None], Product]
 
 # float16 holds bfloat16 weights exactly, apart from the tiniest. Rounding true float32 weights
 # would give 2e-4.
@@ -23,12 +21,10 @@ _PART_WEIGHTS = 1 << 25
 _TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a kernel of its own.
 
 
-def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+def make_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
     """Returns the product with `weight`, [outputs, inputs], for activations of `dtype`."""
     if weight.is_cuda or dtype != torch.float32:
         return _plain(weight.to(dtype), None if bias is None else bias.to(dtype))
-    if weight.dtype == torch.bfloat16 and _works(PackedLinear):
-        return PackedLinear(weight, bias)
     weights = weight.split(max(1, _PART_WEIGHTS // weight.shape[1]))
     biases = [None] * len(weights) if bias is None else bias.float().split(len(weights[0]))
     parts = [_pack(part.float(), bias) for part, bias in zip(weights, biases, strict=True)]
@@ -37,7 +33,7 @@ def make_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Line
     return lambda x: torch.cat([part(x) for part in parts], dim=1)
 
 
-def _pack(weight: Tensor, bias: Tensor | None) -> Linear:
+def _pack(weight: Tensor, bias: Tensor | None) -> Product:
     if _fits_float16(weight) and _works(_fbgemm_float16):
         return _fbgemm_float16(weight, bias)
     if _works(_onednn_float32):
@@ -50,18 +46,18 @@ def _fits_float16(weight: Tensor) -> bool:
     return bool(error <= _MAX_FLOAT16_ERROR * weight.norm())
 
 
-def _plain(weight: Tensor, bias: Tensor | None) -> Linear:
+def _plain(weight: Tensor, bias: Tensor | None) -> Product:
     return lambda x: F.linear(x, weight, bias)
 
 
-def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Linear:
+def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Product:
     """float32 arithmetic on weights held as float16, which halves what a decode step reads."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     product = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: product(x, packed)
 
 
-def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
+def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Product:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 256)
     product = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: product(x, packed, bias, "none", [], "")
@@ -69,7 +65,7 @@ def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @cache
 def _works(packer: _Packer) -> bool:
-    """Ours needs a C compiler. torch's are not public API, and some builds lack them."""
+    """These operators are not public API, and some builds lack them."""
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(72, 40, generator=generator).bfloat16().float()
     bias = torch.randn(72, generator=generator)

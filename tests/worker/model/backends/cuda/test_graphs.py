@@ -1,0 +1,62 @@
+"""Capturing and replaying graphs, with stand-ins for CUDA's graphs and for the decoder."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.runner import Chunk
+from tests.worker.model.driver import GREEDY
+
+cuda = pytest.importorskip("prefixgate_worker.model.backends.cuda.backend")
+
+CPU, HEADS = torch.device("cpu"), Heads(4, 2, 16)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    replays = []
+    graph = SimpleNamespace(replay=lambda: replays.append(None))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+    return replays
+
+
+def prepare():
+    """The decoder's output is a view of its token ids, so it follows them as a graph's would."""
+    decoder = SimpleNamespace(heads=HEADS, forward=lambda token_ids, *_: token_ids)
+    memory = KVMemory(1, HEADS, 64, 16, torch.float32, CPU)
+    return cuda.CudaBackend(torch.float32, CPU).prepare(decoder, memory)
+
+
+def batch_of(*chunks):
+    return Batch.of([Chunk(ids, 0, range(64), sampling) for ids, sampling in chunks], 16)
+
+
+@pytest.mark.parametrize(
+    ("batch", "sampled", "num_replays"),
+    [
+        (batch_of(([5], GREEDY), ([6], GREEDY), ([7], GREEDY)), [5, 6, 7], 1),
+        (batch_of(([5], GREEDY), ([6, 7], None), ([8, 9], GREEDY)), [5, 9], 1),
+        (batch_of((range(40), None)), [], 1),
+        (batch_of((range(600), GREEDY)), [599], 0),
+    ],
+)
+def test_a_step_gives_its_sampled_rows_from_a_graph_if_small(replays, batch, sampled, num_replays):
+    assert (prepare()(batch).tolist(), len(replays)) == (sampled, num_replays)
+
+
+def test_steps_run_eagerly_if_a_capture_fails(replays, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("not permitted when stream is capturing")
+
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    with capture_logs() as logs:
+        forward = prepare()
+    assert [log["log_level"] for log in logs] == ["error"]
+    assert (forward(batch_of(([5], GREEDY))).tolist(), replays) == ([5], [])

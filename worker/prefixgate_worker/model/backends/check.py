@@ -1,0 +1,83 @@
+"""Compares a backend's operations with torch's, on random inputs."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prefixgate_worker.model.backends.torch.backend import TorchBackend
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.operations import Backend
+from prefixgate_worker.runner import Chunk
+
+TrialStep = list[tuple[int, int]]  # for each chunk, the tokens before it and the tokens in it
+
+# The largest error of any row, relative to that row.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_MIN_TRIAL_SHARED_TOKENS = 160
+_TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a product kernel of its own.
+
+
+def check_dense(backend: Backend) -> None:
+    """Raises unless linear, norm and gate agree with torch."""
+    reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
+    weight, bias, scales = noise(72, 40).bfloat16(), noise(72), noise(40)
+    linear, norm = backend.linear(weight, bias), backend.norm(scales, 1e-5)
+    for rows in _TRIAL_ROWS:
+        x, residual = noise(rows, 40), noise(rows, 72)
+        product = F.linear(x, weight.to(backend.dtype), bias)
+        _compare("product", linear(x), product)
+        _compare("added product", linear(x, add_to=residual.clone()), residual + product)
+        _compare("norm", norm(x), reference.norm(scales, 1e-5)(x))
+        _compare("gate", backend.gate(x), reference.gate(x))
+
+
+def check_attention(
+    backend: Backend, heads: Heads, block_size: int, steps: Sequence[TrialStep]
+) -> None:
+    """Raises unless the outputs and the stored KV agree with SDPA's."""
+    reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
+    for step in steps:
+        batch = Batch.of(list(_trial_chunks(step, block_size)), block_size)
+        num_blocks = 1 + max(max(chunk.blocks) for chunk in batch.chunks)
+        memory = KVMemory(1, heads, num_blocks, block_size, backend.dtype, backend.device)
+        before = torch.full_like(memory.kv, torch.nan)
+        for chunk in batch.chunks:
+            written = memory.slots(chunk.blocks)[: chunk.start]
+            before[:, :, :, written] = noise(before[:, :, :, written].shape)
+        qkv = noise(len(batch.slots), heads.num_qkv, heads.size)
+        pairs = noise(len(batch.slots), heads.size // 2, 2).float()
+        rotations = F.normalize(pairs, dim=2).flatten(1)
+        results = []
+        for each in (backend, reference):
+            memory.kv.copy_(before)
+            out = each.attention(heads, memory, batch)(0, qkv.clone(), rotations)
+            results.append((out, memory.kv.nan_to_num(1.0)))
+        for what, actual, expected in zip(("attention", "stored KV"), *results, strict=True):
+            _compare(f"{what} on {step}", actual, expected)
+
+
+def _noise(backend: Backend) -> Callable[..., Tensor]:
+    generator = torch.Generator(backend.device).manual_seed(0)
+    return partial(torch.randn, generator=generator, dtype=backend.dtype, device=backend.device)
+
+
+def _compare(what: str, actual: Tensor, expected: Tensor) -> None:
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    if not (error := float(errors.max())) <= _TOLERANCES[expected.dtype]:
+        raise ArithmeticError(f"its {what} differs from torch's by {error:.2g}")
+
+
+def _trial_chunks(step: TrialStep, block_size: int) -> Iterator[Chunk]:
+    """Chunks on a common run of blocks, each followed by scattered ones of its own."""
+    num_shared = max(_MIN_TRIAL_SHARED_TOKENS, *(start // 2 for start, _ in step)) // block_size
+    num_blocks = [-(-(start + length) // block_size) for start, length in step]
+    free = random.Random(0).sample(range(num_shared, num_shared + sum(num_blocks)), sum(num_blocks))
+    for (start, length), count in zip(step, num_blocks, strict=True):
+        shared = range(min(num_shared, start // block_size))
+        blocks = [*shared, *(free.pop() for _ in range(count - len(shared)))]
+        yield Chunk([0] * length, start, blocks, None)

@@ -1,0 +1,32 @@
+"""The operations on the C kernels."""
+
+import torch
+from torch import Tensor
+
+from prefixgate_worker.model.backends.cpu import dense
+from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.torch.backend import TorchBackend
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.operations import Attention, Linear, Norm
+
+
+class CpuBackend(TorchBackend):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32, torch.device("cpu"))
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if weight.dtype == torch.bfloat16:
+            return dense.PackedLinear(weight, bias)
+        return super().linear(weight, bias)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        return dense.RmsNorm(weight, eps)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        return dense.silu_gate(gate_up)
+
+    def attention(self, heads: Heads, memory: KVMemory, batch: Batch) -> Attention:
+        return CpuAttention(heads, memory, batch)

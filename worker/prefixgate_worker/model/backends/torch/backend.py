@@ -1,0 +1,46 @@
+"""The operations in plain torch. The other backends replace those that they have kernels for."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prefixgate_worker.model.backends.torch.attention import SdpaAttention
+from prefixgate_worker.model.backends.torch.products import make_product
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.operations import Attention, Decoder, Forward, Linear, Norm
+
+
+class TorchBackend:
+    name = "sdpa"
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        product = make_product(weight, bias, self.dtype)
+
+        def linear(x: Tensor, add_to: Tensor | None = None) -> Tensor:
+            return product(x) if add_to is None else add_to.add_(product(x))
+
+        return linear
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        weight = weight.to(self.dtype)
+        return lambda x: F.rms_norm(x, weight.shape, weight, eps)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
+
+    def attention(self, heads: Heads, memory: KVMemory, batch: Batch) -> Attention:
+        return SdpaAttention(heads, memory, batch)
+
+    def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
+        def forward(batch: Batch) -> Tensor:
+            inputs = torch.tensor([batch.token_ids, batch.positions], device=self.device)
+            attention = self.attention(decoder.heads, memory, batch)
+            wanted = None if len(batch.sampled_rows) == len(batch.slots) else batch.sampled_rows
+            return decoder.forward(inputs[0], inputs[1], attention, wanted)
+
+        return forward
