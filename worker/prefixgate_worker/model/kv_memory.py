@@ -59,6 +59,10 @@ class KVMemory:
     def zero(self, blocks: Sequence[int]) -> None:
         index = torch.tensor(blocks, dtype=torch.int64, device=self.kv.device)
         self._by_block.index_fill_(3, index, 0)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        """Waits for the device's work. It allocates nothing, so it fails only with the device."""
         if self.kv.is_cuda:
             torch.cuda.synchronize(self.kv.device)
 

@@ -1,6 +1,8 @@
 """The scheduler's `Runner`, on torch."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from prefixgate_worker.model.batch import Batch, end_of
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.sampling import sample
-from prefixgate_worker.runner import Chunk, Sampled
+from prefixgate_worker.runner import Chunk, DeviceLost, Sampled
 
 
 class TorchRunner:
@@ -29,17 +31,44 @@ class TorchRunner:
         if not chunks:
             return []
         batch = Batch.of(chunks, self._memory.block_size)
+        self._check_ranges(batch)
         # Looking for __torch_function__ on a packed weight throws a C++ exception per product.
-        with torch.inference_mode(), torch._C.DisableTorchFunction():
+        with self._using_device(), torch.inference_mode(), torch._C.DisableTorchFunction():
             tokens = self._sample(batch, self._forward(batch))
         return [tokens.get(index) for index in range(len(chunks))]
 
     def zero(self, blocks: Sequence[int]) -> None:
-        self._memory.zero(blocks)
+        with self._using_device():
+            self._memory.zero(blocks)
 
     def block(self, block_id: int) -> Tensor:
         """A writable view of one block: [layers, K and V, kv_heads, block_size, head_size]."""
         return self._memory.block(block_id)
+
+    def _check_ranges(self, batch: Batch) -> None:
+        """On CUDA an index out of range would cost every request the device."""
+        if not 0 <= min(batch.token_ids) <= max(batch.token_ids) < self.vocab_size:
+            raise IndexError(f"a token id lies outside the vocabulary of {self.vocab_size}")
+        num_slots = self.num_blocks * self._memory.block_size
+        if not 0 <= min(batch.slots) <= max(batch.slots) < num_slots:
+            raise IndexError(f"a block lies outside the KV memory of {self.num_blocks} blocks")
+
+    @contextmanager
+    def _using_device(self) -> Iterator[None]:
+        """Raises DeviceLost in place of an error after which the device does not work.
+
+        An error's type does not tell: some CUDA errors fail every later call, and others pass.
+        """
+        try:
+            yield
+        except Exception as error:
+            # The caller may retry while it holds the error, whose frames hold the activations.
+            traceback.clear_frames(error.__traceback__)
+            try:
+                self._memory.synchronize()
+            except RuntimeError as lasting:
+                raise DeviceLost(f"{self.backend.device}: {lasting}") from error
+            raise
 
     def _sample(self, batch: Batch, x: Tensor) -> dict[int, Sampled]:
         """Returns a token for each chunk that wants one, by the caller's index."""
