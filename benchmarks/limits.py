@@ -9,7 +9,7 @@ from benchmarks.harness import NEW_TOKENS, SHARED_TOKENS, hardware, milliseconds
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate_cli.output import print_table
-from prefixgate_worker.model.backends.cpu.dense import PackedLinear
+from prefixgate_worker.model.backends.cpu.backend import CpuBackend
 from prefixgate_worker.model.native.config import parse_config
 
 _SIDE = 2048
@@ -28,7 +28,7 @@ def fastest(work: Callable[[], object]) -> float:
 def main() -> None:
     square, memory = torch.randn(_SIDE, _SIDE), torch.ones(_MEMORY_FLOATS)
     packed = square.to_mkldnn()  # type: ignore[no-untyped-call,unused-ignore]
-    ours = PackedLinear(square.bfloat16(), None)
+    ours = CpuBackend().linear(square.bfloat16(), None)
     products = [
         lambda: square @ square,
         lambda: torch.nn.functional.linear(packed, packed),

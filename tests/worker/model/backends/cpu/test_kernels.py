@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from prefixgate_worker.model.backends.check import check_attention
 from prefixgate_worker.model.backends.cpu import dense
 from prefixgate_worker.model.backends.cpu.backend import CpuBackend
+from prefixgate_worker.model.backends.cpu.buffers import Buffers
 from prefixgate_worker.model.backends.cpu.compiler import constant
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.batch import Batch
@@ -39,13 +40,12 @@ def guarded(monkeypatch):
     """Puts a row of sevens after each new tensor, and checks that no kernel wrote to it."""
     guards = []
 
-    def new_empty(like, shape):
-        rows = like.new_full((shape[0] + 1, shape[1]), 7.0)
-        guards.append(rows[-1])
-        return rows[:-1]
+    def empty(_, rows, size):
+        tensor = torch.full((rows + 1, size), 7.0)
+        guards.append(tensor[-1])
+        return tensor[:-1]
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    monkeypatch.setattr(torch, "empty_like", lambda like: new_empty(like, like.shape))
+    monkeypatch.setattr(Buffers, "empty", empty)
     yield
     assert guards and all(guard.eq(7).all() for guard in guards)
 
@@ -111,7 +111,7 @@ def test_products_are_right_and_write_nothing_else(guarded, outputs, inputs):
 
 
 def test_a_product_does_not_depend_on_the_other_rows():
-    linear, x = dense.PackedLinear(torch.randn(100, 300).bfloat16(), None), torch.randn(17, 300)
+    linear, x = OURS.linear(torch.randn(100, 300).bfloat16(), None), torch.randn(17, 300)
     assert torch.equal(linear(x), torch.cat([linear(row) for row in x.split(1)]))
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from prefixgate_worker.model.backends.cpu import dense
 from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.cpu.buffers import Buffers
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import Heads, KVMemory
@@ -16,17 +17,18 @@ class CpuBackend(TorchBackend):
 
     def __init__(self) -> None:
         super().__init__(torch.float32, torch.device("cpu"))
+        self._buffers = Buffers()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if weight.dtype == torch.bfloat16:
-            return dense.PackedLinear(weight, bias)
+            return dense.PackedLinear(weight, bias, self._buffers)
         return super().linear(weight, bias)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
-        return dense.RmsNorm(weight, eps)
+        return dense.RmsNorm(weight, eps, self._buffers)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        return dense.silu_gate(gate_up)
+        return dense.silu_gate(gate_up, self._buffers)
 
     def attention(self, heads: Heads, memory: KVMemory, batch: Batch) -> Attention:
         return CpuAttention(heads, memory, batch)

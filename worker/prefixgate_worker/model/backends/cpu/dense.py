@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prefixgate_worker.model.backends.cpu.buffers import Buffers
 from prefixgate_worker.model.backends.cpu.compiler import address, compile_library, constant
 
 
@@ -23,7 +24,7 @@ def _library() -> ctypes.CDLL:
 class PackedLinear:
     """float32 arithmetic on weights held as bfloat16, which halves what a decode step reads."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, buffers: Buffers) -> None:
         lanes, width = constant(_library(), "lanes"), constant(_library(), "panel_outputs")
         self._outputs, self._inputs = outputs, inputs = weight.shape
         pairs = width // (2 * lanes)
@@ -35,13 +36,13 @@ class PackedLinear:
         self._tensors = panels, bias
         # Matrix in dense.c.
         self._matrix = array("q", [inputs, outputs, *(each.data_ptr() for each in self._tensors)])
-        self._multiply = _library().multiply
+        self._multiply, self._empty = _library().multiply, buffers.empty
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         x, rows = x.contiguous(), x.shape[0]
         source = address(x, (rows, self._inputs))
         if add_to is None:
-            out = x.new_empty((rows, self._outputs))
+            out = self._empty(rows, self._outputs)
             target = out.data_ptr()
         else:
             out, target = add_to, address(add_to, (rows, self._outputs))
@@ -51,23 +52,23 @@ class PackedLinear:
 
 
 class RmsNorm:
-    def __init__(self, weight: Tensor, eps: float) -> None:
+    def __init__(self, weight: Tensor, eps: float, buffers: Buffers) -> None:
         self._weight, self._size, self._eps = weight.float().contiguous(), len(weight), eps
         self._address = address(self._weight, (self._size,))
-        self._normalize = _library().rms_norm
+        self._normalize, self._empty = _library().rms_norm, buffers.empty
 
     def __call__(self, x: Tensor) -> Tensor:
         x, rows, size = x.contiguous(), x.shape[0], self._size
-        out = torch.empty_like(x)
+        out = self._empty(rows, size)
         pointers = address(x, (rows, size)), self._address, out.data_ptr()
         self._normalize(torch.get_num_threads(), rows, size, *pointers, self._eps)
         return out
 
 
-def silu_gate(gate_up: Tensor) -> Tensor:
+def silu_gate(gate_up: Tensor, buffers: Buffers) -> Tensor:
     gate_up, (rows, both) = gate_up.contiguous(), gate_up.shape
     size = both // 2
-    out = gate_up.new_empty((rows, size))
+    out = buffers.empty(rows, size)
     pointers = address(gate_up, (rows, 2 * size)), out.data_ptr()
     _library().silu_gate(torch.get_num_threads(), rows, size, *pointers)
     return out
