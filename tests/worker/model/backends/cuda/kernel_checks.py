@@ -1,0 +1,55 @@
+"""Checks of the Triton path that run both on a GPU and, in a process of their own, interpreted."""
+
+import os
+from unittest import mock
+
+import torch
+
+from prefixgate_worker.model.backends import check, pick
+from prefixgate_worker.model.kv_memory import Heads
+from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run
+
+# (heads, KV heads, head size, block size)
+SHAPES = [(8, 2, 128, 16), (9, 3, 64, 5), (2, 2, 24, 1), (7, 1, 32, 48), (20, 1, 8, 256)]
+STEPS = [
+    [(0, 1)],
+    [(700, 1)],
+    [(63, 1), (64, 1), (0, 1), (200, 1)],
+    [(120, 20)],
+    [(0, 65), (190, 1), (170, 17)],
+]
+
+
+def use_interpreter():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def check_attention(shape, dtype, device, steps=STEPS):
+    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
+
+    backend = CudaBackend(dtype, torch.device(device))
+    check.check_attention(backend, Heads(*shape[:3]), shape[3], steps)
+
+
+def padded_answers(folder):
+    """Runs requests through the whole forward pass, padded as it is for a graph."""
+    from prefixgate_worker.model.backends.cuda import attention, backend, plan
+
+    def padded_shape(heads, batch, exact_shape=attention.exact_shape):
+        shape = exact_shape(heads, batch)
+        return plan.Shape(shape.rows + 3, shape.tiles + 2, shape.tile_rows)
+
+    eager = backend.CudaBackend(torch.float32, torch.device("cpu"), graphs=False)
+    with (
+        mock.patch.object(pick, "CpuBackend", lambda: eager),
+        mock.patch.dict(pick._TRIAL_STEPS, cpu=[[(20, 2)]]),  # The interpreter is slow.
+        mock.patch.object(attention, "exact_shape", padded_shape),
+    ):
+        runner = poisoned_runner(folder)
+        assert runner.backend.name == "triton"
+        return run(
+            runner,
+            Request(random_tokens(35), [0, 9, 4], max_tokens=3),
+            Request(random_tokens(2), [2], max_tokens=4),
+            chunk_tokens=20,
+        )

@@ -1,0 +1,50 @@
+"""Picks the fastest backend that works here. Each is checked against torch before it serves."""
+
+import structlog
+import torch
+
+from prefixgate_worker.model.backends.check import check_attention, check_dense
+from prefixgate_worker.model.backends.cpu.backend import CpuBackend
+from prefixgate_worker.model.backends.torch.backend import TorchBackend
+from prefixgate_worker.model.kv_memory import Heads
+from prefixgate_worker.model.operations import Backend
+
+log = structlog.get_logger()
+
+# Steps that reach every attention kernel.
+_COMMON_STEPS = [[(300, 1)], [(0, 1), (200, 1), (333, 1)], [(290, 45), (0, 3), (260, 1)]]
+_TRIAL_STEPS = {
+    "cpu": [*_COMMON_STEPS, [(1100, 1), (1050, 2)]],
+    "cuda": [*_COMMON_STEPS, [(70, 520), (9, 1)]],
+}
+
+
+def pick_backend(
+    heads: Heads, block_size: int, dtype: torch.dtype, device: torch.device
+) -> Backend:
+    if device.type == "cpu" and dtype != torch.float32:  # The C kernels have no other type.
+        return TorchBackend(dtype, device)
+    try:
+        backend = _cuda_backend(dtype, device) if device.type == "cuda" else CpuBackend()
+        check_attention(backend, heads, block_size, _TRIAL_STEPS[device.type])
+        check_dense(backend)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Compilers and private operators fail in every way.
+        log.error(
+            "FAST ATTENTION IS OFF: falling back to SDPA, which is correct but much slower",
+            reason=f"{type(error).__name__}: {error}",
+        )
+        return TorchBackend(dtype, device)
+    return backend
+
+
+def _cuda_backend(dtype: torch.dtype, device: torch.device) -> Backend:
+    # Older cards get no tensor cores from it, and kernels that take minutes to compile and can
+    # overflow their shared memory.
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise RuntimeError("Triton needs a card of compute capability 8.0 or later")
+    # Imported here because CPU builds of torch come without Triton.
+    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(dtype, device)

@@ -1,0 +1,91 @@
+"""The Llama family's forward pass: Llama, SmolLM2, Mistral, Qwen2 and Qwen3.
+
+This is the code that runs on every device. Only its operations come from the backend.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prefixgate_worker.model.native.config import ModelConfig
+from prefixgate_worker.model.native.parameters import Parameters
+from prefixgate_worker.model.native.rope import Rope
+from prefixgate_worker.model.operations import Attention, Backend
+from prefixgate_worker.model.weights import Weights
+
+
+class NativeDecoder:
+    def __init__(self, config: ModelConfig, weights: Weights, backend: Backend) -> None:
+        self.heads = config.heads
+        self.context_tokens = config.context_tokens
+        self.vocab_size = config.vocab_size
+        self._dtype = backend.dtype
+
+        load = Parameters(config, weights, backend)
+        self._embedding = load.embedding("model.embed_tokens")
+        if config.tied_embeddings and "lm_head.weight" not in weights:
+            self._head = backend.linear(self._embedding, None)
+        else:
+            self._head = load.linear({"lm_head": config.vocab_size}, config.hidden_size, False)
+        self._rope = Rope(config, backend.device)
+        self._layers = [Layer(config, load, backend, index) for index in range(config.num_layers)]
+        self._norm = load.norm("model.norm")
+
+    def forward(
+        self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
+    ) -> Tensor:
+        x = F.embedding(token_ids, self._embedding).to(self._dtype)
+        rotations = self._rope.rotations(positions)
+        for layer in self._layers[:-1]:
+            x = layer.forward(x, rotations, attention)
+        # No layer follows, so a row that is not wanted has only to leave its KV.
+        return self._layers[-1].forward(x, rotations, attention, wanted)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._head(self._norm(x))
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, load: Parameters, backend: Backend, index: int) -> None:
+        self._index, self._eps = index, config.norm_eps
+        hidden, head, mlp = config.hidden_size, config.head_size, config.mlp_size
+        q_size, kv_size = config.num_heads * head, config.num_kv_heads * head
+        self._qkv_shape = -1, config.heads.num_qkv, head
+        name = f"model.layers.{index}"
+        a, m = f"{name}.self_attn", f"{name}.mlp"
+
+        self._attention_norm = load.norm(f"{name}.input_layernorm")
+        self._qkv = load.linear(
+            {f"{a}.q_proj": q_size, f"{a}.k_proj": kv_size, f"{a}.v_proj": kv_size},
+            hidden,
+            config.qkv_bias,
+        )
+        self._qk_scales = load.qk_scales(a) if config.qk_norm else None
+        self._output = load.linear({f"{a}.o_proj": hidden}, q_size, config.output_bias)
+
+        self._mlp_norm = load.norm(f"{name}.post_attention_layernorm")
+        self._gate_up = load.linear(
+            {f"{m}.gate_proj": mlp, f"{m}.up_proj": mlp}, hidden, config.mlp_bias
+        )
+        self._gate = backend.gate
+        self._down = load.linear({f"{m}.down_proj": hidden}, mlp, config.mlp_bias)
+
+    def forward(
+        self, x: Tensor, rotations: Tensor, attention: Attention, wanted: list[int] | None = None
+    ) -> Tensor:
+        """Returns the output for the wanted rows of x, [rows, hidden_size], which it overwrites."""
+        qkv = self._qkv(self._attention_norm(x)).view(self._qkv_shape)
+        if self._qk_scales is not None:
+            qk = qkv[:, : len(self._qk_scales)]
+            torch.mul(F.rms_norm(qk, qk.shape[-1:], eps=self._eps), self._qk_scales, out=qk)
+
+        if wanted == []:
+            attention.store(self._index, qkv, rotations)
+            return x[:0]
+        attended = attention(self._index, qkv, rotations)
+        if wanted is not None:
+            x, attended = x[wanted], attended[wanted]
+        x = self._output(attended, add_to=x)
+
+        gated = self._gate(self._gate_up(self._mlp_norm(x)))
+        return self._down(gated, add_to=x)
