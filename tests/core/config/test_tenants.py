@@ -54,6 +54,8 @@ def test_an_emoji_as_json_writes_it_is_one_character():
         ("[no, 010, 1:30, ~, Null, 'null', '']", ["no", "010", "1:30", None, None, "null", ""]),
         ("[!!null x, !!str null, ! null]", [None, "null", None]),
         ("- &a:b c\n- *a:b", ["c", "c"]),
+        ("- &a:b c", ["c"]),
+        ("- a\u2028  b", ["a\u2028b"]),
         ("- &a.b c\n- *a.b", ["c", "c"]),
         ("[a?b, :c]", ["a?b", ":c"]),
         ("%YAML 1.2\n---\na: b", {"a": "b"}),

@@ -1,6 +1,8 @@
 """Reads YAML as people save it, keeping scalars as text and remembering where each came from."""
 
 import codecs
+import contextlib
+import re
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -14,6 +16,8 @@ Place = tuple[str | int, ...]
 
 _MAX_NODES = 2_000_000  # Aliases can make a small file expand without end.
 _MAX_DEPTH = 32
+# Where YAML 1.1 sees the end of a line or of an anchor's name, and 1.2 does not.
+_DIFFERS_IN_1_1 = re.compile(r"[\x85\u2028\u2029]|&[\w-]+[?:%@`]")
 
 
 def decode(content: bytes) -> str:
@@ -87,11 +91,11 @@ class _Libyaml(Composer, CSafeLoader):
 
 
 def _compose(text: str) -> Any:
-    """libyaml is several times quicker, but refuses some YAML 1.2, such as JSON's emoji."""
-    try:
-        return _Libyaml(text).get_single_node()
-    except YAMLError:
-        return YAML().compose(text)
+    """libyaml is several times quicker, but follows YAML 1.1, and released files are 1.2."""
+    if not _DIFFERS_IN_1_1.search(text):
+        with contextlib.suppress(YAMLError):
+            return _Libyaml(text).get_single_node()
+    return YAML().compose(text)
 
 
 def _text(node: Any) -> str:
