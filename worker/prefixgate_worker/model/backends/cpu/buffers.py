@@ -1,38 +1,43 @@
-"""Recycles the memory of large activations, as torch does on CUDA but not on the CPU.
+"""Hands each layer the tensors that the layer before has done with.
 
-malloc may hand that memory back to the system after each layer, and the next layer then has a page
-fault for every 4 KiB of it.
+New ones would cost a few percent of a step: torch's allocator runs with cold caches between two
+kernels, and malloc may hand large ones back to the system, to be faulted in again.
 """
 
-import weakref
+import sys
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-_MIN_RECYCLED_FLOATS = 1 << 17  # malloc is quicker for smaller ones, and seldom hands them back.
+
+class _Buffer:
+    def __init__(self, rows: int, size: int) -> None:
+        self.tensor = torch.empty(rows, size, dtype=torch.float32)
+        self._storage = self.tensor.untyped_storage()._cdata
+        self._when_free = self._count_users()
+
+    def is_free(self) -> bool:
+        return self._count_users() == self._when_free
+
+    def _count_users(self) -> int:
+        """A view refers to the storage, and perhaps not to the tensor."""
+        return sys.getrefcount(self.tensor) + torch._C._storage_Use_Count(self._storage)
 
 
 class Buffers:
-    """Holds no more buffers than were ever in use at once."""
+    """Keeps the tensors of one number of rows, and no more than were in use at once."""
 
     def __init__(self) -> None:
-        self._free: list[NDArray[np.float32]] = []
+        self._rows = 0
+        self._by_size: dict[int, list[_Buffer]] = {}
 
     def empty(self, rows: int, size: int) -> Tensor:
-        """A float32 tensor whose memory is reused only when it and all its views are gone."""
-        if rows * size < _MIN_RECYCLED_FLOATS:
-            return torch.empty(rows, size, dtype=torch.float32)
-        buffer = self._take(rows * size)
-        lent = buffer[: rows * size].reshape(rows, size)
-        weakref.finalize(lent, self._free.append, buffer)
-        return torch.from_numpy(lent)
-
-    def _take(self, count: int) -> NDArray[np.float32]:
-        """The smallest free buffer that is large enough, or a new one in place of another."""
-        fitting = [(len(each), i) for i, each in enumerate(self._free) if len(each) >= count]
-        if fitting:
-            return self._free.pop(min(fitting)[1])
-        del self._free[:1]
-        return torch.empty(count, dtype=torch.float32).numpy()
+        """A float32 tensor that is reused only when it and all its views are gone."""
+        if rows != self._rows:
+            self._rows, self._by_size = rows, {}
+        buffers = self._by_size.setdefault(size, [])
+        for buffer in buffers:
+            if buffer.is_free():
+                return buffer.tensor
+        buffers.append(buffer := _Buffer(rows, size))
+        return buffer.tensor
