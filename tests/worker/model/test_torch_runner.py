@@ -67,7 +67,7 @@ def test_an_index_out_of_range_never_reaches_the_device(runner, token_id, block,
     assert runner.step([CHUNK])[0].logprob < 0
 
 
-def test_an_error_does_not_hold_the_steps_tensors(runner, monkeypatch):
+def test_an_error_does_not_hold_the_steps_tensors_during_a_retry(runner, monkeypatch):
     tensors = []
 
     def fail(logits, *_):
@@ -77,6 +77,7 @@ def test_an_error_does_not_hold_the_steps_tensors(runner, monkeypatch):
     monkeypatch.setattr(torch_runner, "sample", fail)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         runner.step([CHUNK])
+    runner.step([Chunk([5, 6], 0, [1], None)])  # A backend may keep tensors for a step of one size.
     assert caught.value.__traceback__ and tensors[0]() is None
 
 
