@@ -113,6 +113,7 @@ def _load(settings: WorkerSettings) -> tuple[Runner, str]:
             num_blocks=settings.kv_blocks,
             device=settings.device,
             dtype=settings.dtype,
+            decoder=settings.decoder,
             memory_fraction=settings.kv_memory_fraction,
             threads=settings.threads,
             colocated=settings.colocated_workers,

@@ -33,6 +33,7 @@ def load_runner(
     num_blocks: int | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    decoder: str = "auto",
     memory_fraction: float | None = None,
     threads: int | None = None,
     colocated: int = 1,

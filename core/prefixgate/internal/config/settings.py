@@ -67,6 +67,9 @@ class ComputeOptions(Options):
         "auto",
         description="auto is float32 on a CPU; on CUDA bfloat16, or float16 if the card lacks it.",
     )
+    decoder: Literal["auto", "native", "transformers"] = Field(
+        "auto", description="Whose code runs the model. auto takes native wherever it can serve."
+    )
     kv_blocks: Positive | None = Field(
         None, description="Blocks in each worker's pool. By default, sized from free memory."
     )
