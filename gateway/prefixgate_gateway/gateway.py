@@ -103,7 +103,11 @@ class Gateway:
         return ServedModel(name, tokenizer, prompts, fleet, dispatcher)
 
     def _public_tokens(self, tenants: Tenants) -> dict[Fleet, list[bytes]]:
-        return {m.fleet: m.prompts.public_tokens(tenants.public_prefixes) for m in self.models}
+        prefixes = tenants.public_prefixes
+        return {
+            m.fleet: [*filter(None, m.prompts.public_tokens(prefixes).values())]
+            for m in self.models
+        }
 
     async def _follow_tenants(self) -> None:
         async for edit in self._file.edits():

@@ -16,7 +16,7 @@ from prefixgate_gateway.admission import Caller
 from prefixgate_gateway.dispatch import Job, Work
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Input, Prompt, is_long
-from prefixgate_gateway.sampling import sampling_for
+from prefixgate_gateway.sampling import OPENAI_DEFAULTS, sampling_for
 from prefixgate_gateway.served_model import ServedModel, ServedModels
 from prefixgate_gateway.text_stream import TextStream
 from prefixgate_gateway.threads import Threads
@@ -41,7 +41,7 @@ class Generation:
         validation.check_fits(prompt.num_tokens, max_tokens, context_tokens)
         caller.charge_input(prompt.num_tokens)
 
-        sampling = sampling_for(request, model.tokenizer.eos_ids)
+        sampling = sampling_for(request, model.tokenizer.eos_ids, OPENAI_DEFAULTS)
         eos_ids = frozenset(sampling.stop_token_ids)
         text = TextStream(model.tokenizer, [*request.stop], continues=not request.messages)
         response = pb.GenerateResponse(request_id=job.request_id)

@@ -1,7 +1,7 @@
 """From a request's input to its tokens and their chain of hashes."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,10 @@ from prefixgate.internal.cache.hashing import TOKEN_BYTES
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import PublicPrefix
 from prefixgate.v1 import gateway_pb2 as pb
+from prefixgate_gateway.chat_template import ChatMessage, TemplateError
+from prefixgate_gateway.template_prefix import continuations
 from prefixgate_gateway.token_memo import TokenMemo
-from prefixgate_gateway.tokenizer import NO_LIMIT, TemplateError, Tokenizer, TooManyTokens
+from prefixgate_gateway.tokenizer import NO_LIMIT, Tokenizer, TooManyTokens
 from prefixgate_gateway.validation import invalid
 
 Input = pb.GenerateRequest | pb.WarmRequest
@@ -81,14 +83,17 @@ class Prompts:
             return token_ids.tobytes()
         prompt = request.prompt  # Each reading of a field decodes it again.
         name = "prompt" if prompt else "messages"
-        try:
-            for_answer = isinstance(request, pb.GenerateRequest)
-            text = prompt or self.tokenizer.render(request.messages, for_answer=for_answer)
+
+        def encode(text: str) -> bytes:
             if namespace_key:
-                tokens = self.memo.encode(tenant, namespace_key, text, limit)
-            else:
-                self.tokenizer.check_length([text], limit)
-                tokens = self.tokenizer.encode(text)
+                return self.memo.encode(tenant, namespace_key, text, limit)
+            self.tokenizer.check_length([text], limit)
+            return self.tokenizer.encode(text)
+
+        try:
+            if not prompt and isinstance(request, pb.WarmRequest):
+                return self._stable_prefix(request.messages, encode)
+            tokens = encode(prompt or self.tokenizer.render(request.messages, for_answer=True))
         except TemplateError as error:
             raise invalid(f"messages: {error}") from None
         except TooManyTokens:
@@ -97,18 +102,24 @@ class Prompts:
             raise invalid(f"{name}: the input has no tokens")
         return self.tokenizer.with_bos(tokens) if prompt else tokens
 
-    def public_tokens(self, prefixes: Sequence[PublicPrefix]) -> list[bytes]:
-        """Returns each prefix's whole blocks, or raises ConfigError."""
+    def public_tokens(self, prefixes: Sequence[PublicPrefix]) -> dict[str, bytes]:
+        """Returns each prefix's whole blocks, which may be none, by name. Raises ConfigError."""
         stride = self.block_size * TOKEN_BYTES
-        result = []
+        result = {}
         for prefix in prefixes:
             try:
-                text = self.tokenizer.render(prefix.messages, for_answer=False)
+                tokens = self._stable_prefix(prefix.messages, self.tokenizer.encode)
             except TemplateError as error:
                 raise ConfigError(f"public prefix {prefix.name!r}: {error}") from None
-            tokens = self.tokenizer.encode(text)
-            result.append(tokens[: len(tokens) // stride * stride])
-        return [tokens for tokens in result if tokens]
+            result[prefix.name] = tokens[: len(tokens) // stride * stride]
+        return result
+
+    def _stable_prefix(self, chat: Sequence[ChatMessage], encode: Callable[[str], bytes]) -> bytes:
+        """Tokens are compared, not text: the last of them may merge with what follows."""
+        tokens, *others = map(encode, continuations(self.tokenizer.template, chat))
+        for other in others:
+            tokens = tokens[: _common_blocks(other, tokens, TOKEN_BYTES) * TOKEN_BYTES]
+        return tokens
 
 
 def _common_blocks(tokens: bytes, prefix: bytes, stride: int) -> int:

@@ -2,32 +2,25 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate_gateway.chat_template import ChatMessage, ChatTemplate
+from prefixgate_gateway.template_probe import probe
 
 NO_LIMIT = 2**60
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_MAX_QUOTED_CHARS = 500
 _UNCHECKED_BYTES_PER_TOKEN = 5  # above that of prose, which is so spared a second pass
 _TRIAL_CHARS = 4096
 _TRIAL_MARGIN = 1.5  # A cut may add a few tokens, though never half as many as a slice has.
-
-
-class ChatMessage(Protocol):
-    @property
-    def role(self) -> str: ...
-
-    @property
-    def content(self) -> str: ...
-
-
-class TemplateError(Exception):
-    """The chat template is missing, or rejects the messages. The text may quote them."""
+_ROUND_TRIPS = ["a a", "Two plain words", "one\ntwo", "in 2048", "café", "中", "한", "🙂"]
+_NOT_TEKKEN = ["<|begin_of_text|>", "<|endoftext|>"]  # Llama 3's and Qwen's
 
 
 class TooManyTokens(Exception):
@@ -37,26 +30,24 @@ class TooManyTokens(Exception):
 class Tokenizer:
     """Safe to call from several threads. Token ids are returned packed."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers import AutoTokenizer
-
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        template_file: Path | None = None,
+        template_options: Mapping[str, object] = {},
+    ) -> None:
         self.vocab_size = checkpoint.vocab_size()
         self.fingerprint = checkpoint.tokenizer_fingerprint()
-        try:
-            self._hf: Any = AutoTokenizer.from_pretrained(checkpoint.folder)
-            self.backend: Any = self._hf.backend_tokenizer
-        except Exception as error:  # transformers raises many kinds.
-            raise ConfigError(f"no usable tokenizer in {checkpoint.folder}: {error}") from error
-        self.backend.no_truncation()
-        self.backend.no_padding()
+        loaded = _load(checkpoint)
+        self.backend: Any = loaded.backend_tokenizer
+        self.template = ChatTemplate(checkpoint, loaded, template_file, template_options)
+        self.template_problems = probe(self.template)
 
-        probe = self.backend.encode("a")
-        first = probe.special_tokens_mask.index(0) if 0 in probe.special_tokens_mask else None
-        if first is None:
-            raise ConfigError(f"no usable tokenizer in {checkpoint.folder}: it has no vocabulary")
-        self._opening = pack_tokens(probe.ids[:first])  # BOS, for a tokenizer that adds one
+        letter = self.backend.encode("a")
+        first = letter.special_tokens_mask.index(0)
+        self._opening = pack_tokens(letter.ids[:first])  # BOS, for a tokenizer that adds one
         self.letter_ids: list[int] = self.backend.encode("a", add_special_tokens=False).ids
-        self.eos_ids = _eos_ids(checkpoint, self._hf.eos_token_id)
+        self.eos_ids = checkpoint.eos_ids() | ({loaded.eos_token_id} - {None})
         added = self.backend.get_added_tokens_decoder()
         self._cut_points = _cut_points(list(added.values()))
         vocabulary = self.backend.get_vocab()
@@ -68,17 +59,7 @@ class Tokenizer:
         )
 
     def render(self, messages: Iterable[ChatMessage], *, for_answer: bool) -> str:
-        """Applies the chat template, which adds BOS itself where the model wants one."""
-        if not self._hf.chat_template:
-            raise TemplateError("this model has no chat template; send a prompt")
-        chat = [{"role": message.role, "content": message.content} for message in messages]
-        try:
-            return str(
-                self._hf.apply_chat_template(chat, tokenize=False, add_generation_prompt=for_answer)
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            reason = str(error)[:_MAX_QUOTED_CHARS]
-            raise TemplateError(f"the chat template rejects them: {reason}") from None
+        return self.template.render(messages, for_answer=for_answer)
 
     def split(self, text: str, limit: int = NO_LIMIT) -> list[str]:
         """Cuts `text` where encoding the pieces apart provably gives the same tokens."""
@@ -123,12 +104,68 @@ class Tokenizer:
         return str(text).removeprefix(self.decode(self.letter_ids))
 
 
-def _eos_ids(checkpoint: Checkpoint, tokenizer_eos: int | None) -> frozenset[int]:
-    ids: set[int | None] = {tokenizer_eos}
-    for name in ("config.json", "generation_config.json"):
-        value = checkpoint.read_json(name).get("eos_token_id")
-        ids.update(value if isinstance(value, list) else [value])
-    return frozenset(each for each in ids if each is not None)
+def _load(checkpoint: Checkpoint) -> Any:
+    """Returns transformers' tokenizer, once it has given sample texts back. Raises ConfigError."""
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    try:
+        loaded = _load_as(AutoTokenizer, checkpoint)
+        # The class that a checkpoint names replaces parts of tokenizer.json, and may be wrong.
+        if _round_trip_fault(loaded) and (checkpoint.folder / "tokenizer.json").is_file():
+            loaded = _load_as(TokenizersBackend, checkpoint)
+        fault = _round_trip_fault(loaded)
+    except Exception as error:  # transformers raises many kinds.
+        raise ConfigError(f"no usable tokenizer in {checkpoint.folder}: {error}") from error
+    if fault:
+        raise ConfigError(f"no usable tokenizer in {checkpoint.folder}: {fault}")
+    return loaded
+
+
+def _load_as(loader: Any, checkpoint: Checkpoint) -> Any:
+    options = {"local_files_only": True, "trust_remote_code": False}
+    loaded = loader.from_pretrained(checkpoint.folder, fix_mistral_regex=False, **options)
+    if _is_uncorrected_tekken(checkpoint, loaded.backend_tokenizer):
+        loaded = loader.from_pretrained(checkpoint.folder, fix_mistral_regex=True, **options)
+    loaded.backend_tokenizer.no_truncation()
+    loaded.backend_tokenizer.no_padding()
+    return loaded
+
+
+def _is_uncorrected_tekken(checkpoint: Checkpoint, backend: Any) -> bool:
+    """Mistral published its Tekken tokenizer with the wrong pattern for splitting words.
+
+    transformers marks the tokenizers that it would correct. They are all the large ones beside a
+    Mistral model or one of no stated type, and the correction would damage any that is not Tekken.
+    """
+    if not hasattr(backend, "fix_mistral_regex"):
+        return False
+
+    def has(token: str) -> bool:
+        return backend.token_to_id(token) is not None
+
+    is_byte_level = type(backend.decoder).__name__ == "ByteLevel"
+    is_mistral = "model_type" in checkpoint.read_json("config.json")
+    return is_byte_level and (has("[INST]") or (is_mistral and not any(map(has, _NOT_TEKKEN))))
+
+
+def _round_trip_fault(loaded: Any) -> str:
+    """Says how the tokenizer loses text. It may normalise, and lack any character but the first."""
+    backend = loaded.backend_tokenizer
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        return "it has no vocabulary"
+    for text in _ROUND_TRIPS:
+        ids = backend.encode(text, add_special_tokens=False).ids
+        if loaded.unk_token_id in ids and text != _ROUND_TRIPS[0]:
+            continue
+        if _words(back := backend.decode(ids)) != _words(text):
+            return f"it loses text in a round trip: {text!r} comes back as {back!r}"
+    return ""
+
+
+def _words(text: str) -> list[str]:
+    """Without what a normaliser may change: case, accents, and the kind and amount of space."""
+    chars = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(char for char in chars if not unicodedata.combining(char)).split()
 
 
 def _cut_points(added: list[Any]) -> re.Pattern[str] | None:

@@ -38,10 +38,28 @@ class Checkpoint:
             raise ConfigError(f"{path} is not a JSON object: {error}") from None
 
     def vocab_size(self) -> int:
-        size = self.read_json("config.json").get("vocab_size")
-        if not isinstance(size, int):
+        """Of the text model, in a multimodal checkpoint."""
+        config = self.read_json("config.json")
+        size = (_nested_text_config(config) or config).get("vocab_size")
+        if size is None:
+            size = self._resolved("vocab_size") or config.get("vocab_size")
+        if type(size) is not int or size < 1:
             raise ConfigError(f"{self.folder} is not a text model: config.json has no vocab_size")
         return size
+
+    def eos_ids(self) -> frozenset[int]:
+        """The tokens that end an answer, by the model's and the generation's configuration."""
+        name, config = "eos_token_id", self.read_json("config.json")
+        of_model = [config.get(name), _nested_text_config(config).get(name)]
+        stated = [
+            next((value for value in of_model if value is not None), None),
+            self.read_json("generation_config.json").get(name),
+        ]
+        values = [value for value in stated if value is not None] or [self._resolved(name)]
+        ids = [each for value in values for each in (value if isinstance(value, list) else [value])]
+        if odd := [each for each in ids if each is not None and type(each) is not int]:
+            raise ConfigError(f"{self.folder}: {name} has {odd[0]!r}, which is not a token id")
+        return frozenset(each for each in ids if each is not None and each >= 0)
 
     def tokenizer_fingerprint(self) -> str:
         """Equal for two checkpoints only if a token id means the same in both."""
@@ -50,6 +68,21 @@ class Checkpoint:
             if (path := self.folder / name).is_file():
                 digest.update(path.read_bytes())
         return digest.hexdigest()
+
+    def _resolved(self, name: str) -> Any:
+        """A setting of the text model that its family names otherwise, or leaves at its default."""
+        from transformers import AutoConfig  # Slow, so the files are asked first.
+
+        try:
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return getattr(config.get_text_config(decoder=True), name, None)
+        except Exception:  # An unknown family. transformers raises many kinds.
+            return None
+
+
+def _nested_text_config(config: dict[str, Any]) -> dict[str, Any]:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else {}
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:

@@ -1,0 +1,178 @@
+"""The program that turns a chat into text: where it comes from, and how it is run."""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jinja2
+import jinja2.nodes
+
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.errors import ConfigError
+
+CLOCK = "strftime_now"  # a template's only way to the date, and the option that fixes it
+
+_MAX_QUOTED_CHARS = 500
+_PROCESSOR_FILES = ["chat_template.json", "processor_config.json"]
+# What a request decides, and the arguments of `apply_chat_template` that pass for variables.
+_RESERVED = {
+    "messages",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "continue_final_message",
+    "conversation",
+    "chat_template",
+    "tokenize",
+}
+
+
+class ChatMessage(Protocol):
+    @property
+    def role(self) -> str: ...
+
+    @property
+    def content(self) -> str: ...
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+
+
+class TemplateError(Exception):
+    """The chat template is missing, or rejects the messages. The text may quote them."""
+
+
+class ChatTemplate:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Any,
+        file: Path | None,
+        options: Mapping[str, object],
+    ) -> None:
+        """`tokenizer` is transformers'. Raises ConfigError for a bad file or option.
+
+        A fault in the checkpoint's own template only refuses chats, since prompts do without it.
+        """
+        self._program: jinja2.Template | None = None
+        self.fault = ""  # why the checkpoint's own template cannot run
+        if file:
+            self._program = _from_file(file)
+        else:
+            try:
+                self._program = _from_checkpoint(checkpoint, tokenizer.chat_template)
+            except TemplateError as error:
+                self.fault = str(error)
+        functions = self._program.globals.keys() - {CLOCK} if self._program else set()
+        if clashes := sorted(options.keys() & (_RESERVED | functions)):
+            raise ConfigError(f"--template-option cannot set {clashes[0]}: the name is reserved")
+        self._fixed_time = _parse_time(options[CLOCK]) if CLOCK in options else None
+        self._variables = {**tokenizer.special_tokens_map, **options}
+        self._takes_parts = not self._prints_content(False) and self._prints_content(True)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._program or self.fault)
+
+    def render(
+        self, messages: Iterable[ChatMessage], *, for_answer: bool, now: datetime | None = None
+    ) -> str:
+        """The template adds BOS itself where the model wants one. A fixed date overrides `now`."""
+        return self._run(messages, for_answer, now, self._takes_parts)
+
+    def _run(
+        self, messages: Iterable[ChatMessage], for_answer: bool, now: datetime | None, parts: bool
+    ) -> str:
+        if not self._program:
+            raise TemplateError(f"{self.fault or 'this model has no chat template'}; send a prompt")
+        chat = [
+            {
+                "role": m.role,
+                "content": [{"type": "text", "text": m.content}] if parts else m.content,
+            }
+            for m in messages
+        ]
+        time = self._fixed_time or now or datetime.now(UTC)
+        try:
+            return self._program.render(
+                self._variables | {CLOCK: lambda format: time.strftime(format)},
+                messages=chat,
+                tools=None,
+                documents=None,
+                add_generation_prompt=for_answer,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            reason = str(error)[:_MAX_QUOTED_CHARS]
+            raise TemplateError(f"the chat template rejects them: {reason}") from None
+
+    def _prints_content(self, parts: bool) -> bool:
+        """Some multimodal templates read only a list of parts, and print nothing for a string."""
+        question = Turn("user", "Is this printed?")
+        try:
+            return question.content in self._run([question], True, None, parts)
+        except TemplateError:
+            return False
+
+
+def _from_file(file: Path) -> jinja2.Template:
+    try:
+        source = file.read_text(encoding="utf-8-sig")
+        program = _compile(source)
+    except OSError as error:
+        raise ConfigError(f"--chat-template: cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"--chat-template: {file} is not UTF-8 text") from None
+    except TemplateError as error:
+        raise ConfigError(f"--chat-template: {file}: {error}") from None
+    names = program.environment.parse(source).find_all(jinja2.nodes.Name)
+    if not any(name.name == "messages" for name in names):
+        raise ConfigError(f"--chat-template: {file} is not a Jinja template that reads `messages`")
+    return program
+
+
+def _from_checkpoint(checkpoint: Checkpoint, of_tokenizer: Any) -> jinja2.Template | None:
+    """A multimodal checkpoint may keep its template with the processor instead."""
+    of_processor = (checkpoint.read_json(name).get("chat_template") for name in _PROCESSOR_FILES)
+    source = of_tokenizer or next(filter(None, of_processor), None)
+    if not source:
+        return None
+    if isinstance(source, list):
+        source = {
+            each.get("name"): each.get("template") for each in source if isinstance(each, dict)
+        }
+    if isinstance(source, dict):
+        if "default" not in source:
+            names = ", ".join(map(str, source))
+            raise TemplateError(f"none of this model's chat templates ({names}) is the default")
+        source = source["default"]
+    if not isinstance(source, str):
+        raise TemplateError("this model's chat template is not text")
+    return _compile(source)
+
+
+def _compile(source: str) -> jinja2.Template:
+    """In transformers' sandbox. Its `apply_chat_template` has no way to pass a clock."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        program: jinja2.Template = _compile_jinja_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise TemplateError(
+            f"the chat template is broken at line {error.lineno}: {error.message}"
+        ) from None
+    return program
+
+
+def _parse_time(value: object) -> datetime:
+    try:
+        time = datetime.fromisoformat(str(value))
+    except ValueError:
+        raise ConfigError(
+            f"--template-option {CLOCK}: {value!r} is not like 2026-01-31 or 2026-01-31T09:00"
+        ) from None
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)

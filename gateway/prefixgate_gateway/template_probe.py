@@ -1,0 +1,86 @@
+"""Tries a chat template on chats of our own, to say at start whether it defeats the cache."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from os.path import commonprefix
+
+from prefixgate_gateway.chat_template import CLOCK, ChatTemplate, TemplateError, Turn
+
+_SYSTEM = Turn("system", "Follow the house rules.")
+_NUM_EXCHANGES = 24  # enough for a template that keeps only the latest turns to drop some
+_NOW = datetime(2030, 1, 1, tzinfo=UTC)
+_LATER = datetime(2031, 8, 14, 15, 31, 47, tzinfo=UTC)  # differs in every field
+
+
+@dataclass(frozen=True)
+class TemplateProblem:
+    cause: str  # a metric's label
+    message: str  # with the remedy
+
+
+def probe(template: ChatTemplate) -> list[TemplateProblem]:
+    if not template.exists:
+        return []
+    reason = template.fault
+    # A template may refuse a system prompt, or a second question.
+    for num_exchanges in () if reason else (_NUM_EXCHANGES, 0):
+        for opening in [_SYSTEM], []:
+            try:
+                return _problems(template, opening, num_exchanges)
+            except TemplateError as error:
+                reason = f"ordinary chats fail, as {error}"
+    return [_unusable(reason)]
+
+
+def _problems(template: ChatTemplate, opening: list[Turn], exchanges: int) -> list[TemplateProblem]:
+    chat = _chat(opening, exchanges)
+    text = template.render(chat, for_answer=True, now=_NOW)
+    if chat[-1].content not in text:
+        return [_unusable("the chat template leaves out the user's message")]
+    # What follows the start of the newest message is computed anew in any case.
+    history = text[: text.rindex(chat[-1].content)]
+    problems = []
+    if not template.render(chat, for_answer=True, now=_LATER).startswith(history):
+        problems.append(_date())
+    if exchanges:
+        next_text = template.render(_chat(opening, exchanges + 1), for_answer=True, now=_NOW)
+        shared = commonprefix([text, next_text])  # noqa: RUF071
+        lost = [turn for turn in chat[:-1] if turn.content in text and turn.content not in shared]
+        if _SYSTEM in lost and text.find(_SYSTEM.content) > text.find(chat[-2].content):
+            problems.append(_SYSTEM_PROMPT_MOVES)
+        elif lost and lost != [chat[-2]]:  # The latest answer alone costs little.
+            problems.append(_HISTORY_CHANGES)
+    return problems
+
+
+def _chat(opening: list[Turn], num_exchanges: int) -> list[Turn]:
+    chat = [*opening, Turn("user", "Question 0?")]
+    for i in range(num_exchanges):
+        chat += [Turn("assistant", f"Answer {i}."), Turn("user", f"Question {i + 1}?")]
+    return chat
+
+
+def _unusable(reason: str) -> TemplateProblem:
+    return TemplateProblem("unusable", f"{reason}; give a working template with --chat-template")
+
+
+def _date() -> TemplateProblem:
+    return TemplateProblem(
+        "date",
+        "the chat template prints the current date or time, so every chat misses the cache "
+        "whenever that changes (a date at midnight UTC); fix it with "
+        f"--template-option {CLOCK}={datetime.now(UTC).date()}",
+    )
+
+
+_SYSTEM_PROMPT_MOVES = TemplateProblem(
+    "system_prompt_moves",
+    "the chat template moves the system prompt into the last user turn, so it cannot be warmed or "
+    "made public, and later turns compute it again; give a template that keeps it first with "
+    "--chat-template",
+)
+_HISTORY_CHANGES = TemplateProblem(
+    "history_changes",
+    "the chat template renders earlier turns differently as a chat grows, so each turn computes "
+    "them again; give a template that only appends with --chat-template",
+)
