@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 from ruamel.yaml import YAML
@@ -15,6 +16,7 @@ DASHBOARDS = {path.name: json.loads(path.read_text()) for path in CHART.glob("da
 SETTINGS = {"gateway": GatewaySettings, "cache-service": CacheSettings, "worker": WorkerSettings}
 CPU = ("-f", CHART / "values-cpu.yaml")
 EVERYTHING = ("-f", ROOT / "tests/deploy/values-everything.yaml")
+MODELS = ("-f", ROOT / "tests/deploy/values-models.yaml")
 
 
 class Failed(Exception):
@@ -34,15 +36,29 @@ def load_yaml(source):
     return YAML(typ="safe").load(source)
 
 
-def render(*arguments, release="pg"):
-    env = os.environ | {"KUBECONFIG": os.devnull}
-    text = run("helm", "template", release, CHART, "--namespace", "llm", *arguments, env=env)
+def render(*arguments, release="pg", chart=CHART):
+    alone = os.environ | {"KUBECONFIG": os.devnull}
+    text = run("helm", "template", release, chart, "--namespace", "llm", *arguments, env=alone)
     return [each for each in YAML(typ="safe").load_all(text) if each]
 
 
 def by_part(objects, kind):
     """The objects of one kind, under their component: gateway, worker and so on."""
     return {part_of(each): each for each in objects if each["kind"] == kind}
+
+
+def pods(*values):
+    deployments = by_part(render(*values), "Deployment")
+    return {part: each["spec"]["template"] for part, each in deployments.items()}
+
+
+def env(pod):
+    return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+
+
+def expand(text, variables):
+    """As the kubelet does with a container's variables and arguments."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables[m[1]] if m[1] else "$", text)
 
 
 def part_of(resource):

@@ -98,8 +98,8 @@ class Namespace:
     def kubectl(self, *arguments, **options):
         return run("kubectl", "-n", self.name, *arguments, env=self.env, **options)
 
-    def helm(self, command, *arguments):
-        chart = [CHART] if command in ("install", "upgrade") else []
+    def helm(self, command, *arguments, chart=CHART):
+        chart = [chart] if command in ("install", "upgrade") else []
         return run("helm", command, RELEASE, *chart, "-n", self.name, *arguments, env=self.env)
 
     def list(self, kinds):

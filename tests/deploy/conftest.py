@@ -1,7 +1,13 @@
+import os
+import subprocess
+
 import pytest
 
 from prefixgate_cli.processes import ProcessGroup
+from tests.deploy.chart import CHART
 from tests.deploy.cluster import Cluster
+from tests.fleet.test_upgrade import RELEASE
+from tests.support.needs import ROOT
 
 
 @pytest.fixture
@@ -19,3 +25,15 @@ def cluster():
 @pytest.fixture
 def namespace(cluster):
     return cluster.restricted_namespace()
+
+
+@pytest.fixture(scope="session")
+def released_chart(tmp_path_factory):
+    path, tree = CHART.relative_to(ROOT), tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", RELEASE, path], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"this needs a clone with commit {RELEASE}: {archive.stderr.decode()}"
+        )
+    subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+    return tree / path

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.deploy.chart import part_of, selects
+from tests.deploy.chart import expand, part_of, selects
 from tests.deploy.cluster import wait_until
 
 # What an image would bring: its programs, and its way to the model hub.
@@ -60,6 +60,7 @@ class Node:
         self._namespace = namespace
         self._claims = claims
         self._secrets = namespace.secrets()
+        self._config_maps = {e["metadata"]["name"]: e["data"] for e in namespace.list("configmaps")}
         self._secret_volumes = []
         self._versions = itertools.count()
         self.services = {each["metadata"]["name"]: each for each in namespace.list("services")}
@@ -104,17 +105,14 @@ class Node:
             paths[mount["mountPath"]] = self._mount(pod, volumes[mount["name"]])
 
         env = {}
-
-        def expand(text):
-            return re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
-
         for each in pod.container["env"]:
             if source := each.get("valueFrom", {}).get("secretKeyRef"):
                 value = self._secrets[source["name"]][source["key"]]
             else:
-                value = expand(each["value"])
+                value = expand(each["value"], env)
             env[each["name"]] = self._rewrite(value, pod, paths)
-        argv = [expand(word) for word in pod.container["command"] + pod.container.get("args", [])]
+        words = pod.container["command"] + pod.container.get("args", [])
+        argv = [expand(word, env) for word in words]
         if argv[0] == "redis-server":
             argv += ["--bind", pod.ip]
         pod.process = self._group.spawn(pod.ip, argv, _IMAGE_ENV | env)
@@ -129,9 +127,13 @@ class Node:
                     return str(folder / Path(match[0]).relative_to(mount))
             raise AssertionError(f"{match[0]} is in no volume")
 
-        value = re.sub(r"(?:^|(?<==))/[\w./-]+", local_path, value)
-        names = "|".join(self.services)
-        return re.sub(rf"({names}):(\d+)", lambda m: ",".join(self.endpoints(*m.groups())), value)
+        value = re.sub(r"(?:^|(?<==))/[\w./-]+", local_path, value, flags=re.MULTILINE)
+
+        def addresses(match):
+            """For a Service without pods, an address at which nothing listens."""
+            return ",".join(self.endpoints(*match.groups())) or f"{pod.ip}:{match[2]}"
+
+        return re.sub(rf"({'|'.join(self.services)}):(\d+)", addresses, value)
 
     def _mount(self, pod, volume):
         if claim := volume.get("persistentVolumeClaim"):
@@ -141,6 +143,9 @@ class Node:
         if source := volume.get("secret"):
             self._secret_volumes.append((folder, source))
             self._project(folder, source)
+        if source := volume.get("configMap"):
+            for key, text in self._config_maps[source["name"]].items():
+                (folder / key).write_text(text)
         return folder
 
     def _project(self, folder, source):

@@ -1,5 +1,7 @@
 """The chart's life on a real API server, under the restricted Pod Security level."""
 
+from unittest import mock
+
 import pytest
 
 from prefixgate.internal.config.tenants import key_digest, parse
@@ -53,6 +55,34 @@ def test_install_upgrade_and_roll_back(namespace, values, parts, num_secrets):
 
     namespace.helm("uninstall")
     assert not namespace.list("deployments,services,secrets,configmaps,networkpolicies")
+
+
+@pytest.mark.parametrize("values", [CPU, EVERYTHING], ids=["cpu", "everything"])
+def test_a_released_install_gains_and_loses_a_model_and_its_workers_stay(
+    namespace, released_chart, values
+):
+    def deployments():
+        found = by_part(namespace.list("deployments"), "Deployment")
+        return {part: (each["metadata"]["uid"], each["spec"]) for part, each in found.items()}
+
+    def workers():
+        pods = [pod for pod in namespace.list("pods") if part_of(pod).startswith("worker")]
+        return sorted((part_of(pod), pod["metadata"]["uid"]) for pod in pods)
+
+    namespace.helm("install", *values, chart=released_chart)
+    released, [first] = deployments(), wait_until(workers)
+
+    second = "extraModels[0].id=acme/large,extraModels[0].tokenSecret.name=hub"
+    namespace.helm("upgrade", "--reuse-values", "--set", f"{second},modelAliases.big=acme/large")
+    wait_until(lambda: len(workers()) == 2)
+    assert workers() == [first, ("worker-large", mock.ANY)]
+    changed = {part for part, each in deployments().items() if each != released.get(part)}
+    assert changed == {"gateway", "worker-large"}
+
+    namespace.helm("upgrade", *values)
+    assert deployments() == released
+    left = namespace.list("services,networkpolicies,poddisruptionbudgets,hpa,servicemonitors")
+    assert "worker-large" not in map(part_of, left)
 
 
 def test_each_install_has_its_own_secrets(cluster):

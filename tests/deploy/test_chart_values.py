@@ -10,10 +10,13 @@ from tests.deploy.chart import (
     CPU,
     DASHBOARDS,
     EVERYTHING,
+    MODELS,
     SETTINGS,
     Failed,
     by_part,
+    env,
     part_of,
+    pods,
     render,
     run,
     selects,
@@ -22,16 +25,9 @@ from tests.deploy.chart import (
 pytestmark = pytest.mark.slow
 
 
-def pods(*values):
-    deployments = by_part(render(*values), "Deployment")
-    return {part: each["spec"]["template"] for part, each in deployments.items()}
-
-
-def env(pod):
-    return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
-
-
-@pytest.mark.parametrize("values", [(), CPU, EVERYTHING], ids=["default", "cpu", "everything"])
+@pytest.mark.parametrize(
+    "values", [(), CPU, EVERYTHING, MODELS], ids=["default", "cpu", "everything", "models"]
+)
 def test_lint(values):
     run("helm", "lint", "--strict", CHART, *values)
 
@@ -71,8 +67,10 @@ def test_a_release_name_that_cannot_name_a_service_is_refused(release):
 
 
 def test_every_variable_and_option_is_one_that_the_service_has():
-    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
-    for part, pod in pods(*EVERYTHING).items():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    schema = schema["properties"] | {"worker": schema["definitions"]["worker"]}
+    for pod in pods(*EVERYTHING, *MODELS).values():
+        part = pod["spec"]["containers"][0]["name"]
         fields = SETTINGS[part].model_fields
         assert {n for n in env(pod) if n.startswith("PREFIXGATE_")} <= set(map(variable, fields))
         options = schema[part.replace("-s", "S")]["properties"]["options"]["properties"]
@@ -121,8 +119,9 @@ def test_gateways_can_find_every_worker_and_callers_cannot_reach_metrics():
     assert [port["name"] for port in services["pg-prefixgate-gateway"]["ports"]] == ["grpc", "http"]
 
 
-def test_network_policies_admit_just_the_calls_that_the_services_make():
-    objects, templates = render(), pods()
+@pytest.mark.parametrize(("values", "num_calls"), [((), 4), (MODELS, 8)], ids=["one", "three"])
+def test_network_policies_admit_just_the_calls_that_the_services_make(values, num_calls):
+    objects, templates = render(*values), pods(*values)
     admitted = {
         (caller, callee)
         for policy in by_part(objects, "NetworkPolicy").values()
@@ -141,7 +140,7 @@ def test_network_policies_admit_just_the_calls_that_the_services_make():
         for caller, pod in templates.items()
         if any(f"{service['metadata']['name']}:" in (value or "") for value in env(pod).values())
     }
-    assert admitted == dialled and len(dialled) == 4
+    assert admitted == dialled and len(dialled) == num_calls
 
 
 def test_rules_and_dashboards_are_the_shared_files_made_to_fit_the_release():

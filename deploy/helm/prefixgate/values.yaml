@@ -7,6 +7,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []  # as in a pod: [{name: ...}]
 
+# It answers a request that names no model.
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct  # or a folder under /models, with existingClaim
   revision: ""  # Name a commit, so that pods started on different days load the same weights.
@@ -16,6 +17,19 @@ model:
   tokenSecret:  # a Hugging Face token, for a gated model
     name: ""
     key: token
+  chatTemplate: ""  # Jinja text in place of the checkpoint's: --set-file model.chatTemplate=FILE
+  templateOptions: {}  # variables of the template, as in {enable_thinking: false}
+  samplingDefaults: ""  # openai or model: whose values fill in what a request leaves out
+  worker: {}  # what differs from `worker`, for this model alone
+
+# More models, each with workers of its own. An entry takes the keys of `model`, and `group`:
+#   - id: ibm-granite/granite-4.0-350m
+#     name: granite
+#     group: granite  # in its workers' names; by default, made from the name
+#     worker: {replicas: 2, options: {kv-memory-fraction: 0.8}}
+extraModels: []
+
+modelAliases: {}  # other names for the models, as in {gpt-4o-mini: granite}
 
 # Give at most one. With neither, the chart makes the tenant `starter` and a key for it.
 tenants:
@@ -94,6 +108,7 @@ cacheService:
   tolerations: []
   affinity: {}
 
+# Of every model's workers, unless the model's own `worker` says otherwise.
 worker:
   image:
     repository: prefixgate-worker

@@ -1,11 +1,14 @@
 {{/* The services' options, as environment variables. */}}
 
-{{/* Takes flags and their values. Numbers go through JSON, or large ones would get exponents. */}}
+{{/*
+Takes flags and their values. Numbers go through JSON, or large ones would get exponents. Dollars
+are doubled, or the kubelet would put a variable, perhaps a secret, in place of $(NAME).
+*/}}
 {{- define "prefixgate.options" -}}
 {{- range $flag, $value := . }}
-{{- if ne (toString $value) "" }}
+{{- if not (or (kindIs "invalid" $value) (eq (toString $value) "")) }}
 - name: PREFIXGATE_{{ $flag | upper | replace "-" "_" }}
-  value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+  value: {{ ternary $value (toJson $value) (kindIs "string" $value) | replace "$" "$$" | quote }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -40,9 +43,9 @@
 {{- end }}
 {{- end }}
 
-{{/* What gateways and workers must be given alike. */}}
+{{/* What gateways and workers must be given alike. Takes root and model. */}}
 {{- define "prefixgate.modelEnv" -}}
-{{- $model := .root.Values.model -}}
+{{- $model := .model -}}
 - {name: HF_HOME, value: /cache}
 {{- if $model.tokenSecret.name }}
 {{ include "prefixgate.fromSecret" (list "HF_TOKEN" $model.tokenSecret.name $model.tokenSecret.key) }}
@@ -54,5 +57,46 @@
   "tenants" "/etc/prefixgate/tenants/tenants.yaml"
   "cache-addresses" (printf "%s-cache-service:50052" (include "prefixgate.name" .root))
   "max-tenant-labels" .root.Values.monitoring.maxTenantLabels
+) }}
+{{- end }}
+
+{{/*
+All the models as a gateway takes them: each option has a line for each model that sets it. Takes a
+dict with `root` and `models`. Sets its `model`, in the shape of a worker's, and its `options`.
+*/}}
+{{- define "prefixgate.joinModels" }}
+{{- $several := rest .models }}
+{{- $model := dict "tokenSecret" dict }}
+{{- $lines := dict }}
+{{- range $each := .models }}
+  {{- $for := ternary "" (print .served "=") (empty $several) }}
+  {{- $own := dict "id" .id "name" (ternary .name .served (empty $several)) "addresses" (printf "%s-%s:50053" (include "prefixgate.name" $.root) .part) }}
+  {{- $path := and .chatTemplate (printf "/etc/prefixgate/chat-templates/%s.jinja" .part) }}
+  {{- range $key, $value := dict "revision" .revision "blockSize" (int .blockSize) "chatTemplate" $path "samplingDefaults" .samplingDefaults }}
+    {{- if $value }}{{ $_ := set $own $key (print $for $value) }}{{ end }}
+  {{- end }}
+  {{- /* Always JSON, so that the text "true" stays text and a line break stays within its line. */}}
+  {{- $variables := list }}
+  {{- range $key, $value := .templateOptions }}
+    {{- $variables = append $variables (printf "%s%s=%s" (ternary "" (print $each.served ":") (empty $several)) $key (toJson $value | replace "\u0085" `\u0085`)) }}
+  {{- end }}
+  {{- range $key, $value := set $own "templateOptions" (join "\n" $variables) }}
+    {{- $_ := set $lines $key (list (get $lines $key) $value | compact | join "\n") }}
+  {{- end }}
+  {{- if .tokenSecret.name }}{{ $_ := set $model "tokenSecret" .tokenSecret }}{{ end }}
+  {{- if .existingClaim }}{{ $_ := set $model "existingClaim" .existingClaim }}{{ end }}
+{{- end }}
+{{- range $key := list "id" "revision" "blockSize" }}{{ $_ := set $model $key (get $lines $key) }}{{ end }}
+{{- include "prefixgate.readAliases" . }}
+{{- $aliases := list }}
+{{- range $alias, $served := .aliases }}{{ $aliases = append $aliases (print $alias "=" $served) }}{{ end }}
+{{- $_ := set . "model" $model }}
+{{- $_ = set . "options" (dict
+  "model-name" (get $lines "name")
+  "model-alias" (join "\n" $aliases)
+  "chat-template" (get $lines "chatTemplate")
+  "template-option" (get $lines "templateOptions")
+  "sampling-defaults" (get $lines "samplingDefaults")
+  "worker-addresses" (replace "\n" "," $lines.addresses)
 ) }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{/* Names and labels. `part` is gateway, cache-service, worker or redis. */}}
+{{/* Names and labels. `part` is gateway, cache-service, redis, worker or worker-GROUP. */}}
 
 {{- define "prefixgate.name" -}}
 {{- ternary .Release.Name (printf "%s-prefixgate" .Release.Name) (contains "prefixgate" .Release.Name) -}}

@@ -64,7 +64,7 @@ spec:
 {{- if .own.gpus }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .own.gpus)) }}
 {{- end -}}
-name: {{ .part }}
+name: {{ ternary "worker" .part (hasPrefix "worker" .part) }}
 image: {{ printf "%s:%v" $image.repository ($image.tag | default .root.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 resources: {{ toJson $resources }}
@@ -93,7 +93,7 @@ livenessProbe:
   failureThreshold: 6
 {{- end }}
 
-{{/* The volumes of the two services that read the model and the tenants file. */}}
+{{/* The volumes of the two services that read the model and the tenants file. Also takes model. */}}
 {{- define "prefixgate.modelVolumes" -}}
 - name: tenants
   secret:
@@ -105,7 +105,7 @@ livenessProbe:
   {{- else }}
   emptyDir: {}
   {{- end }}
-{{- with .root.Values.model.existingClaim }}
+{{- with .model.existingClaim }}
 - name: models
   persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}
 {{- end }}
@@ -115,7 +115,7 @@ livenessProbe:
 # The whole folder: the kubelet never updates a file that is mounted by itself.
 - {name: tenants, mountPath: /etc/prefixgate/tenants, readOnly: true}
 - {name: model-cache, mountPath: /cache}
-{{- if .root.Values.model.existingClaim }}
+{{- if .model.existingClaim }}
 - {name: models, mountPath: /models, readOnly: true}
 {{- end }}
 {{- end }}

@@ -17,10 +17,6 @@
 {{- end }}
 {{- end }}
 
-{{- if ne (hasPrefix "/" .Values.model.id) (not (empty .Values.model.existingClaim)) }}
-{{- fail "a model in a folder needs both model.existingClaim and a model.id under /models" }}
-{{- end }}
-
 {{- range $side, $tls := .Values.tls }}
 {{- if and $tls.secretName (not $tls.serverName) }}
 {{- fail (printf "tls.%s.serverName must be set, to a name in the certificate" $side) }}
@@ -43,6 +39,10 @@
 {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $key) }}
 {{- end }}
 {{- end }}
+
+{{- $all := dict "root" . }}
+{{- include "prefixgate.readModels" $all }}
+{{- include "prefixgate.checkModels" $all }}
 
 {{- range $key := list "credentials" "tenants" }}
 {{- $secret := printf "%s-%s" $name $key }}

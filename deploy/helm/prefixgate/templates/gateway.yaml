@@ -1,5 +1,12 @@
 {{- $tls := .Values.tls.gateway.secretName }}
-{{- $it := dict "root" . "part" "gateway" "own" .Values.gateway "tls" $tls }}
+{{- $it := dict "root" . "part" "gateway" "own" (deepCopy .Values.gateway) "tls" $tls }}
+{{- include "prefixgate.readModels" $it }}
+{{- include "prefixgate.joinModels" $it }}
+{{- $templates := include "prefixgate.chatTemplates" $it.models }}
+{{- if $templates }}
+{{- /* A gateway reads its templates at start, so an edit must replace the pods. */}}
+{{- $_ := set $it.own "podAnnotations" (merge (dict "checksum/chat-templates" (sha256sum $templates)) ($it.own.podAnnotations | default dict)) }}
+{{- end }}
 {{- include "prefixgate.deployment" $it }}
       containers:
         - {{ include "prefixgate.container" $it | indent 10 | trim }}
@@ -10,10 +17,7 @@
             - {name: metrics, containerPort: 9091}
           env:
             {{- include "prefixgate.fromSecret" (list "PREFIXGATE_SECRET" (include "prefixgate.credentials" .) "secret") | nindent 12 }}
-            {{- include "prefixgate.options" (dict
-              "model-name" .Values.model.name
-              "worker-addresses" (printf "%s-worker:50053" (include "prefixgate.name" .))
-            ) | trim | nindent 12 }}
+            {{- include "prefixgate.options" $it.options | trim | nindent 12 }}
             {{- if $tls }}
             - {name: PREFIXGATE_TLS_CERT, value: /etc/prefixgate/tls/tls.crt}
             - {name: PREFIXGATE_TLS_KEY, value: /etc/prefixgate/tls/tls.key}
@@ -32,12 +36,19 @@
             {{- if $tls }}
             - {name: tls, mountPath: /etc/prefixgate/tls, readOnly: true}
             {{- end }}
+            {{- if $templates }}
+            - {name: chat-templates, mountPath: /etc/prefixgate/chat-templates, readOnly: true}
+            {{- end }}
       volumes:
         {{- include "prefixgate.volumes" $it | nindent 8 }}
         {{- include "prefixgate.modelVolumes" $it | nindent 8 }}
         {{- with $tls }}
         - name: tls
           secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- if $templates }}
+        - name: chat-templates
+          configMap: {name: {{ include "prefixgate.name" . }}-chat-templates}
         {{- end }}
 ---
 apiVersion: v1

@@ -1,6 +1,12 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- /* Each part, and the parts that call it. */}}
-{{- $callers := dict "gateway" list "worker" (list "gateway") "cache-service" (list "gateway" "worker") }}
+{{- $callers := dict "gateway" list "cache-service" (list "gateway") }}
+{{- $all := dict "root" . }}
+{{- include "prefixgate.readModels" $all }}
+{{- range $all.models }}
+{{- $_ := set $callers .part (list "gateway") }}
+{{- $_ = set $callers "cache-service" (append (get $callers "cache-service") .part) }}
+{{- end }}
 {{- if not .Values.redis.external.urlSecret.name }}
 {{- $_ := set $callers "redis" (list "cache-service") }}
 {{- end }}

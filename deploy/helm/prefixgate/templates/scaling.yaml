@@ -1,4 +1,8 @@
-{{- range $part, $own := dict "gateway" .Values.gateway "cache-service" .Values.cacheService "worker" .Values.worker }}
+{{- $all := dict "root" . }}
+{{- include "prefixgate.readModels" $all }}
+{{- $parts := dict "gateway" .Values.gateway "cache-service" .Values.cacheService }}
+{{- range $all.models }}{{ $_ := set $parts .part .own }}{{ end }}
+{{- range $part, $own := $parts }}
 {{- $it := dict "root" $ "part" $part }}
 {{- if $own.disruptionBudget.enabled }}
 ---

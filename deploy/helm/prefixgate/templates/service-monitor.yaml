@@ -1,6 +1,9 @@
 {{- $monitor := .Values.monitoring.serviceMonitor }}
 {{- if $monitor.enabled }}
-{{- range $part := list "gateway" "cache-service" "worker" }}
+{{- $all := dict "root" . }}
+{{- include "prefixgate.readModels" $all }}
+{{- range concat (list (dict "part" "gateway") (dict "part" "cache-service")) $all.models }}
+{{- $part := .part }}
 {{- $it := dict "root" $ "part" $part "labels" $monitor.labels }}
 {{- $tls := ternary $.Values.tls.gateway $.Values.tls.internal (eq $part "gateway") }}
 ---
@@ -18,6 +21,15 @@ spec:
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ include "prefixgate.job" $ | quote }}}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]}
+      {{- if and .name (not .workerName) }}
+      # These workers know their model by its id alone, and dashboards select it by its name.
+      metricRelabelings:
+        - action: replace
+          sourceLabels: [__name__]
+          regex: prefixgate_worker_info
+          targetLabel: model
+          replacement: {{ replace "$" "$$" .name | quote }}
+      {{- end }}
       {{- if $tls.secretName }}
       scheme: https
       tlsConfig:

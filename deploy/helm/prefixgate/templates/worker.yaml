@@ -1,5 +1,9 @@
-{{- $it := dict "root" . "part" "worker" "own" .Values.worker "tls" .Values.tls.internal.secretName }}
-{{- include "prefixgate.deployment" $it }}
+{{- $all := dict "root" . }}
+{{- include "prefixgate.readModels" $all }}
+{{- range $all.models }}
+{{- $it := dict "root" $ "part" .part "own" .own "model" . "tls" $.Values.tls.internal.secretName }}
+---
+{{ include "prefixgate.deployment" $it }}
       containers:
         - {{ include "prefixgate.container" $it | indent 10 | trim }}
           command: [prefixgate, worker]
@@ -8,8 +12,11 @@
             - {name: metrics, containerPort: 9093}
           env:
             # Never auto: a worker that cannot see its GPU should fail, and not crawl on the CPU.
-            - {name: PREFIXGATE_DEVICE, value: {{ ternary "cpu" "cuda" (empty .Values.worker.gpus) }}}
+            - {name: PREFIXGATE_DEVICE, value: {{ ternary "cpu" "cuda" (empty .own.gpus) }}}
             - {name: TRITON_CACHE_DIR, value: /tmp/triton}
+            {{- with .workerName }}
+            {{- include "prefixgate.options" (dict "model-name" .) | trim | nindent 12 }}
+            {{- end }}
             {{- include "prefixgate.modelEnv" $it | nindent 12 }}
             {{- include "prefixgate.env" $it | nindent 12 }}
           {{- include "prefixgate.probes" $it | nindent 10 }}
@@ -33,3 +40,4 @@ spec:
   ports:
     - {name: grpc, port: 50053, targetPort: grpc}
     - {name: metrics, port: 9093, targetPort: metrics}
+{{- end }}
