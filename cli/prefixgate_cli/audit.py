@@ -15,7 +15,7 @@ from rich.progress import track
 
 from prefixgate import Client, Error
 from prefixgate_cli.output import print_table, stderr, stdout
-from prefixgate_cli.remote import ApiKey, RemoteOptions
+from prefixgate_cli.remote import ApiKey, RemoteModelOptions
 
 CONFIDENCE = 0.999  # High, so that an audit run every night does not cry wolf.
 EXIT_CODES = {"pass": 0, "leak": 3, "inconclusive": 4}
@@ -47,7 +47,7 @@ _VERDICTS = {
 }
 
 
-class AuditOptions(RemoteOptions):
+class AuditOptions(RemoteModelOptions):
     other_api_key: ApiKey = Field(repr=False, description="A key of another tenant.")
     rounds: int = Field(40, ge=10, description="Samples in each arm.")
     words: int = Field(256, ge=1, description="Length of each prefix, about a token a word.")
@@ -132,16 +132,18 @@ def _measure(
     rounds = range(options.rounds)
     for _ in track(rounds, "probing", console=stderr, disable=not stderr.is_terminal):
         texts = {arm: " ".join(rng.choices(_WORDS, k=options.words)) for arm in _ARMS}
-        _probe(prober, texts["own"], scope)
-        _probe(other, texts["other"], scope)
+        _probe(prober, texts["own"], scope, options.model)
+        _probe(other, texts["other"], scope, options.model)
         for arm in rng.sample(_ARMS, len(_ARMS)):  # Drift and order then favour no arm.
-            probes[arm].append(_probe(prober, texts[arm], scope))
+            probes[arm].append(_probe(prober, texts[arm], scope, options.model))
     return probes
 
 
-def _probe(client: Client, text: str, scope: str) -> Probe:
+def _probe(client: Client, text: str, scope: str, model: str | None) -> Probe:
     started = time.perf_counter()
-    stream = client.stream(text, max_tokens=1, cache_scope=scope, timeout=_TIMEOUT_SECONDS)
+    stream = client.stream(
+        text, model=model, max_tokens=1, cache_scope=scope, timeout=_TIMEOUT_SECONDS
+    )
     first = next(stream)
     seconds = time.perf_counter() - started
     usage = [first, *stream][-1].usage

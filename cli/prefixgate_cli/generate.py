@@ -10,17 +10,17 @@ from prefixgate import GenerateOptions
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.options import argument
 from prefixgate_cli.output import stderr
-from prefixgate_cli.remote import RemoteOptions
+from prefixgate_cli.remote import RemoteModelOptions
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 
 
-class GenerateCommand(RemoteOptions):
+class GenerateCommand(RemoteModelOptions):
     text: str = argument("What to say; - reads stdin.")
     system: str | None = Field(None, description="A system message to put first.")
     raw: bool = Field(False, description="Continue TEXT as it is, without the chat template.")
     max_tokens: Int32 = Field(256, description="Longest answer.")
-    temperature: float | None = Field(None, description="0 is greedy. By default, 1.")
+    temperature: float | None = Field(None, description="0 is greedy. By default, usually 1.")
     top_p: float | None = Field(None, description="Nucleus sampling.")
     top_k: Int32 | None = Field(None, description="Sample from this many tokens.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**63, description="Makes sampling repeatable.")

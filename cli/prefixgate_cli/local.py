@@ -8,40 +8,59 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, FilePath
+from pydantic import Field, FilePath, model_validator
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.models import ModelSpec, model_list
 from prefixgate.internal.config.settings import (
     IGNORED,
-    ComputeOptions,
     ConnectionOptions,
+    DeviceOptions,
     LogLevel,
-    ModelOptions,
     Port,
     Positive,
+    Repeated,
     RequestOptions,
     Seconds,
+    ServedOptions,
+    SharedComputeOptions,
     join_address,
+    per_model,
 )
 from prefixgate.internal.runtime.listen import listen
-from prefixgate_cli.options import flag, variable
+from prefixgate_cli.options import describe, flag, variable
 from prefixgate_cli.private_redis import start_redis
 from prefixgate_cli.processes import Child, OnLine, ProcessGroup, free_port
 
 _GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
 _GATEWAY_FIELDS = {
-    *(*_GATEWAY_PORTS, "host", "model_name", "tls_cert", "tls_key", "drain_seconds"),
-    *(*ConnectionOptions.model_fields, *RequestOptions.model_fields),
+    *(*_GATEWAY_PORTS, "host", "tls_cert", "tls_key", "drain_seconds"),
+    *(*ConnectionOptions.model_fields, *RequestOptions.model_fields, *ServedOptions.model_fields),
 }
 
 
-class LocalOptions(RequestOptions, ConnectionOptions, ComputeOptions, ModelOptions):
+class WorkerGroup(DeviceOptions):
+    """One model's workers."""
+
+    workers: Positive = Field(1, description="How many workers to run for each model.")
+
+
+def _of_each_group(name: str) -> Any:
+    field = WorkerGroup.model_fields[name]
+    return per_model(describe(field), *([field.default] if field.default else []))
+
+
+class LocalOptions(RequestOptions, ConnectionOptions, SharedComputeOptions, ServedOptions):
+    workers: Repeated = _of_each_group("workers")
+    device: Repeated = _of_each_group("device")
+    dtype: Repeated = _of_each_group("dtype")
+    decoder: Repeated = _of_each_group("decoder")
+    kv_blocks: Repeated = _of_each_group("kv_blocks")
     tenants: Path | None = Field(
         None, description="The tenants file. Without one, a temporary tenant is made."
     )
-    workers: Positive = Field(1, description="How many workers to run.")
     redis_url: str | None = Field(
         None, repr=False, description="A Redis to use. By default, a private one is started."
     )
@@ -49,14 +68,20 @@ class LocalOptions(RequestOptions, ConnectionOptions, ComputeOptions, ModelOptio
     grpc_port: Port = Field(50051, description="Port of the gRPC API; 0 picks a free one.")
     http_port: Port = Field(8000, description="Port of the OpenAI-compatible API; 0 likewise.")
     metrics_port: Port = Field(9091, description="Port of the gateway's metrics; 0 likewise.")
-    model_name: str | None = Field(
-        None, description="What callers and metrics call the model. By default, --model."
-    )
     tls_cert: FilePath | None = Field(None, description="PEM certificate for the gateway's ports.")
     tls_key: FilePath | None = Field(None, description="PEM private key of --tls-cert.")
     drain_seconds: Seconds = Field(5, description="How long requests may finish when stopping.")
     log_level: LogLevel = Field("info", description="Least severe level that is logged.")
     grpc_only: bool = Field(False, description=IGNORED)
+
+    def groups(self) -> list[tuple[ModelSpec, WorkerGroup]]:
+        groups = model_list(dict(self)).read(WorkerGroup, dict(self))
+        return list(zip(self.served(), groups, strict=True))
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        self.groups()
+        return self
 
 
 def spawn_service(
@@ -66,10 +91,32 @@ def spawn_service(
     settings: Mapping[str, object],
     on_line: OnLine | None = None,
 ) -> Child:
-    """Settings go in the environment, where other users cannot read the secrets among them."""
+    """Settings go in the environment, where other users cannot read the secrets among them.
+
+    Repeated ones go as flags, since a variable has no way to hold an empty value or a newline.
+    """
+    argv = [sys.executable, "-P", "-m", "prefixgate_cli", command]
     env = {key: value for key, value in os.environ.items() if not key.startswith("PREFIXGATE_")}
-    env |= {variable(key): str(value) for key, value in settings.items() if value is not None}
-    return group.spawn(name, [sys.executable, "-P", "-m", "prefixgate_cli", command], env, on_line)
+    for key, value in settings.items():
+        if isinstance(value, tuple):
+            argv += [f"{flag(key)}={each}" for each in value]
+        elif value is not None:
+            env[variable(key)] = str(value)
+    return group.spawn(name, argv, env, on_line)
+
+
+def _worker_settings(options: LocalOptions) -> list[dict[str, object]]:
+    groups = options.groups()
+    shared = options.model_dump(include=set(SharedComputeOptions.model_fields))
+    shared["colocated_workers"] = sum(group.workers for _, group in groups)
+    return [
+        shared
+        | group.model_dump(exclude={"workers"})
+        | {"model": model.source, "model_name": model.name}
+        | {"revision": model.revision, "block_size": model.block_size}
+        for model, group in groups
+        for _ in range(group.workers)
+    ]
 
 
 class LocalSystem:
@@ -99,23 +146,22 @@ class LocalSystem:
             "cache-service", "cache-service", {**common, "redis_url": redis_url}
         )
 
-        common |= options.model_dump(include=set(ModelOptions.model_fields))
         common |= {"tenants": str(self.tenants), "cache_addresses": cache}
-        compute = options.model_dump(include=set(ComputeOptions.model_fields))
-        compute["colocated_workers"] = options.workers
-        names = [f"worker-{n}" for n in range(1, options.workers + 1)]
-        workers = [self._spawn_inner(name, "worker", common | compute) for name in names]
+        workers = [
+            self._spawn_inner(f"worker-{number}", "worker", common | own)
+            for number, own in enumerate(_worker_settings(options), 1)
+        ]
         gateway = options.model_dump(include=_GATEWAY_FIELDS)
         gateway |= {"secret": secrets.token_hex(32), "worker_addresses": ",".join(workers)}
         spawn_service(self.group, "gateway", "gateway", common | gateway, self._on_line)
 
-        started = time.monotonic()
-        while (serving := self._num_serving()) < options.workers:
+        started, models = time.monotonic(), ", ".join(model.name for model in options.served())
+        while (serving := self._num_serving()) < len(workers):
             for child in self.group.children.values():
                 if not child.is_alive:
                     raise ConfigError(f"{child.name} did not start: {child.last_words()}")
             report(
-                f"loading {options.model}: {serving} of {options.workers} workers ready "
+                f"loading {models}: {serving} of {len(workers)} workers ready "
                 f"after {time.monotonic() - started:.0f} s"
             )
             time.sleep(0.1)

@@ -1,6 +1,7 @@
 """Turns a pydantic model into a command's flags, each with a PREFIXGATE_* variable."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -40,8 +41,19 @@ def argument(description: str) -> Any:
     return Field(description=description, json_schema_extra=_POSITIONAL)
 
 
+def with_variable(name: str, description: str) -> Any:
+    """Declares an optional field whose usual variable means something else to other commands."""
+    return Field(None, description=description, json_schema_extra={"variable": name})
+
+
 def is_argument(field: FieldInfo) -> bool:
     return field.json_schema_extra == _POSITIONAL
+
+
+def describe(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is Literal:
+        return f"{field.description} One of: {', '.join(get_args(field.annotation))}."
+    return field.description or ""
 
 
 def require(*extras: str) -> None:
@@ -61,6 +73,9 @@ def command(function: Callable[[Any], None], *extras: str) -> Callable[..., None
 
     def run(**values: Any) -> None:
         require(*extras)
+        for name, field in model.model_fields.items():
+            if _is_repeated(field) and not values[name]:
+                values[name] = os.environ.get(variable(name), "").strip("\r\n") or None
         given = {name: value for name, value in values.items() if value not in (None, [], ())}
         for name, value in given.items():
             if isinstance(value, str | list | tuple) and _UNDECODED.search("".join(value)):
@@ -79,25 +94,32 @@ def command(function: Callable[[Any], None], *extras: str) -> Callable[..., None
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    kind, text = _plain_type(field.annotation), field.description or ""
-    if get_origin(field.annotation) is Literal:
-        text += f" One of: {', '.join(get_args(field.annotation))}."
+    kind, text = _plain_type(field.annotation), describe(field)
     if is_argument(field):
         default = typer.Argument(..., help=text, metavar=name.upper(), show_default=False)
+    elif _is_repeated(field):  # typer would split its variable at spaces, so `run` reads that.
+        usual = "".join(f"; default: {value}" for value in field.default)
+        text += f"  [env var: {variable(name)}, a value on each line{usual}]"
+        default = typer.Option(None, flag(name), help=text, show_default=False)
     else:
+        extra: Any = field.json_schema_extra or {}
         default = typer.Option(
             None if field.is_required() else field.default,
             flag(name),
-            envvar=variable(name),
+            envvar=extra.get("variable", variable(name)),
             help=f"{text} Required." if field.is_required() else text,
             hidden=text.startswith(INTERNAL),
         )
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
 
 
+def _is_repeated(field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is tuple
+
+
 def _plain_type(annotation: Any) -> Any:
     """What typer should parse. The model checks the rest."""
-    if get_origin(annotation) is list:
+    if get_origin(annotation) in (list, tuple):
         return list[str]
     if get_origin(annotation) is Literal:
         return str

@@ -7,6 +7,7 @@ from pydantic import Field, FilePath, StringConstraints
 from prefixgate import Client
 from prefixgate.internal.config.settings import Options
 from prefixgate.internal.rpc.client_wire import DEFAULT_ADDRESS
+from prefixgate_cli.options import with_variable
 
 ApiKey = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
 
@@ -19,3 +20,10 @@ class RemoteOptions(Options):
 
     def client(self, api_key: str | None = None) -> Client:
         return Client(self.address, api_key or self.api_key, tls=self.tls, ca_file=self.ca_file)
+
+
+class RemoteModelOptions(RemoteOptions):
+    # PREFIXGATE_MODEL is a checkpoint, which is not always the name that it is served under.
+    model: str | None = with_variable(
+        "PREFIXGATE_REQUEST_MODEL", "A served model's name or alias. By default, the first."
+    )

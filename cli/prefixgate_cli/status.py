@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from pydantic import Field
 
-from prefixgate import CacheStatus, Error
+from prefixgate import Error
 from prefixgate.internal.rpc import client_wire as wire
 from prefixgate.v1 import admin_pb2
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
@@ -15,6 +15,7 @@ from prefixgate_cli.output import percent, print_table, stderr
 from prefixgate_cli.remote import RemoteOptions
 
 _TIMEOUT_SECONDS = 90
+_COUNTS = ("prompt", "held", "pinned", "share", "reserved")
 
 
 class StatusOptions(RemoteOptions):
@@ -54,7 +55,7 @@ def _as_admin(options: StatusOptions) -> dict[str, Any]:
         tenants = admin.ListTenants(admin_pb2.ListTenantsRequest(), **call).tenants
         workers = admin.ListWorkers(admin_pb2.ListWorkersRequest(), **call).workers
         report: dict[str, Any] = {
-            "tenants": [_fields(tenant) for tenant in tenants],
+            "tenants": [asdict(wire.cache_status(tenant)) for tenant in tenants],
             "workers": [_fields(worker) for worker in workers],
         }
         if options.check_index:
@@ -66,31 +67,34 @@ def _fields(message: Any) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
 
 
+def _figures(part: dict[str, Any]) -> list[object]:
+    hit_rate = percent(part["cached_tokens"], part["prompt_tokens"])
+    return [hit_rate, *(part[f"{name}_tokens"] for name in _COUNTS)]
+
+
 def _print(report: dict[str, Any]) -> None:
+    tenants = report["tenants"]
     print_table(
-        ("tenant", "hit rate", "prompt", "held", "pinned", "share", "reserved"),
-        [
-            (
-                t.tenant,
-                percent(t.cached_tokens, t.prompt_tokens),
-                *(
-                    t.prompt_tokens,
-                    t.held_tokens,
-                    t.pinned_tokens,
-                    t.share_tokens,
-                    t.reserved_tokens,
-                ),
-            )
-            for t in (CacheStatus(**tenant) for tenant in report["tenants"])
-        ],
+        ("tenant", "hit rate", *_COUNTS),
+        [(tenant["tenant"], *_figures(tenant)) for tenant in tenants],
         "Tenants, in tokens",
     )
+    if any(len(tenant["models"]) > 1 for tenant in tenants):
+        print_table(
+            ("tenant", "model", "hit rate", *_COUNTS),
+            [
+                (t["tenant"], part["model"], *_figures(part))
+                for t in tenants
+                for part in t["models"]
+            ],
+            "By model",
+        )
     if "workers" in report:
         print_table(
-            ("worker", "address", "blocks used", "running", "waiting", "load", "state"),
+            ("worker", "address", "model", "blocks used", "running", "waiting", "load", "state"),
             [
                 (
-                    *(w.worker_id, w.address),
+                    *(w.worker_id, w.address, w.model),
                     f"{w.total_blocks - w.free_blocks:,} / {w.total_blocks:,}",
                     *(w.running_requests, w.waiting_requests, w.load_tokens),
                     w.problem or ("did not answer" if w.missing else "serving"),

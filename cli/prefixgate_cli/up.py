@@ -1,6 +1,7 @@
 """`prefixgate up`."""
 
 import contextlib
+import json
 import shlex
 import shutil
 import signal
@@ -18,9 +19,10 @@ from prefixgate.internal.config.tenants import TenantsFile
 from prefixgate.internal.rpc.client_wire import DEFAULT_ADDRESS
 from prefixgate_cli import tenants_editor
 from prefixgate_cli.local import LocalOptions, LocalSystem
-from prefixgate_cli.output import stderr
+from prefixgate_cli.output import printable, stderr
 
 _MAX_RESTARTS_PER_MINUTE = 5
+_SHOWN_AT_START = ('"chat template problem"', '"public prefix is empty"')  # the gateway's events
 
 
 def up(options: LocalOptions) -> None:
@@ -52,9 +54,14 @@ def up(options: LocalOptions) -> None:
 def start_with_progress(system: LocalSystem) -> None:
     options = system.options
     # Here rather than in the children, so that the download's progress reaches the terminal.
-    Checkpoint.find(options.model, options.revision, weights=not options.model_free)
+    for model in options.served():
+        Checkpoint.find(model.source, model.revision, weights=not options.model_free)
     with _progress() as report:
         system.start(report)
+    for line in list(system.group.children["gateway"].output):
+        if line.startswith("{") and any(f'"event": {event}' in line for event in _SHOWN_AT_START):
+            record = json.loads(line)
+            stderr.print(printable(f"warning: {record['model']}: {record['error']}"))
 
 
 @contextlib.contextmanager
@@ -77,8 +84,12 @@ def _progress() -> Iterator[Callable[[str], None]]:
 
 def _greet(system: LocalSystem, keys: tuple[str, str] | None) -> None:
     options = system.options
+    names = [
+        f"{model.name} (also {', '.join(model.aliases)})" if model.aliases else model.name
+        for model in options.served()
+    ]
     lines = [
-        f"prefixgate is serving {options.model_name or options.model}",
+        f"prefixgate is serving {', '.join(names)}",
         f"  gRPC     {system.address}",
         f"  OpenAI   {system.url(options.http_port)}/v1",
         f"  metrics  {system.url(options.metrics_port)}/metrics",

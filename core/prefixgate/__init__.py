@@ -6,7 +6,16 @@ The names below and the stubs in `prefixgate.v1` are public. Everything else is 
 from prefixgate.async_client import AsyncClient
 from prefixgate.client import Client
 from prefixgate.errors import Error
-from prefixgate.results import CacheStatus, Chunk, Completion, GenerateOptions, Usage, Warmed
+from prefixgate.results import (
+    CacheStatus,
+    Chunk,
+    Completion,
+    GenerateOptions,
+    Model,
+    ModelCacheStatus,
+    Usage,
+    Warmed,
+)
 
 __all__ = [
     "AsyncClient",
@@ -16,6 +25,8 @@ __all__ = [
     "Completion",
     "Error",
     "GenerateOptions",
+    "Model",
+    "ModelCacheStatus",
     "Usage",
     "Warmed",
 ]

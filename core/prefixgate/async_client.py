@@ -8,7 +8,15 @@ from typing import Any, Self, Unpack
 import grpc
 
 from prefixgate.internal.rpc import client_wire as wire
-from prefixgate.results import CacheStatus, Chunk, Completion, GenerateOptions, Input, Warmed
+from prefixgate.results import (
+    CacheStatus,
+    Chunk,
+    Completion,
+    GenerateOptions,
+    Input,
+    Model,
+    Warmed,
+)
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate.v1.gateway_pb2_grpc import GatewayServiceStub
 
@@ -87,6 +95,10 @@ class AsyncClient:
         """Returns the tenant's part of the cache."""
         reply = await self._call("GetCacheStatus", pb.GetCacheStatusRequest(), timeout)
         return wire.cache_status(reply.status)
+
+    async def models(self, *, timeout: float | None = None) -> list[Model]:
+        """Returns the models, and then their aliases."""
+        return wire.models(await self._call("ListModels", pb.ListModelsRequest(), timeout))
 
     async def close(self) -> None:
         await self._channel.close()

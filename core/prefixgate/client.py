@@ -7,7 +7,15 @@ from typing import Self, Unpack
 import grpc
 
 from prefixgate.internal.rpc import client_wire as wire
-from prefixgate.results import CacheStatus, Chunk, Completion, GenerateOptions, Input, Warmed
+from prefixgate.results import (
+    CacheStatus,
+    Chunk,
+    Completion,
+    GenerateOptions,
+    Input,
+    Model,
+    Warmed,
+)
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate.v1.gateway_pb2_grpc import GatewayServiceStub
 
@@ -87,6 +95,13 @@ class Client:
         with wire.translating_errors():
             reply = self._stub.GetCacheStatus(request, metadata=self._metadata, timeout=timeout)
         return wire.cache_status(reply.status)
+
+    def models(self, *, timeout: float | None = None) -> list[Model]:
+        """Returns the models, and then their aliases."""
+        request = pb.ListModelsRequest()
+        with wire.translating_errors():
+            reply = self._stub.ListModels(request, metadata=self._metadata, timeout=timeout)
+        return wire.models(reply)
 
     def close(self) -> None:
         self._channel.close()

@@ -11,6 +11,7 @@ class Input(TypedDict, total=False):
     messages: Sequence[Mapping[str, str]] | None
     token_ids: Sequence[int] | None
     model: str | None
+    """A name or alias from `models()`. By default, the first."""
     cache_scope: str | None
 
 
@@ -75,6 +76,31 @@ class Warmed:
 
 
 @dataclass(frozen=True)
+class Model:
+    """See prefixgate.v1.Model."""
+
+    id: str
+    context_tokens: int
+    """0 while the model has no worker."""
+    block_size: int
+    alias_of: str | None
+
+
+@dataclass(frozen=True)
+class ModelCacheStatus:
+    """One model's part of a CacheStatus."""
+
+    model: str
+    held_tokens: int
+    pinned_tokens: int
+    share_tokens: int
+    reserved_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    missing_workers: int
+
+
+@dataclass(frozen=True)
 class CacheStatus:
     """See prefixgate.v1.CacheStatus."""
 
@@ -87,3 +113,4 @@ class CacheStatus:
     cached_tokens: int
     missing_workers: int = 0
     """Workers that did not answer in time. Above 0, the other figures lack their part."""
+    models: tuple[ModelCacheStatus, ...] = ()

@@ -120,7 +120,8 @@ class Admission:
         except Refusal as refusal:
             code = refusal.code
             if isinstance(refusal, OverLimit):
-                self._metrics.of(account.tenant).rejections[refusal.reason].inc()
+                outcomes = self._metrics.outcomes(account.tenant, caller.job.model)
+                outcomes.rejections[refusal.reason].inc()
             raise
         except (asyncio.CancelledError, grpc.aio.BaseError):
             code = _why_cancelled(caller)
@@ -178,9 +179,9 @@ class Admission:
             self.jobs.discard(caller.job)
 
     def _meter(self, job: Job, code: grpc.StatusCode) -> None:
-        series = self._metrics.of(job.tenant)
-        series.count_request(code)
+        self._metrics.outcomes(job.tenant, job.model).count_request(code)
         if job.cached_tokens is not None:
+            series = self._metrics.of(job.tenant, job.model)
             series.prompt_tokens.inc(job.prompt_tokens)
             series.cached_tokens.inc(job.cached_tokens)
             series.completion_tokens.inc(len(job.generated))
@@ -206,6 +207,7 @@ def _log(kind: Kind, caller: Caller, code: grpc.StatusCode) -> None:
     fields["code"] = code.name
     if kind in (Kind.GENERATE, Kind.WARM):
         fields |= {
+            "model": job.model,
             "worker_id": job.worker_id,
             "prompt_tokens": job.prompt_tokens,
             "cached_tokens": job.cached_tokens or 0,

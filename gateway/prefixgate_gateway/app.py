@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from grpc_health.v1 import health as grpc_health
 from grpc_reflection.v1alpha import reflection
 
-from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.settings import GatewaySettings
 from prefixgate.internal.config.tenants import TenantsFile
 from prefixgate.internal.rpc.grpc_connections import GrpcConnections
@@ -18,18 +17,19 @@ from prefixgate.internal.runtime.serving import Health, background
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api import SERVICES, add_services
 from prefixgate_gateway.openai.routes import http_app
-from prefixgate_gateway.tokenizer import Tokenizer
+from prefixgate_gateway.served_model import load_model
 
 
 @contextlib.asynccontextmanager
 async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     """Serves during the block, and drains on leaving it.
 
-    gRPC health says whether a request would succeed. /readyz says only that this process takes
-    requests: a gateway without workers should tell callers so, not vanish from its Service.
+    gRPC health says whether a request for some model would succeed. /readyz says only that this
+    process takes requests: without workers it should tell callers so, not vanish from its Service.
     """
     tenants = TenantsFile(settings.tenants)
-    gateway = Gateway(settings, tenants, await asyncio.to_thread(_load_tokenizer, settings))
+    models = [await asyncio.to_thread(load_model, spec) for spec in settings.served()]
+    gateway = Gateway(settings, tenants, models)
     server = public_server(settings, tenants.current)
     connections = GrpcConnections(settings.grpc_port, connections_per_port(settings))
     add_services(server, gateway, connections)
@@ -56,10 +56,6 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         await health.set(False)
         drain_http()
         await server.stop(settings.drain_seconds)
-
-
-def _load_tokenizer(settings: GatewaySettings) -> Tokenizer:
-    return Tokenizer(Checkpoint.find(settings.model, settings.revision, weights=False))
 
 
 async def _report_health(gateway: Gateway, health: Health) -> None:

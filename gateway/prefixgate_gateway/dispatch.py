@@ -20,10 +20,11 @@ from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_gateway import abilities
 from prefixgate_gateway.abilities import Ability
 from prefixgate_gateway.access import OverLimit
-from prefixgate_gateway.fleet import Fleet, Worker
+from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Prompt
 from prefixgate_gateway.router import Route, Router
+from prefixgate_gateway.worker import Worker
 
 _MAX_FAILURES = 4  # A request that crashes workers must not go on to crash them all.
 _REPLACEMENT_WAIT_SECONDS = 5.0
@@ -41,6 +42,7 @@ class Job:
 
     tenant: str
     request_id: str
+    model: str = ""  # as served; empty until the request has named a known one
     cache_scope: str | None = None  # None until the request has been read
     generated: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
@@ -77,11 +79,12 @@ class _WorkerFailed(Exception):
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, router: Router, block_size: int, metrics: GatewayMetrics
+        self, gateway_id: str, fleet: Fleet, router: Router, metrics: GatewayMetrics
     ) -> None:
+        self._gateway_id = gateway_id
         self._fleet = fleet
         self._router = router
-        self._block_size = block_size
+        self._block_size = fleet.model.block_size
         self._metrics = metrics
 
     async def run(self, job: Job, quota: Tenant, work: Work, receive: Receiver) -> None:
@@ -93,8 +96,9 @@ class Dispatcher:
             num_done = len(job.generated)
             needs = abilities.needed(quota, pins=bool(work.pin_seconds), resumes=bool(num_done))
             workers = await self._candidates(needs, avoided)
+            num_left = work.max_tokens - num_done
             route = await self._router.route(
-                job.tenant, work.prompt, workers, num_done, work.max_tokens - num_done
+                job.tenant, work.prompt, self._block_size, workers, num_done, num_left
             )
             # One that left while the index was asked may have its channel shut.
             if job.purged or route.worker.retired:
@@ -145,7 +149,8 @@ class Dispatcher:
         prompt = work.prompt
         spec = pb.RunRequest(
             request_id=job.request_id,
-            gateway_id=self._fleet.gateway_id,
+            gateway_id=self._gateway_id,
+            worker_id=route.worker_id,
             tenant=job.tenant,
             scope_id=prompt.scope_id,
             namespace_key=prompt.namespace_key,

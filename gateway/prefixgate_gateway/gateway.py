@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import structlog
 
@@ -19,12 +19,13 @@ from prefixgate_gateway.admission import Admission
 from prefixgate_gateway.dispatch import Dispatcher
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.generation import Generation
-from prefixgate_gateway.metrics import GatewayMetrics
+from prefixgate_gateway.metrics import NO_MODEL, GatewayMetrics
 from prefixgate_gateway.prompts import Prompts
+from prefixgate_gateway.public_prefixes import PublicPrefixes, checked
+from prefixgate_gateway.roster import Roster
 from prefixgate_gateway.router import Router
-from prefixgate_gateway.served_model import ServedModel, ServedModels
+from prefixgate_gateway.served_model import LoadedModel, ServedModel, ServedModels
 from prefixgate_gateway.threads import Threads
-from prefixgate_gateway.tokenizer import Tokenizer
 from prefixgate_gateway.validation import MAX_SCOPE_CHARS
 
 _HOUSEKEEPING_SECONDS = 10
@@ -33,30 +34,29 @@ log = structlog.get_logger()
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings, file: TenantsFile, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, settings: GatewaySettings, file: TenantsFile, models: Sequence[LoadedModel]
+    ) -> None:
         self.settings = settings
-        name = settings.model_name or settings.model
         self.access = Access(file.current)
-        self.metrics = metrics = GatewayMetrics(name, settings.max_tenant_labels)
+        presumed = models[0].spec.name if len(models) == 1 else NO_MODEL
+        self.metrics = metrics = GatewayMetrics(presumed, settings.max_tenant_labels)
         self.admission = Admission(self.access, metrics, settings.max_cache_calls)
         self.serving_changed = asyncio.Event()
         self._id = secrets.token_hex(8)
-        self._dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
-        timeout = settings.index_timeout_seconds
-        self._router = Router(self._dialer, settings.block_size, timeout, metrics)
-        self.models = ServedModels([self._served_model(name, tokenizer)])
-        self.fleets = fleets = [model.fleet for model in self.models]
+        dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
+        self._router = Router(dialer, settings.index_timeout_seconds, metrics)
+        self.models = ServedModels([self._served_model(model) for model in models])
+        self.roster = Roster(self._id, dialer, [model.fleet for model in self.models])
         self.threads = Threads()
         self.generation = Generation(self.models, metrics, self.threads)
         self._file = file
         self._tenants = file.current
         self._purges = Detached()
+        self._public = public = PublicPrefixes(self.models, metrics)
 
-        _declare(self._public_tokens(file.current))
-        metrics.workers.labels("serving").set_function(lambda: self.num_serving)
-        metrics.workers.labels("not_serving").set_function(
-            lambda: sum(len(fleet.workers) for fleet in fleets) - self.num_serving
-        )
+        public.declare(checked(public.render(file.current.public_prefixes)))
+        metrics.count_workers(self.roster)
         self._open_series()
 
     @contextlib.asynccontextmanager
@@ -64,7 +64,7 @@ class Gateway:
         try:
             async with background(
                 self._router.run(self.settings.cache_addresses),
-                *(fleet.run(self.settings.worker_addresses) for fleet in self.fleets),
+                self.roster.run(self.settings.worker_addresses),
                 self._follow_tenants(),
                 self._keep_house(),
             ):
@@ -75,12 +75,12 @@ class Gateway:
 
     @property
     def num_serving(self) -> int:
-        return sum(len(fleet.serving) for fleet in self.fleets)
+        return self.roster.num_serving
 
     @property
     def max_values(self) -> int:
-        """For any model, since a body is counted before its model can be read."""
-        return max(shape.max_values(fleet.context_tokens) for fleet in self.fleets)
+        """For any model that has workers, since a body is counted before its model can be read."""
+        return shape.max_values(max(model.fleet.context_tokens for model in self.models))
 
     async def purge(self, tenant: str, cache_scope: str) -> int:
         if len(cache_scope) > MAX_SCOPE_CHARS:
@@ -91,23 +91,18 @@ class Gateway:
         for job in jobs:
             job.purge(cache_scope)
         in_flight = [job.lease_id for job in jobs if job.purged and job.lease_id]
-        num_tokens = await operations.purge(self.fleets, tenant, cache_scope, in_flight)
+        num_tokens = await operations.purge(self.roster, tenant, cache_scope, in_flight)
         log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
         return num_tokens
 
-    def _served_model(self, name: str, tokenizer: Tokenizer) -> ServedModel:
-        size = self.settings.block_size
-        prompts = Prompts(tokenizer, self.settings.secret, name, size)
-        fleet = Fleet(self._id, self._dialer, size, tokenizer.fingerprint, self.serving_changed.set)
-        dispatcher = Dispatcher(fleet, self._router, size, self.metrics)
-        return ServedModel(name, tokenizer, prompts, fleet, dispatcher)
-
-    def _public_tokens(self, tenants: Tenants) -> dict[Fleet, list[bytes]]:
-        prefixes = tenants.public_prefixes
-        return {
-            m.fleet: [*filter(None, m.prompts.public_tokens(prefixes).values())]
-            for m in self.models
-        }
+    def _served_model(self, model: LoadedModel) -> ServedModel:
+        spec, tokenizer, defaults = model
+        for problem in tokenizer.template_problems:
+            self.metrics.template_problem.labels(spec.name, problem.cause).set(1)
+        prompts = Prompts(tokenizer, self.settings.secret, spec.name, spec.block_size)
+        fleet = Fleet(spec, tokenizer.fingerprint, self.serving_changed.set)
+        dispatcher = Dispatcher(self._id, fleet, self._router, self.metrics)
+        return ServedModel(spec.name, spec.aliases, tokenizer, defaults, prompts, fleet, dispatcher)
 
     async def _follow_tenants(self) -> None:
         async for edit in self._file.edits():
@@ -123,11 +118,11 @@ class Gateway:
                 log.info("tenants file loaded", tenants=len(edit.tenants))
 
     async def _apply(self, tenants: Tenants) -> None:
-        public = await asyncio.to_thread(self._public_tokens, tenants)
+        public = checked(await asyncio.to_thread(self._public.render, tenants.public_prefixes))
         removed = self._tenants.tenants.keys() - tenants.tenants.keys()
         self._tenants = tenants
         self.access.set(tenants)
-        _declare(public)
+        self._public.declare(public)
         self._open_series()
         self._purges.start(self._purge_removed(removed))
 
@@ -145,17 +140,14 @@ class Gateway:
                 model.prompts.memo.expire()
             # Some chat templates put today's date before the system message.
             tenants = self._tenants
-            public = await asyncio.to_thread(self._public_tokens, tenants)
+            public = await asyncio.to_thread(self._public.render, tenants.public_prefixes)
             if tenants is self._tenants:
-                _declare(public)
+                self._public.declare(public)
 
     def _open_series(self) -> None:
         """If every tenant can have a label, none waits for its first request to get one."""
         if len(self._tenants.tenants) <= self.settings.max_tenant_labels:
             for tenant in self._tenants.tenants:
-                self.metrics.of(tenant)
-
-
-def _declare(public: dict[Fleet, list[bytes]]) -> None:
-    for fleet, prefixes in public.items():
-        fleet.declare_public(prefixes)
+                self.metrics.outcomes(tenant, "")
+                for model in self.models:
+                    self.metrics.of(tenant, model.name)

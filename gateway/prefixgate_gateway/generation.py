@@ -16,7 +16,7 @@ from prefixgate_gateway.admission import Caller
 from prefixgate_gateway.dispatch import Job, Work
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Input, Prompt, is_long
-from prefixgate_gateway.sampling import OPENAI_DEFAULTS, sampling_for
+from prefixgate_gateway.sampling import sampling_for
 from prefixgate_gateway.served_model import ServedModel, ServedModels
 from prefixgate_gateway.text_stream import TextStream
 from prefixgate_gateway.threads import Threads
@@ -34,14 +34,14 @@ class Generation:
         self, caller: Caller, request: pb.GenerateRequest, send: Send
     ) -> pb.GenerateResponse:
         """Sends all messages but the last, which it returns. Raises Refusal at any point."""
-        job, model = caller.job, self._models.find(request.model)
+        job, model = caller.job, self._model_of(caller, request)
         prompt = await self._prepare(caller, model, request)
         context_tokens = model.context_tokens()
         max_tokens = request.max_tokens or max(1, context_tokens - prompt.num_tokens)
         validation.check_fits(prompt.num_tokens, max_tokens, context_tokens)
         caller.charge_input(prompt.num_tokens)
 
-        sampling = sampling_for(request, model.tokenizer.eos_ids, OPENAI_DEFAULTS)
+        sampling = sampling_for(request, model.tokenizer.eos_ids, model.sampling_defaults)
         eos_ids = frozenset(sampling.stop_token_ids)
         text = TextStream(model.tokenizer, [*request.stop], continues=not request.messages)
         response = pb.GenerateResponse(request_id=job.request_id)
@@ -49,7 +49,7 @@ class Generation:
         async def receive(message: RunResponse) -> bool:
             if message.token_ids and not job.generated:
                 seconds = time.monotonic() - caller.arrived
-                self._metrics.of(job.tenant).first_token_seconds.observe(seconds)
+                self._metrics.of(job.tenant, job.model).first_token_seconds.observe(seconds)
             _add_tokens(response, message, text, eos_ids, logprobs=request.logprobs)
             job.generated += response.token_ids
             if response.token_ids and not text.stopped and not message.finish_reason:
@@ -67,7 +67,7 @@ class Generation:
         return response
 
     async def warm(self, caller: Caller, request: pb.WarmRequest) -> pb.WarmResponse:
-        job, model = caller.job, self._models.find(request.model)
+        job, model = caller.job, self._model_of(caller, request)
         prompt = await self._prepare(caller, model, request)
         validation.check_fits(prompt.num_tokens, 0, model.context_tokens())
         caller.charge_input(prompt.num_tokens)
@@ -84,6 +84,11 @@ class Generation:
             )
             await model.dispatcher.run(job, caller.account.quota, work, ignore)
         return pb.WarmResponse(usage=_usage(job), warmed_tokens=num_warmed, worker_id=job.worker_id)
+
+    def _model_of(self, caller: Caller, request: Input) -> ServedModel:
+        model = self._models.find(request.model)
+        caller.job.model = model.name
+        return model
 
     async def _prepare(self, caller: Caller, model: ServedModel, request: Input) -> Prompt:
         job, long = caller.job, is_long(request)

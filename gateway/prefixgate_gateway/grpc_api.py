@@ -139,17 +139,21 @@ class _GatewayService:
     async def ListModels(
         self, caller: Caller, request: pb.ListModelsRequest, _: Context
     ) -> pb.ListModelsResponse:
-        size = self._gateway.settings.block_size
         models = [
-            pb.Model(id=model.name, context_tokens=model.fleet.context_tokens, block_size=size)
-            for model in self._gateway.models
+            pb.Model(
+                id=name,
+                context_tokens=model.fleet.context_tokens,
+                block_size=model.prompts.block_size,
+                alias_of=model.name if name in model.aliases else "",
+            )
+            for name, model in self._gateway.models.by_id.items()
         ]
         return pb.ListModelsResponse(models=models)
 
     async def GetCacheStatus(
         self, caller: Caller, request: pb.GetCacheStatusRequest, _: Context
     ) -> pb.GetCacheStatusResponse:
-        [status] = await operations.cache_statuses(self._gateway.fleets, [caller.job.tenant])
+        [status] = await operations.cache_statuses(self._gateway.roster, [caller.job.tenant])
         return pb.GetCacheStatusResponse(status=status)
 
     async def Purge(self, caller: Caller, request: pb.PurgeRequest, _: Context) -> pb.PurgeResponse:
@@ -163,11 +167,11 @@ class _AdminService:
 
     async def ListTenants(self, _: admin_pb2.ListTenantsRequest) -> admin_pb2.ListTenantsResponse:
         tenants = sorted(self._gateway.access.accounts)
-        statuses = await operations.cache_statuses(self._gateway.fleets, tenants)
+        statuses = await operations.cache_statuses(self._gateway.roster, tenants)
         return admin_pb2.ListTenantsResponse(tenants=statuses)
 
     async def ListWorkers(self, _: admin_pb2.ListWorkersRequest) -> admin_pb2.ListWorkersResponse:
-        workers = await operations.list_workers(self._gateway.fleets)
+        workers = await operations.list_workers(self._gateway.roster)
         return admin_pb2.ListWorkersResponse(workers=workers)
 
     async def PurgeTenantCache(
@@ -179,4 +183,4 @@ class _AdminService:
         return admin_pb2.PurgeTenantCacheResponse(purged_tokens=num_tokens)
 
     async def CheckIndex(self, _: admin_pb2.CheckIndexRequest) -> admin_pb2.CheckIndexResponse:
-        return await operations.check_index(self._gateway.fleets, [*self._gateway.access.accounts])
+        return await operations.check_index(self._gateway.roster, [*self._gateway.access.accounts])

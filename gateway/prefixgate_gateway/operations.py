@@ -12,7 +12,8 @@ from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import worker_pb2
 from prefixgate.v1 import admin_pb2, gateway_pb2
-from prefixgate_gateway.fleet import Fleet, Worker
+from prefixgate_gateway.roster import Roster
+from prefixgate_gateway.worker import Worker
 
 _REPORT_SECONDS = 2.0
 _THOROUGH_SECONDS = 60.0
@@ -22,13 +23,11 @@ _SUMMED_STATUS = [
 ]
 
 
-async def purge(
-    fleets: Sequence[Fleet], tenant: str, cache_scope: str, in_flight: list[bytes]
-) -> int:
+async def purge(roster: Roster, tenant: str, cache_scope: str, in_flight: list[bytes]) -> int:
     """Returns the tokens erased, once every worker has confirmed."""
     scope_id = hashing.scope_id(tenant, cache_scope) if cache_scope else b""
     request = worker_pb2.EraseRequest(tenant=tenant, scope_id=scope_id, lease_ids=in_flight)
-    workers = _every_worker(fleets)
+    workers = _every_worker(roster)
     unable = [worker for worker in workers if worker_pb2.ABILITY_ERASE not in worker.abilities]
     able = [worker for worker in workers if worker not in unable]
     replies = await _from_all(able, "Erase", request, "the purge")
@@ -39,32 +38,45 @@ async def purge(
     return sum(reply.num_tokens for reply in replies)
 
 
-async def check_index(
-    fleets: Sequence[Fleet], tenants: Sequence[str]
-) -> admin_pb2.CheckIndexResponse:
+async def check_index(roster: Roster, tenants: Sequence[str]) -> admin_pb2.CheckIndexResponse:
     request = worker_pb2.CompareRequest(tenants=tenants)
-    replies = await _from_all(_every_worker(fleets), "Compare", request, "the check")
+    replies = await _from_all(_every_worker(roster), "Compare", request, "the check")
     names = [field.name for field in worker_pb2.CompareResponse.DESCRIPTOR.fields]
     sums = {name: sum(getattr(reply, name) for reply in replies) for name in names}
     clean = not (sums["leaked_blocks"] or sums["stale_entries"] or sums["stale_leases"])
     return admin_pb2.CheckIndexResponse(clean=clean, **sums)
 
 
-async def cache_statuses(
-    fleets: Sequence[Fleet], tenants: Sequence[str]
-) -> list[gateway_pb2.CacheStatus]:
-    reports, missing = await _reports(fleets, tenants)
-    totals = {t: gateway_pb2.CacheStatus(tenant=t, missing_workers=len(missing)) for t in tenants}
-    for report in reports.values():
+async def cache_statuses(roster: Roster, tenants: Sequence[str]) -> list[gateway_pb2.CacheStatus]:
+    reports, missing = await _reports(roster, tenants)
+    places = {fleet.model.name: place for place, fleet in enumerate(roster.fleets)}
+    models = [
+        gateway_pb2.ModelCacheStatus(
+            model=name, missing_workers=sum(worker.model == name for worker in missing)
+        )
+        for name in places
+    ]
+    totals = {
+        tenant: gateway_pb2.CacheStatus(tenant=tenant, missing_workers=len(missing), models=models)
+        for tenant in tenants
+    }
+    for worker, report in reports.items():
         for part in report.tenants:
             total = totals[part.tenant]
-            for name in _SUMMED_STATUS:
-                setattr(total, name, getattr(total, name) + getattr(part, name))
+            _add(total, part)
+            if worker.model:
+                _add(total.models[places[worker.model]], part)
     return list(totals.values())
 
 
-async def list_workers(fleets: Sequence[Fleet]) -> list[admin_pb2.Worker]:
-    reports, missing = await _reports(fleets, [])
+def _add(total: Message, part: gateway_pb2.CacheStatus) -> None:
+    for name in _SUMMED_STATUS:
+        if count := getattr(part, name):
+            setattr(total, name, getattr(total, name) + count)
+
+
+async def list_workers(roster: Roster) -> list[admin_pb2.Worker]:
+    reports, missing = await _reports(roster, [])
     return [
         admin_pb2.Worker(
             worker_id=worker.id,
@@ -76,28 +88,27 @@ async def list_workers(fleets: Sequence[Fleet]) -> list[admin_pb2.Worker]:
             waiting_requests=report.waiting_requests,
             load_tokens=worker.load,
             missing=worker in missing,
+            model=worker.model,
         )
         for worker, report in sorted(reports.items(), key=lambda item: item[0].address)
     ]
 
 
 async def _reports(
-    fleets: Sequence[Fleet], tenants: Sequence[str]
+    roster: Roster, tenants: Sequence[str]
 ) -> tuple[dict[Worker, worker_pb2.ReportResponse], set[Worker]]:
     """Also returns the workers that did not answer. Their reports are empty."""
     request = worker_pb2.ReportRequest(tenants=tenants)
-    workers = [worker for fleet in fleets for worker in fleet.workers.values()]
-    replies = await _ask_all(workers, "Report", request, _REPORT_SECONDS)
+    replies = await _ask_all([*roster.workers.values()], "Report", request, _REPORT_SECONDS)
     missing = {worker for worker, reply in replies.items() if isinstance(reply, str)}
     return replies | dict.fromkeys(missing, worker_pb2.ReportResponse()), missing
 
 
-def _every_worker(fleets: Sequence[Fleet]) -> list[Worker]:
-    """Serving or not. Raises Refusal if a model has none, as they may only be out of sight."""
-    for fleet in fleets:
-        if not fleet.workers:
-            raise Refusal(grpc.StatusCode.UNAVAILABLE, fleet.why_none_serve())
-    return [worker for fleet in fleets for worker in fleet.workers.values()]
+def _every_worker(roster: Roster) -> list[Worker]:
+    """Of any model or none. Raises Refusal if there is none, as they may only be out of sight."""
+    if not roster.workers:
+        raise Refusal(grpc.StatusCode.UNAVAILABLE, "no worker is available (none found)")
+    return [*roster.workers.values()]
 
 
 def _describe(worker: Worker) -> str:

@@ -22,9 +22,9 @@ from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1.worker_pb2 import ABILITY_PUBLIC_PREFIXES
-from prefixgate_gateway.fleet import Worker
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Prompt
+from prefixgate_gateway.worker import Worker
 
 _OPEN_SECONDS = 1.0
 _RELEASE_SECONDS = 1.0
@@ -80,11 +80,8 @@ class Breaker:
 
 
 class Router:
-    def __init__(
-        self, dialer: Dialer, block_size: int, timeout_seconds: float, metrics: GatewayMetrics
-    ) -> None:
+    def __init__(self, dialer: Dialer, timeout_seconds: float, metrics: GatewayMetrics) -> None:
         self._dialer = dialer
-        self._block_size = block_size
         self._timeout_seconds = timeout_seconds
         self._metrics = metrics
         self._replicas: dict[str, _Replica] = {}
@@ -114,12 +111,13 @@ class Router:
         self,
         tenant: str,
         prompt: Prompt,
+        block_size: int,
         workers: Mapping[str, Worker],
         num_generated: int,
         num_to_generate: int,
     ) -> Route:
         """Never fails. Book 0 when the run ends, and `release` it unless its worker ended it."""
-        hashes, lease_id, size = prompt.private_hashes, os.urandom(16), self._block_size
+        hashes, lease_id, size = prompt.private_hashes, os.urandom(16), block_size
         # Between equals, a prefix always goes to the same worker, where it may be under way.
         order = list(workers)
         if len(order) > 1:

@@ -1,21 +1,50 @@
 """The models that this gateway serves, each with all that a request for it passes through."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import grpc
+import structlog
 
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.models import ModelSpec
 from prefixgate.internal.rpc.calls import Refusal
+from prefixgate_gateway import sampling
 from prefixgate_gateway.dispatch import Dispatcher
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.prompts import Prompts
+from prefixgate_gateway.sampling import SamplingDefaults
 from prefixgate_gateway.tokenizer import Tokenizer
+
+log = structlog.get_logger()
+
+
+class LoadedModel(NamedTuple):
+    """What a gateway reads of a checkpoint."""
+
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    sampling_defaults: SamplingDefaults
+
+
+def load_model(spec: ModelSpec) -> LoadedModel:
+    """Blocks, and may download. Raises ConfigError."""
+    checkpoint = Checkpoint.find(spec.source, spec.revision, weights=False)
+    tokenizer = Tokenizer(checkpoint, spec.chat_template, spec.template_options)
+    for each in tokenizer.template_problems:
+        log.warning("chat template problem", model=spec.name, cause=each.cause, error=each.message)
+    if spec.sampling_defaults == "model":
+        return LoadedModel(spec, tokenizer, sampling.defaults_of(checkpoint))
+    return LoadedModel(spec, tokenizer, sampling.OPENAI_DEFAULTS)
 
 
 @dataclass(frozen=True, eq=False)
 class ServedModel:
     name: str
+    aliases: tuple[str, ...]
     tokenizer: Tokenizer  # with the chat template
+    sampling_defaults: SamplingDefaults
     prompts: Prompts
     fleet: Fleet
     dispatcher: Dispatcher
@@ -28,17 +57,19 @@ class ServedModel:
 
 
 class ServedModels:
-    def __init__(self, models: Iterable[ServedModel]) -> None:
-        self._by_name = {model.name: model for model in models}
+    def __init__(self, models: Sequence[ServedModel]) -> None:
+        self._models = models
+        self.by_id = {model.name: model for model in models}  # the names, and then the aliases
+        self.by_id |= {alias: model for model in models for alias in model.aliases}
 
     def __iter__(self) -> Iterator[ServedModel]:
-        return iter(self._by_name.values())
+        return iter(self._models)
 
     def find(self, name: str) -> ServedModel:
         """The first answers a request that names none. Raises Refusal."""
         if not name:
-            return next(iter(self))
-        if name not in self._by_name:
-            message = f"unknown model; this deployment serves {', '.join(self._by_name)}"
+            return self._models[0]
+        if name not in self.by_id:
+            message = f"unknown model; this deployment serves {', '.join(self.by_id)}"
             raise Refusal(grpc.StatusCode.NOT_FOUND, message)
-        return self._by_name[name]
+        return self.by_id[name]

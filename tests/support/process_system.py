@@ -7,7 +7,6 @@ import httpx
 
 from prefixgate.internal.config.settings import CacheSettings, GatewaySettings, WorkerSettings
 from prefixgate_cli.local import spawn_service
-from tests.support.ports import free_port
 from tests.support.system import Service, System, eventually
 
 COMMANDS = {
@@ -75,9 +74,7 @@ class ProcessSystem(System):
         if kind not in self._real:
             return await super().add(kind, **overrides)
         command, model = COMMANDS[kind]
-        ports = {name: free_port() for name in model.model_fields if name.endswith("_port")}
-        given = {name: value for name, value in self.settings.items() if name in model.model_fields}
-        process = Process(self._group, command, model(**given | ports | overrides))
+        process = Process(self._group, command, self.settings_for(model, overrides))
         getattr(self, kind).append(process)
         return process
 

@@ -140,8 +140,13 @@ class Service:
 
 
 class System:
-    def __init__(self, folder, *, tenants=None, public_prefixes=(), **settings):
-        """`settings` go to each service that has them."""
+    def __init__(self, folder, *, tenants=None, public_prefixes=(), models=None, **settings):
+        """`settings` go to each service that has them.
+
+        `models` maps served names to folders, in place of `model`. Each then gets the workers that
+        `start` is asked for, and `add_worker` adds to one of them.
+        """
+        self.models = models
         self.tenants_file = folder / "tenants.yaml"
         write_tenants(self.tenants_file, tenants or {"a": {}, "b": {}}, public_prefixes)
         self.settings = {
@@ -166,20 +171,30 @@ class System:
         for _ in range(cache_services):
             await self.add("cache_services")
         self.settings.setdefault("cache_addresses", _joined(self.cache_services))
-        for _ in range(workers):
-            await self.add("workers")
+        for name in self.models or [None]:
+            for _ in range(workers):
+                await (self.add_worker(name) if name else self.add("workers"))
         self.settings.setdefault("worker_addresses", _joined(self.workers))
         for _ in range(gateways):
             await self.add("gateways")
-        await self.serving(workers)
+        await self.serving(len(self.workers))
 
     async def add(self, kind, **overrides):
         model, run = _KINDS[kind]
-        ports = {name: free_port() for name in model.model_fields if name.endswith("_port")}
-        given = {name: value for name, value in self.settings.items() if name in model.model_fields}
-        service = await Service(model(**given | ports | overrides), run).start()
+        service = await Service(self.settings_for(model, overrides), run).start()
         getattr(self, kind).append(service)
         return service
+
+    async def add_worker(self, name, **overrides):
+        own = {"model": str(self.models[name]), "model_name": name}
+        return await self.add("workers", **own | overrides)
+
+    def settings_for(self, kind, overrides):
+        ports = {name: free_port() for name in kind.model_fields if name.endswith("_port")}
+        given = {name: value for name, value in self.settings.items() if name in kind.model_fields}
+        if self.models and kind is GatewaySettings:
+            given |= {"model": [*self.models.values()], "model_name": [*self.models]}
+        return kind(**given | ports | overrides)
 
     async def serving(self, count):
         await eventually(lambda: all(g.inner.num_serving == count for g in self.gateways))

@@ -19,8 +19,8 @@ from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
 from prefixgate.internal.runtime.telemetry import new_registry
 from prefixgate.internal.v1 import worker_pb2, worker_pb2_grpc
-from prefixgate_worker.api.metrics import EngineCollector
-from prefixgate_worker.api.service import Loaded, WorkerService, new_worker_id
+from prefixgate_worker.api.metrics import EngineCollector, name_the_model
+from prefixgate_worker.api.service import Loaded, WorkerService, declaration, new_worker_id
 from prefixgate_worker.engine import erasure
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.index_sync.link import Link
@@ -42,8 +42,10 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     link = Link(settings.cache_addresses, Dialer(settings), worker_id)
     loop = asyncio.get_running_loop()
     loading: asyncio.Future[Loaded] = loop.create_future()
-    service = WorkerService(worker_id, link, loading)
+    declared = declaration(settings.model, settings.model_name)
+    service = WorkerService(worker_id, declared, link, loading)
     registry = new_registry()
+    name_the_model(registry, settings.model_name or settings.model)
     server = internal_server(settings)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
     serve_multiplexed(server, worker_pb2.RunRequest, service.Run)
@@ -81,7 +83,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
             )
         )
         await _until(lambda: outbox.connected, _FIRST_SYNC_SECONDS)
-        loading.set_result(Loaded(engine, outbox, settings.model, fingerprint))
+        loading.set_result(Loaded(engine, outbox, fingerprint))
         await health.set(True)
         log.info("ready", worker_id=worker_id, kv_blocks=runner.num_blocks)
 

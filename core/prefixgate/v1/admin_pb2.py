@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from prefixgate.v1 import gateway_pb2 as prefixgate_dot_v1_dot_gateway__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19prefixgate/v1/admin.proto\x12\rprefixgate.v1\x1a\x1bprefixgate/v1/gateway.proto\"\x14\n\x12ListTenantsRequest\"B\n\x13ListTenantsResponse\x12+\n\x07tenants\x18\x01 \x03(\x0b\x32\x1a.prefixgate.v1.CacheStatus\"\x14\n\x12ListWorkersRequest\"=\n\x13ListWorkersResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.prefixgate.v1.Worker\"\xc2\x01\n\x06Worker\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\r\x12\x18\n\x10running_requests\x18\x06 \x01(\r\x12\x18\n\x10waiting_requests\x18\x07 \x01(\r\x12\x13\n\x0bload_tokens\x18\x08 \x01(\x04\x12\x0f\n\x07missing\x18\t \x01(\x08\">\n\x17PurgeTenantCacheRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x02 \x01(\t\"1\n\x18PurgeTenantCacheResponse\x12\x15\n\rpurged_tokens\x18\x01 \x01(\x04\"\x13\n\x11\x43heckIndexRequest\"\x88\x01\n\x12\x43heckIndexResponse\x12\r\n\x05\x63lean\x18\x01 \x01(\x08\x12\x15\n\rleaked_blocks\x18\x02 \x01(\x04\x12\x15\n\rstale_entries\x18\x03 \x01(\x04\x12\x14\n\x0cstale_leases\x18\x04 \x01(\x04\x12\x0e\n\x06leases\x18\x05 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x06 \x01(\x04\x32\xf2\x02\n\x0c\x41\x64minService\x12T\n\x0bListTenants\x12!.prefixgate.v1.ListTenantsRequest\x1a\".prefixgate.v1.ListTenantsResponse\x12T\n\x0bListWorkers\x12!.prefixgate.v1.ListWorkersRequest\x1a\".prefixgate.v1.ListWorkersResponse\x12\x63\n\x10PurgeTenantCache\x12&.prefixgate.v1.PurgeTenantCacheRequest\x1a\'.prefixgate.v1.PurgeTenantCacheResponse\x12Q\n\nCheckIndex\x12 .prefixgate.v1.CheckIndexRequest\x1a!.prefixgate.v1.CheckIndexResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19prefixgate/v1/admin.proto\x12\rprefixgate.v1\x1a\x1bprefixgate/v1/gateway.proto\"\x14\n\x12ListTenantsRequest\"B\n\x13ListTenantsResponse\x12+\n\x07tenants\x18\x01 \x03(\x0b\x32\x1a.prefixgate.v1.CacheStatus\"\x14\n\x12ListWorkersRequest\"=\n\x13ListWorkersResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.prefixgate.v1.Worker\"\xd1\x01\n\x06Worker\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\r\x12\x18\n\x10running_requests\x18\x06 \x01(\r\x12\x18\n\x10waiting_requests\x18\x07 \x01(\r\x12\x13\n\x0bload_tokens\x18\x08 \x01(\x04\x12\x0f\n\x07missing\x18\t \x01(\x08\x12\r\n\x05model\x18\n \x01(\t\">\n\x17PurgeTenantCacheRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x02 \x01(\t\"1\n\x18PurgeTenantCacheResponse\x12\x15\n\rpurged_tokens\x18\x01 \x01(\x04\"\x13\n\x11\x43heckIndexRequest\"\x88\x01\n\x12\x43heckIndexResponse\x12\r\n\x05\x63lean\x18\x01 \x01(\x08\x12\x15\n\rleaked_blocks\x18\x02 \x01(\x04\x12\x15\n\rstale_entries\x18\x03 \x01(\x04\x12\x14\n\x0cstale_leases\x18\x04 \x01(\x04\x12\x0e\n\x06leases\x18\x05 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x06 \x01(\x04\x32\xf2\x02\n\x0c\x41\x64minService\x12T\n\x0bListTenants\x12!.prefixgate.v1.ListTenantsRequest\x1a\".prefixgate.v1.ListTenantsResponse\x12T\n\x0bListWorkers\x12!.prefixgate.v1.ListWorkersRequest\x1a\".prefixgate.v1.ListWorkersResponse\x12\x63\n\x10PurgeTenantCache\x12&.prefixgate.v1.PurgeTenantCacheRequest\x1a\'.prefixgate.v1.PurgeTenantCacheResponse\x12Q\n\nCheckIndex\x12 .prefixgate.v1.CheckIndexRequest\x1a!.prefixgate.v1.CheckIndexResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,15 +41,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTWORKERSRESPONSE']._serialized_start=185
   _globals['_LISTWORKERSRESPONSE']._serialized_end=246
   _globals['_WORKER']._serialized_start=249
-  _globals['_WORKER']._serialized_end=443
-  _globals['_PURGETENANTCACHEREQUEST']._serialized_start=445
-  _globals['_PURGETENANTCACHEREQUEST']._serialized_end=507
-  _globals['_PURGETENANTCACHERESPONSE']._serialized_start=509
-  _globals['_PURGETENANTCACHERESPONSE']._serialized_end=558
-  _globals['_CHECKINDEXREQUEST']._serialized_start=560
-  _globals['_CHECKINDEXREQUEST']._serialized_end=579
-  _globals['_CHECKINDEXRESPONSE']._serialized_start=582
-  _globals['_CHECKINDEXRESPONSE']._serialized_end=718
-  _globals['_ADMINSERVICE']._serialized_start=721
-  _globals['_ADMINSERVICE']._serialized_end=1091
+  _globals['_WORKER']._serialized_end=458
+  _globals['_PURGETENANTCACHEREQUEST']._serialized_start=460
+  _globals['_PURGETENANTCACHEREQUEST']._serialized_end=522
+  _globals['_PURGETENANTCACHERESPONSE']._serialized_start=524
+  _globals['_PURGETENANTCACHERESPONSE']._serialized_end=573
+  _globals['_CHECKINDEXREQUEST']._serialized_start=575
+  _globals['_CHECKINDEXREQUEST']._serialized_end=594
+  _globals['_CHECKINDEXRESPONSE']._serialized_start=597
+  _globals['_CHECKINDEXRESPONSE']._serialized_end=733
+  _globals['_ADMINSERVICE']._serialized_start=736
+  _globals['_ADMINSERVICE']._serialized_end=1106
 # @@protoc_insertion_point(module_scope)

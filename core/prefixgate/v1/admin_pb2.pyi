@@ -92,6 +92,7 @@ class Worker(google.protobuf.message.Message):
     WAITING_REQUESTS_FIELD_NUMBER: builtins.int
     LOAD_TOKENS_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start; empty if the worker has never answered."""
     address: builtins.str
@@ -110,6 +111,8 @@ class Worker(google.protobuf.message.Message):
     """Outstanding work, as routing counts it."""
     missing: builtins.bool
     """It did not answer in time, so its blocks and requests are not known, and read 0."""
+    model: builtins.str
+    """The served model that it works for; empty if it matches none, or has not said yet."""
     def __init__(
         self,
         *,
@@ -122,8 +125,9 @@ class Worker(google.protobuf.message.Message):
         waiting_requests: builtins.int = ...,
         load_tokens: builtins.int = ...,
         missing: builtins.bool = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "free_blocks", b"free_blocks", "load_tokens", b"load_tokens", "missing", b"missing", "problem", b"problem", "running_requests", b"running_requests", "total_blocks", b"total_blocks", "waiting_requests", b"waiting_requests", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "free_blocks", b"free_blocks", "load_tokens", b"load_tokens", "missing", b"missing", "model", b"model", "problem", b"problem", "running_requests", b"running_requests", "total_blocks", b"total_blocks", "waiting_requests", b"waiting_requests", "worker_id", b"worker_id"]) -> None: ...
 
 global___Worker = Worker
 

@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bprefixgate/v1/gateway.proto\x12\rprefixgate.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf6\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12(\n\x08messages\x18\x03 \x03(\x0b\x32\x16.prefixgate.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x08 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x10\n\x08logprobs\x18\x0c \x01(\x08\x12\x13\n\x0b\x63\x61\x63he_scope\x18\r \x01(\t\x12\x14\n\x0c\x62ypass_cache\x18\x0e \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seed\"\xf5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.prefixgate.v1.FinishReason\x12\x11\n\tworker_id\x18\x06 \x01(\t\x12#\n\x05usage\x18\x07 \x01(\x0b\x32\x14.prefixgate.v1.Usage\x12.\n\x0bmiss_reason\x18\x08 \x01(\x0e\x32\x19.prefixgate.v1.MissReason\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.prefixgate.v1.Model\"?\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\"\x17\n\x15GetCacheStatusRequest\"D\n\x16GetCacheStatusResponse\x12*\n\x06status\x18\x01 \x01(\x0b\x32\x1a.prefixgate.v1.CacheStatus\"\xbf\x01\n\x0b\x43\x61\x63heStatus\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0bheld_tokens\x18\x02 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x03 \x01(\x04\x12\x14\n\x0cshare_tokens\x18\x04 \x01(\x04\x12\x17\n\x0freserved_tokens\x18\x05 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x06 \x01(\x04\x12\x15\n\rcached_tokens\x18\x07 \x01(\x04\x12\x17\n\x0fmissing_workers\x18\x08 \x01(\r\"\x93\x01\n\x0bWarmRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12(\n\x08messages\x18\x03 \x03(\x0b\x32\x16.prefixgate.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x05 \x01(\t\x12\x13\n\x0bpin_seconds\x18\x06 \x01(\r\"]\n\x0cWarmResponse\x12#\n\x05usage\x18\x01 \x01(\x0b\x32\x14.prefixgate.v1.Usage\x12\x15\n\rwarmed_tokens\x18\x02 \x01(\r\x12\x11\n\tworker_id\x18\x03 \x01(\t\"#\n\x0cPurgeRequest\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x01 \x01(\t\"&\n\rPurgeResponse\x12\x15\n\rpurged_tokens\x18\x01 \x01(\x04*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\xba\x02\n\nMissReason\x12\x1b\n\x17MISS_REASON_UNSPECIFIED\x10\x00\x12\x14\n\x10MISS_REASON_NONE\x10\x01\x12\x1b\n\x17MISS_REASON_NEW_CONTENT\x10\x02\x12\"\n\x1eMISS_REASON_SHORTER_THAN_BLOCK\x10\x03\x12\x17\n\x13MISS_REASON_EVICTED\x10\x04\x12!\n\x1dMISS_REASON_EXPIRED_OR_PURGED\x10\x05\x12\'\n#MISS_REASON_CACHED_ON_BUSIER_WORKER\x10\x06\x12 \n\x1cMISS_REASON_EARLY_DIVERGENCE\x10\x07\x12\x18\n\x14MISS_REASON_BYPASSED\x10\x08\x12\x17\n\x13MISS_REASON_UNKNOWN\x10\t2\x96\x03\n\x0eGatewayService\x12M\n\x08Generate\x12\x1e.prefixgate.v1.GenerateRequest\x1a\x1f.prefixgate.v1.GenerateResponse0\x01\x12Q\n\nListModels\x12 .prefixgate.v1.ListModelsRequest\x1a!.prefixgate.v1.ListModelsResponse\x12]\n\x0eGetCacheStatus\x12$.prefixgate.v1.GetCacheStatusRequest\x1a%.prefixgate.v1.GetCacheStatusResponse\x12?\n\x04Warm\x12\x1a.prefixgate.v1.WarmRequest\x1a\x1b.prefixgate.v1.WarmResponse\x12\x42\n\x05Purge\x12\x1b.prefixgate.v1.PurgeRequest\x1a\x1c.prefixgate.v1.PurgeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bprefixgate/v1/gateway.proto\x12\rprefixgate.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xf6\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12(\n\x08messages\x18\x03 \x03(\x0b\x32\x16.prefixgate.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x08 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x10\n\x08logprobs\x18\x0c \x01(\x08\x12\x13\n\x0b\x63\x61\x63he_scope\x18\r \x01(\t\x12\x14\n\x0c\x62ypass_cache\x18\x0e \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seed\"\xf5\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.prefixgate.v1.FinishReason\x12\x11\n\tworker_id\x18\x06 \x01(\t\x12#\n\x05usage\x18\x07 \x01(\x0b\x32\x14.prefixgate.v1.Usage\x12.\n\x0bmiss_reason\x18\x08 \x01(\x0e\x32\x19.prefixgate.v1.MissReason\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.prefixgate.v1.Model\"Q\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08\x61lias_of\x18\x04 \x01(\t\"\x17\n\x15GetCacheStatusRequest\"D\n\x16GetCacheStatusResponse\x12*\n\x06status\x18\x01 \x01(\x0b\x32\x1a.prefixgate.v1.CacheStatus\"\xf0\x01\n\x0b\x43\x61\x63heStatus\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0bheld_tokens\x18\x02 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x03 \x01(\x04\x12\x14\n\x0cshare_tokens\x18\x04 \x01(\x04\x12\x17\n\x0freserved_tokens\x18\x05 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x06 \x01(\x04\x12\x15\n\rcached_tokens\x18\x07 \x01(\x04\x12\x17\n\x0fmissing_workers\x18\x08 \x01(\r\x12/\n\x06models\x18\t \x03(\x0b\x32\x1f.prefixgate.v1.ModelCacheStatus\"\xc3\x01\n\x10ModelCacheStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0bheld_tokens\x18\x02 \x01(\x04\x12\x15\n\rpinned_tokens\x18\x03 \x01(\x04\x12\x14\n\x0cshare_tokens\x18\x04 \x01(\x04\x12\x17\n\x0freserved_tokens\x18\x05 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x06 \x01(\x04\x12\x15\n\rcached_tokens\x18\x07 \x01(\x04\x12\x17\n\x0fmissing_workers\x18\x08 \x01(\r\"\x93\x01\n\x0bWarmRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12(\n\x08messages\x18\x03 \x03(\x0b\x32\x16.prefixgate.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x05 \x01(\t\x12\x13\n\x0bpin_seconds\x18\x06 \x01(\r\"]\n\x0cWarmResponse\x12#\n\x05usage\x18\x01 \x01(\x0b\x32\x14.prefixgate.v1.Usage\x12\x15\n\rwarmed_tokens\x18\x02 \x01(\r\x12\x11\n\tworker_id\x18\x03 \x01(\t\"#\n\x0cPurgeRequest\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x01 \x01(\t\"&\n\rPurgeResponse\x12\x15\n\rpurged_tokens\x18\x01 \x01(\x04*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\xba\x02\n\nMissReason\x12\x1b\n\x17MISS_REASON_UNSPECIFIED\x10\x00\x12\x14\n\x10MISS_REASON_NONE\x10\x01\x12\x1b\n\x17MISS_REASON_NEW_CONTENT\x10\x02\x12\"\n\x1eMISS_REASON_SHORTER_THAN_BLOCK\x10\x03\x12\x17\n\x13MISS_REASON_EVICTED\x10\x04\x12!\n\x1dMISS_REASON_EXPIRED_OR_PURGED\x10\x05\x12\'\n#MISS_REASON_CACHED_ON_BUSIER_WORKER\x10\x06\x12 \n\x1cMISS_REASON_EARLY_DIVERGENCE\x10\x07\x12\x18\n\x14MISS_REASON_BYPASSED\x10\x08\x12\x17\n\x13MISS_REASON_UNKNOWN\x10\t2\x96\x03\n\x0eGatewayService\x12M\n\x08Generate\x12\x1e.prefixgate.v1.GenerateRequest\x1a\x1f.prefixgate.v1.GenerateResponse0\x01\x12Q\n\nListModels\x12 .prefixgate.v1.ListModelsRequest\x1a!.prefixgate.v1.ListModelsResponse\x12]\n\x0eGetCacheStatus\x12$.prefixgate.v1.GetCacheStatusRequest\x1a%.prefixgate.v1.GetCacheStatusResponse\x12?\n\x04Warm\x12\x1a.prefixgate.v1.WarmRequest\x1a\x1b.prefixgate.v1.WarmResponse\x12\x42\n\x05Purge\x12\x1b.prefixgate.v1.PurgeRequest\x1a\x1c.prefixgate.v1.PurgeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'prefixgate.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1552
-  _globals['_FINISHREASON']._serialized_end=1647
-  _globals['_MISSREASON']._serialized_start=1650
-  _globals['_MISSREASON']._serialized_end=1964
+  _globals['_FINISHREASON']._serialized_start=1817
+  _globals['_FINISHREASON']._serialized_end=1912
+  _globals['_MISSREASON']._serialized_start=1915
+  _globals['_MISSREASON']._serialized_end=2229
   _globals['_MESSAGE']._serialized_start=46
   _globals['_MESSAGE']._serialized_end=86
   _globals['_GENERATEREQUEST']._serialized_start=89
@@ -48,21 +48,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTMODELSRESPONSE']._serialized_start=816
   _globals['_LISTMODELSRESPONSE']._serialized_end=874
   _globals['_MODEL']._serialized_start=876
-  _globals['_MODEL']._serialized_end=939
-  _globals['_GETCACHESTATUSREQUEST']._serialized_start=941
-  _globals['_GETCACHESTATUSREQUEST']._serialized_end=964
-  _globals['_GETCACHESTATUSRESPONSE']._serialized_start=966
-  _globals['_GETCACHESTATUSRESPONSE']._serialized_end=1034
-  _globals['_CACHESTATUS']._serialized_start=1037
-  _globals['_CACHESTATUS']._serialized_end=1228
-  _globals['_WARMREQUEST']._serialized_start=1231
-  _globals['_WARMREQUEST']._serialized_end=1378
-  _globals['_WARMRESPONSE']._serialized_start=1380
-  _globals['_WARMRESPONSE']._serialized_end=1473
-  _globals['_PURGEREQUEST']._serialized_start=1475
-  _globals['_PURGEREQUEST']._serialized_end=1510
-  _globals['_PURGERESPONSE']._serialized_start=1512
-  _globals['_PURGERESPONSE']._serialized_end=1550
-  _globals['_GATEWAYSERVICE']._serialized_start=1967
-  _globals['_GATEWAYSERVICE']._serialized_end=2373
+  _globals['_MODEL']._serialized_end=957
+  _globals['_GETCACHESTATUSREQUEST']._serialized_start=959
+  _globals['_GETCACHESTATUSREQUEST']._serialized_end=982
+  _globals['_GETCACHESTATUSRESPONSE']._serialized_start=984
+  _globals['_GETCACHESTATUSRESPONSE']._serialized_end=1052
+  _globals['_CACHESTATUS']._serialized_start=1055
+  _globals['_CACHESTATUS']._serialized_end=1295
+  _globals['_MODELCACHESTATUS']._serialized_start=1298
+  _globals['_MODELCACHESTATUS']._serialized_end=1493
+  _globals['_WARMREQUEST']._serialized_start=1496
+  _globals['_WARMREQUEST']._serialized_end=1643
+  _globals['_WARMRESPONSE']._serialized_start=1645
+  _globals['_WARMRESPONSE']._serialized_end=1738
+  _globals['_PURGEREQUEST']._serialized_start=1740
+  _globals['_PURGEREQUEST']._serialized_end=1775
+  _globals['_PURGERESPONSE']._serialized_start=1777
+  _globals['_PURGERESPONSE']._serialized_end=1815
+  _globals['_GATEWAYSERVICE']._serialized_start=2232
+  _globals['_GATEWAYSERVICE']._serialized_end=2638
 # @@protoc_insertion_point(module_scope)

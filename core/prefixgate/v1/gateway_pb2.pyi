@@ -138,17 +138,21 @@ class GenerateRequest(google.protobuf.message.Message):
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     BYPASS_CACHE_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """Empty means the model that is served."""
+    """A model's name or alias. Empty means the first that ListModels gives."""
     prompt: builtins.str
     """Text to continue."""
     max_tokens: builtins.int
     """At least 1. Unset runs until the model stops or the context is full."""
     temperature: builtins.float
-    """0 to 2; 0 is greedy. Unset is 1."""
+    """0 to 2; 0 is greedy. Unset is 1, unless the operator has chosen the model's own defaults."""
     top_p: builtins.float
-    """0 to 1: samples from the likeliest tokens whose probabilities add up to this. Unset is 1."""
+    """0 to 1: samples from the likeliest tokens whose probabilities add up to this. Unset is 1,
+    or the model's own default likewise.
+    """
     top_k: builtins.int
-    """At least 1: samples from this many of the likeliest tokens. Unset keeps them all."""
+    """At least 1: samples from this many of the likeliest tokens. Unset keeps them all, or is the
+    model's own default likewise.
+    """
     seed: builtins.int
     """Makes sampling repeatable. Unset is random."""
     ignore_eos: builtins.bool
@@ -304,7 +308,7 @@ class ListModelsResponse(google.protobuf.message.Message):
     MODELS_FIELD_NUMBER: builtins.int
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Model]:
-        """A deployment serves one."""
+        """The models, and then their aliases. The first answers a request that names none."""
 
     def __init__(
         self,
@@ -324,20 +328,24 @@ class Model(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
+    ALIAS_OF_FIELD_NUMBER: builtins.int
     id: builtins.str
     """What to put in a request's model field."""
     context_tokens: builtins.int
     """The most that input and answer may add up to; 0 while there is no worker."""
     block_size: builtins.int
     """The cache reuses whole blocks of this many tokens."""
+    alias_of: builtins.str
+    """For an alias, the id of the model that it stands for, whose cache it shares; otherwise empty."""
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         context_tokens: builtins.int = ...,
         block_size: builtins.int = ...,
+        alias_of: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alias_of", b"alias_of", "block_size", b"block_size", "context_tokens", b"context_tokens", "id", b"id"]) -> None: ...
 
 global___Model = Model
 
@@ -388,6 +396,7 @@ class CacheStatus(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     MISSING_WORKERS_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     held_tokens: builtins.int
@@ -404,6 +413,12 @@ class CacheStatus(google.protobuf.message.Message):
     """The part of prompt_tokens that came from the cache."""
     missing_workers: builtins.int
     """Workers that did not answer in time. Above 0, the figures here lack their part."""
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelCacheStatus]:
+        """The same for each model, in the order of ListModels. A worker that matches no model counts in
+        the figures above only.
+        """
+
     def __init__(
         self,
         *,
@@ -415,10 +430,57 @@ class CacheStatus(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         missing_workers: builtins.int = ...,
+        models: collections.abc.Iterable[global___ModelCacheStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "models", b"models", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens", "tenant", b"tenant"]) -> None: ...
 
 global___CacheStatus = CacheStatus
+
+@typing.final
+class ModelCacheStatus(google.protobuf.message.Message):
+    """One tenant's use of one model's cache."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    HELD_TOKENS_FIELD_NUMBER: builtins.int
+    PINNED_TOKENS_FIELD_NUMBER: builtins.int
+    SHARE_TOKENS_FIELD_NUMBER: builtins.int
+    RESERVED_TOKENS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    MISSING_WORKERS_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The model's name, never an alias."""
+    held_tokens: builtins.int
+    """Space taken now, by cached blocks and by running requests."""
+    pinned_tokens: builtins.int
+    """The part of held_tokens that Warm has pinned."""
+    share_tokens: builtins.int
+    """Space that is protected from other tenants while it is in recent use."""
+    reserved_tokens: builtins.int
+    """Space that is always protected."""
+    prompt_tokens: builtins.int
+    """Input tokens since the workers started."""
+    cached_tokens: builtins.int
+    """The part of prompt_tokens that came from the cache."""
+    missing_workers: builtins.int
+    """This model's workers that did not answer in time."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        held_tokens: builtins.int = ...,
+        pinned_tokens: builtins.int = ...,
+        share_tokens: builtins.int = ...,
+        reserved_tokens: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        missing_workers: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "model", b"model", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens"]) -> None: ...
+
+global___ModelCacheStatus = ModelCacheStatus
 
 @typing.final
 class WarmRequest(google.protobuf.message.Message):
@@ -433,7 +495,7 @@ class WarmRequest(google.protobuf.message.Message):
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     PIN_SECONDS_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """Empty means the model that is served."""
+    """A model's name or alias. Empty means the first that ListModels gives."""
     prompt: builtins.str
     """The start of later prompts."""
     cache_scope: builtins.str

@@ -33,7 +33,7 @@ class GatewayServiceStub:
         prefixgate.v1.gateway_pb2.ListModelsRequest,
         prefixgate.v1.gateway_pb2.ListModelsResponse,
     ]
-    """Names the model that this deployment serves."""
+    """Names the models that this deployment serves, and their aliases."""
 
     GetCacheStatus: grpc.UnaryUnaryMultiCallable[
         prefixgate.v1.gateway_pb2.GetCacheStatusRequest,
@@ -51,7 +51,7 @@ class GatewayServiceStub:
         prefixgate.v1.gateway_pb2.PurgeRequest,
         prefixgate.v1.gateway_pb2.PurgeResponse,
     ]
-    """Ends the tenant's running requests and zeroes its KV on every worker. Safe to retry."""
+    """Ends the tenant's running requests and zeroes its KV on every model's workers. Safe to retry."""
 
 class GatewayServiceAsyncStub:
     """What application backends call. Every call needs the metadata "authorization: Bearer KEY", and
@@ -68,7 +68,7 @@ class GatewayServiceAsyncStub:
         prefixgate.v1.gateway_pb2.ListModelsRequest,
         prefixgate.v1.gateway_pb2.ListModelsResponse,
     ]
-    """Names the model that this deployment serves."""
+    """Names the models that this deployment serves, and their aliases."""
 
     GetCacheStatus: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.v1.gateway_pb2.GetCacheStatusRequest,
@@ -86,7 +86,7 @@ class GatewayServiceAsyncStub:
         prefixgate.v1.gateway_pb2.PurgeRequest,
         prefixgate.v1.gateway_pb2.PurgeResponse,
     ]
-    """Ends the tenant's running requests and zeroes its KV on every worker. Safe to retry."""
+    """Ends the tenant's running requests and zeroes its KV on every model's workers. Safe to retry."""
 
 class GatewayServiceServicer(metaclass=abc.ABCMeta):
     """What application backends call. Every call needs the metadata "authorization: Bearer KEY", and
@@ -107,7 +107,7 @@ class GatewayServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.v1.gateway_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.v1.gateway_pb2.ListModelsResponse, collections.abc.Awaitable[prefixgate.v1.gateway_pb2.ListModelsResponse]]:
-        """Names the model that this deployment serves."""
+        """Names the models that this deployment serves, and their aliases."""
 
     @abc.abstractmethod
     def GetCacheStatus(
@@ -131,6 +131,6 @@ class GatewayServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.v1.gateway_pb2.PurgeRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.v1.gateway_pb2.PurgeResponse, collections.abc.Awaitable[prefixgate.v1.gateway_pb2.PurgeResponse]]:
-        """Ends the tenant's running requests and zeroes its KV on every worker. Safe to retry."""
+        """Ends the tenant's running requests and zeroes its KV on every model's workers. Safe to retry."""
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

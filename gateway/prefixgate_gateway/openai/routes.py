@@ -23,7 +23,6 @@ from prefixgate_gateway.admission import Caller, Kind, request_id
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.openai.requests import Parsed, parse_json, parse_request
 from prefixgate_gateway.openai.responses import BadBody, Formatter, error_body, refusal_response
-from prefixgate_gateway.served_model import ServedModel
 
 _INLINE_BYTES = 4096
 _INLINE_LOGPROBS = 64
@@ -36,15 +35,17 @@ _NO_SUCH_ROUTE = (
 def http_app(gateway: Gateway) -> Starlette:
     created = int(time.time())
 
-    def describe(model: ServedModel) -> dict[str, object]:
-        return {"id": model.name, "object": "model", "created": created, "owned_by": "prefixgate"}
+    def describe(name: str) -> dict[str, object]:
+        model = gateway.models.find(name)
+        fields = {"id": name, "object": "model", "created": created, "owned_by": "prefixgate"}
+        return fields | {"alias_of": model.name} if name in model.aliases else fields
 
     async def models(request: Request) -> Response:
         async with _admitted(gateway, Kind.MODELS, request):
             if name := request.path_params.get("name", ""):
-                body = describe(gateway.models.find(name))
+                body = describe(name)
             else:
-                body = {"object": "list", "data": [*map(describe, gateway.models)]}
+                body = {"object": "list", "data": [*map(describe, gateway.models.by_id)]}
         return JSONResponse(body, headers={"x-request-id": _request_id(request)})
 
     async def no_such_route(request: Request, error: Exception) -> Response:

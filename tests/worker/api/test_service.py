@@ -21,8 +21,8 @@ async def test_the_end_waits_for_the_index_and_the_tokens_do_not(monkeypatch):
     engine, loading, written = make_engine(), asyncio.Future(), Written()
     outbox = Outbox(engine.kv)
     outbox.connect()
-    loading.set_result(service.Loaded(engine, outbox, "model", "tokenizer"))
-    worker = service.WorkerService("w", None, loading)
+    loading.set_result(service.Loaded(engine, outbox, "tokenizer"))
+    worker = service.WorkerService("w", service.declaration("model", None), None, loading)
     spec = RunRequest(
         tenant="a", namespace_key=b"a", token_ids=pack_tokens(tokens(20, 0)), max_tokens=1
     )

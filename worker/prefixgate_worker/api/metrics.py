@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import Metric
+from prometheus_client import CollectorRegistry, Gauge, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from prefixgate_worker.engine import readings
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.index_sync.outbox import Outbox
+
+
+def name_the_model(registry: CollectorRegistry, model: str) -> None:
+    """A series to join on, since the worker's others have no label for the model."""
+    info = Gauge("prefixgate_worker_info", "1, with its model.", ["model"], registry=registry)
+    info.labels(model).set(1)
 
 
 class EngineCollector(Collector):

@@ -42,21 +42,27 @@ def new_worker_id() -> str:
     return secrets.token_hex(8)
 
 
+def declaration(model: str, model_name: str | None) -> pb.Declaration:
+    return pb.Declaration(model=model, model_name=model_name or "", abilities=_ABILITIES)
+
+
 class Loaded(NamedTuple):
     """What there is once the model has loaded."""
 
     engine: Engine
     outbox: Outbox
-    model: str
     tokenizer_fingerprint: str
 
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     """Listens before the model has loaded, so that a purge need not wait for that."""
 
-    def __init__(self, worker_id: str, link: Link, loading: asyncio.Future[Loaded]) -> None:
+    def __init__(
+        self, worker_id: str, declared: pb.Declaration, link: Link, loading: asyncio.Future[Loaded]
+    ) -> None:
         self.num_streams = 0
         self._worker_id = worker_id
+        self._declared = declared
         self._link = link
         self._loading = loading
         self._draining = False
@@ -75,6 +81,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def Run(self, spec: pb.RunRequest, context: Context) -> None:  # type: ignore[override]
         if self.problem:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
+        if spec.worker_id not in ("", self._worker_id):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "another worker has its address now")
         engine, outbox, *_ = self._loading.result()
         if spec.lease_id in self._purged_runs:
             await abort(context, erasure.purged())
@@ -99,9 +107,12 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:  # type: ignore[override]
         while not self._loading.done():
-            await context.write(pb.WatchResponse(worker_id=self._worker_id, problem=self.problem))
+            loading = pb.WatchResponse(
+                worker_id=self._worker_id, problem=self.problem, declaration=self._declared
+            )
+            await context.write(loading)
             await asyncio.sleep(_WATCH_POLL_SECONDS)
-        engine, _, model, tokenizer_fingerprint = self._loading.result()
+        engine, _, tokenizer_fingerprint = self._loading.result()
         public = PublicPrefixes(engine, request.public_prefixes)
         previous, sent_at = None, 0.0
         async with background(public.hold()):
@@ -116,7 +127,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                     weights_fingerprint=engine.runner.fingerprint,
                     load_tokens=sum(each.load for each in others),
                     public_state=public.state,
-                    declaration=pb.Declaration(model=model, abilities=_ABILITIES),
+                    declaration=self._declared,
                 )
                 if status != previous or time.monotonic() - sent_at >= _HEARTBEAT_SECONDS:
                     previous, sent_at = status, time.monotonic()

@@ -1,9 +1,19 @@
 """The services' options. The CLI makes a flag and a PREFIXGATE_* variable of each field."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FilePath, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FilePath,
+    model_validator,
+)
+
+from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE, BlockSize, ModelSpec, model_specs
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERNAL = "Internal."  # A description that starts so hides the flag, and promises nothing.
@@ -34,6 +44,15 @@ def _check_credential(value: str) -> str:
     return value
 
 
+def _as_values(given: object) -> list[str]:
+    """A variable has one value on each line, since a folder's name may hold spaces and commas."""
+    if isinstance(given, list | tuple):
+        return [str(value) for value in given]
+    lines = [] if given is None else str(given).split("\n")
+    return [line.removesuffix("\r") for line in lines if line.strip()]
+
+
+Repeated = Annotated[tuple[str, ...], BeforeValidator(_as_values)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Positive = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(ge=0)]
@@ -50,15 +69,55 @@ class Options(BaseModel):
 
 
 class ModelOptions(Options):
-    """What gateway and worker must be given alike."""
+    """One model, as a worker takes it."""
 
     model: str = Field(DEFAULT_MODEL, description="Hugging Face model id, or a checkpoint folder.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
-    block_size: int = Field(16, ge=1, le=4096, description="Tokens per cache block.")
+    block_size: BlockSize = Field(DEFAULT_BLOCK_SIZE, description="Tokens per cache block.")
 
 
-class ComputeOptions(Options):
-    """How a worker uses its machine."""
+def per_model(description: str, *default: object) -> Any:
+    """Declares an option that each of several models can have its own value of."""
+    return Field(tuple(map(str, default)), description=f"{description} Also as MODEL=VALUE.")
+
+
+class ServedOptions(Options):
+    """The models behind a gateway."""
+
+    model: Repeated = Field(
+        (DEFAULT_MODEL,),
+        description="Hugging Face model id, or a checkpoint folder. Repeat it for several; "
+        "the first answers a request that names none.",
+    )
+    model_name: Repeated = per_model(
+        "What callers and metrics call the model. By default, --model."
+    )
+    model_alias: Repeated = Field(
+        (), description="NAME=MODEL: another name for a model, sharing its cache. May be repeated."
+    )
+    revision: Repeated = per_model("Branch, tag or commit of a hub model.")
+    block_size: Repeated = per_model("Tokens per cache block.", DEFAULT_BLOCK_SIZE)
+    chat_template: Repeated = per_model("A Jinja file that replaces the model's chat template.")
+    template_option: Repeated = Field(
+        (),
+        description="KEY=VALUE, or MODEL:KEY=VALUE: a variable of the chat template. "
+        "VALUE is JSON, or else text. May be repeated.",
+    )
+    sampling_defaults: Repeated = per_model(
+        "openai, or model for the temperature, top_p and top_k in generation_config.json.", "openai"
+    )
+
+    def served(self) -> list[ModelSpec]:
+        return model_specs(dict(self))
+
+    @model_validator(mode="after")
+    def _check_models(self) -> Self:
+        self.served()
+        return self
+
+
+class DeviceOptions(Options):
+    """What `up` can choose for each model's workers."""
 
     device: str = Field(
         "auto", description="auto, cpu, cuda or cuda:N. auto takes CUDA if present."
@@ -73,6 +132,11 @@ class ComputeOptions(Options):
     kv_blocks: Positive | None = Field(
         None, description="Blocks in each worker's pool. By default, sized from free memory."
     )
+
+
+class SharedComputeOptions(Options):
+    """What `up` gives all workers alike."""
+
     kv_memory_fraction: float | None = Field(
         None, gt=0, le=1, description="Part of free memory for the pool, without --kv-blocks."
     )
@@ -97,6 +161,10 @@ class ComputeOptions(Options):
         False, description=f"{INTERNAL} Answers with checksums of the blocks; loads no weights."
     )
     model_free_step_seconds: Seconds = Field(0, description=f"{INTERNAL} Slows each such step.")
+
+
+class ComputeOptions(SharedComputeOptions, DeviceOptions):
+    """How a worker uses its machine."""
 
 
 class ConnectionOptions(Options):
@@ -178,7 +246,7 @@ class CacheSettings(ServiceSettings):
     )
 
 
-class _TenantAwareSettings(ModelOptions, ServiceSettings):
+class _TenantAwareSettings(ServiceSettings):
     tenants: Path = Field(description="The tenants file. Edits take effect within two seconds.")
     cache_addresses: Addresses = Field(
         "127.0.0.1:50052", description="Cache services, as HOST:PORT,... A name may stand for many."
@@ -188,7 +256,10 @@ class _TenantAwareSettings(ModelOptions, ServiceSettings):
     )
 
 
-class WorkerSettings(ComputeOptions, _TenantAwareSettings):
+class WorkerSettings(ComputeOptions, ModelOptions, _TenantAwareSettings):
+    model_name: str | None = Field(
+        None, description="The gateways' name for the model. By default, they match on --model."
+    )
     grpc_port: Port = Field(50053, description="Port for gateways.")
     metrics_port: Port = Field(9093, description="Port for /metrics, /healthz and /readyz.")
     colocated_workers: Positive = Field(
@@ -196,18 +267,16 @@ class WorkerSettings(ComputeOptions, _TenantAwareSettings):
     )
 
 
-class GatewaySettings(RequestOptions, _TenantAwareSettings):
+class GatewaySettings(RequestOptions, ServedOptions, _TenantAwareSettings):
     grpc_port: Port = Field(50051, description="Port of the public gRPC API.")
     http_port: Port = Field(8000, description="Port of the OpenAI-compatible API.")
     metrics_port: Port = Field(9091, description="Port for /metrics, /healthz and /readyz.")
     secret: Credential = Field(
         description="Keys every block hash. The same on all gateways; a new one empties the cache."
     )
-    model_name: str | None = Field(
-        None, description="What callers and metrics call the model. By default, --model."
-    )
     worker_addresses: Addresses = Field(
-        "127.0.0.1:50053", description="Workers, as HOST:PORT,... A name may stand for many."
+        "127.0.0.1:50053",
+        description="All models' workers, as HOST:PORT,... A name may stand for many.",
     )
     client_tls_cert: FilePath | None = Field(
         None, description="Certificate presented under --mutual-tls. By default, --tls-cert."

@@ -11,13 +11,22 @@ import grpc
 
 from prefixgate.errors import Error, retry_hint
 from prefixgate.internal.runtime import keepalive
-from prefixgate.results import CacheStatus, Chunk, Completion, Usage, Warmed
+from prefixgate.results import (
+    CacheStatus,
+    Chunk,
+    Completion,
+    Model,
+    ModelCacheStatus,
+    Usage,
+    Warmed,
+)
 from prefixgate.v1 import gateway_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [
     *keepalive.client_options(),
     ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.max_receive_message_length", 2**26),  # ListTenants grows with tenants times models.
     # Or all clients in a process share a connection, and one tenant's calls queue behind another's.
     ("grpc.use_local_subchannel_pool", 1),
 ]
@@ -98,7 +107,19 @@ def warmed(message: pb.WarmResponse) -> Warmed:
 
 
 def cache_status(message: pb.CacheStatus) -> CacheStatus:
-    return CacheStatus(*(getattr(message, field.name) for field in fields(CacheStatus)))
+    values = _fields(CacheStatus, message)
+    values["models"] = tuple(
+        ModelCacheStatus(**_fields(ModelCacheStatus, part)) for part in message.models
+    )
+    return CacheStatus(**values)
+
+
+def models(message: pb.ListModelsResponse) -> list[Model]:
+    return [Model(m.id, m.context_tokens, m.block_size, m.alias_of or None) for m in message.models]
+
+
+def _fields(result: Any, message: object) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in fields(result)}
 
 
 def _usage(message: pb.Usage) -> Usage:

@@ -101,6 +101,7 @@ class RunRequest(google.protobuf.message.Message):
     NUM_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     PIN_SECONDS_FIELD_NUMBER: builtins.int
     RESUMED_FIELD_NUMBER: builtins.int
+    WORKER_ID_FIELD_NUMBER: builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
@@ -130,6 +131,8 @@ class RunRequest(google.protobuf.message.Message):
     """How long to keep the blocks referenced afterwards."""
     resumed: builtins.bool
     """Another worker has counted this request in its tenant's hit rate."""
+    worker_id: builtins.str
+    """The worker that it is meant for. Another at that address, which may have another model, refuses."""
     temperature: builtins.float
     """See Sampling."""
     top_p: builtins.float
@@ -167,6 +170,7 @@ class RunRequest(google.protobuf.message.Message):
         num_prompt_tokens: builtins.int = ...,
         pin_seconds: builtins.int = ...,
         resumed: builtins.bool = ...,
+        worker_id: builtins.str = ...,
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         temperature: builtins.float = ...,
         top_p: builtins.float = ...,
@@ -174,7 +178,7 @@ class RunRequest(google.protobuf.message.Message):
         seed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "worker_id", b"worker_id"]) -> None: ...
 
 global___RunRequest = RunRequest
 
@@ -311,7 +315,9 @@ class WatchResponse(google.protobuf.message.Message):
     """Of the prefixes in this call's request."""
     @property
     def declaration(self) -> global___Declaration:
-        """Unset, as in release 0.1, means any model with its tokenizer, and abilities 1 to 5."""
+        """Set from the first message on, while the model loads too. Unset, as in release 0.1, means any
+        model with its tokenizer, and abilities 1 to 5.
+        """
 
     def __init__(
         self,
@@ -339,8 +345,11 @@ class Declaration(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     ABILITIES_FIELD_NUMBER: builtins.int
+    MODEL_NAME_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Its --model."""
+    model_name: builtins.str
+    """Its --model-name, if it has one."""
     @property
     def abilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Ability.ValueType]:
         """Beyond generating. A gateway ignores those that it does not know."""
@@ -350,8 +359,9 @@ class Declaration(google.protobuf.message.Message):
         *,
         model: builtins.str = ...,
         abilities: collections.abc.Iterable[global___Ability.ValueType] | None = ...,
+        model_name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "model", b"model", "model_name", b"model_name"]) -> None: ...
 
 global___Declaration = Declaration
 

@@ -1,0 +1,131 @@
+"""Finds and watches every worker, and keeps each in the fleet of the model that it serves."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from prefixgate.internal.rpc import released
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.discovery import discover
+from prefixgate.internal.runtime.serving import Detached
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate_gateway.fleet import Fleet
+from prefixgate_gateway.membership import fleet_for
+from prefixgate_gateway.worker import Worker
+
+SILENCE_SECONDS = 4.0  # Workers speak at least once a second.
+_SILENCE_SLICES = 4
+_RETRY_SECONDS = 0.1
+
+
+class Roster:
+    def __init__(self, gateway_id: str, dialer: Dialer, fleets: Sequence[Fleet]) -> None:
+        self.workers: dict[str, Worker] = {}  # by address, those of no fleet included
+        self.fleets = fleets
+        self._gateway_id = gateway_id
+        self._dialer = dialer
+        self._by_model = {fleet.model.name: fleet for fleet in fleets}
+        self._presumed, _ = fleet_for(pb.WatchResponse(), fleets)  # before a worker has spoken
+        self._tasks = Detached()
+
+    @property
+    def num_serving(self) -> int:
+        return sum(fleet.num_serving for fleet in self.fleets)
+
+    async def run(self, addresses: str) -> None:
+        try:
+            async for replicas in discover(addresses):
+                for address, worker in self.workers.items():
+                    worker.retired = address not in replicas
+                for address in replicas.keys() - self.workers.keys():
+                    channel = self._dialer.open(address, replicas[address])
+                    self.workers[address] = worker = Worker(address, channel, self._dialer)
+                    self._move(worker, self._presumed)
+                    self._tasks.start(self._follow(worker))
+                for fleet in self.fleets:
+                    fleet.review()
+        finally:
+            await self._tasks.close()
+
+    async def _follow(self, worker: Worker) -> None:
+        """Watches a worker until it has left DNS and is gone. Till then a purge must reach it."""
+        fleet = self._presumed
+        async with worker.channel:
+            while True:
+                try:
+                    await self._watch(worker, fleet)
+                    fleet = self._by_model.get(worker.model)
+                except (grpc.aio.AioRpcError, OSError) as error:
+                    worker.status.problem = f"unreachable: {_describe(error)}"
+                    self._review(worker)
+                    # A frozen worker's calls would never fail by themselves.
+                    for interrupt in list(worker.on_lost):
+                        interrupt()
+                    if worker.retired:
+                        self._move(worker, None)
+                        del self.workers[worker.address]
+                        return
+                    fleet = self._presumed  # Another model's worker may be the next to answer.
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _watch(self, worker: Worker, fleet: Fleet | None) -> None:
+        """Has the worker hold that fleet's public prefixes. Returns if it should hold others."""
+        declared = fleet.declared_prefixes if fleet else []
+        request = pb.WatchRequest(gateway_id=self._gateway_id, public_prefixes=declared)
+        call = worker.stub.Watch(request, metadata=worker.metadata)
+        try:
+            while True:
+                status = await _read_unless_silent(call)
+                if not isinstance(status, pb.WatchResponse):
+                    raise ConnectionError("it stopped")
+                if fleet and declared is not fleet.declared_prefixes:
+                    return
+                own, mismatch = fleet_for(status, self.fleets)
+                if own is not fleet:  # It speaks of the wrong prefixes.
+                    status.public_state = pb.PUBLIC_STATE_UNSPECIFIED
+                worker.has_served &= status.worker_id == worker.id
+                worker.status, worker.abilities = status, released.abilities_of(status)
+                self._move(worker, own)
+                self._review(worker, mismatch)
+                if own is not fleet:
+                    return
+        finally:
+            call.cancel()
+
+    def _move(self, worker: Worker, fleet: Fleet | None) -> None:
+        former = self._by_model.get(worker.model)
+        if former is fleet:
+            return
+        if former:
+            del former.workers[worker.address]
+            former.review()
+        worker.model = fleet.model.name if fleet else ""
+        if fleet:
+            fleet.workers[worker.address] = worker
+
+    def _review(self, worker: Worker, mismatch: str = "") -> None:
+        if worker.model:
+            self._by_model[worker.model].review()
+        else:
+            worker.set_problem(worker.absence or mismatch)
+
+
+async def _read_unless_silent(call: Any) -> object:
+    """Waits in slices, so that a pause of this process does not pass for every worker's silence."""
+    reading = asyncio.ensure_future(call.read())
+    try:
+        for _ in range(_SILENCE_SLICES):
+            await asyncio.wait([reading], timeout=SILENCE_SECONDS / _SILENCE_SLICES)
+            if reading.done():
+                return reading.result()
+        raise TimeoutError
+    finally:
+        reading.cancel()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return f"{error.code().name} {error.details()}"
+    return str(error) or f"silent for {SILENCE_SECONDS:g} s"

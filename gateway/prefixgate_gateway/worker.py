@@ -1,0 +1,61 @@
+"""One worker, as this gateway knows it."""
+
+from collections.abc import Callable
+
+import grpc
+import structlog
+
+from prefixgate.internal.rpc import released
+from prefixgate.internal.rpc.channels import Dialer
+from prefixgate.internal.rpc.multiplex import Multiplexer
+from prefixgate.internal.rpc.stubs import WorkerStub
+from prefixgate.internal.runtime.outage import Outage
+from prefixgate.internal.v1 import worker_pb2 as pb
+
+log = structlog.get_logger()
+
+
+class Worker:
+    def __init__(self, address: str, channel: grpc.aio.Channel, dialer: Dialer) -> None:
+        self.address = address
+        self.channel = channel
+        self.metadata = dialer.metadata
+        self.stub = WorkerStub(channel)
+        self.runs = Multiplexer(dialer, channel)
+        self.model = ""  # the served model whose fleet it is in, if any
+        self.status = pb.WatchResponse(problem="not reached yet")
+        self.problem = self.status.problem  # why it gets no traffic; empty when it does
+        self.abilities = released.abilities_of(self.status)
+        self.has_served = False
+        self.own_load = 0  # from this gateway's requests; `status` has the other gateways'
+        self.on_lost: set[Callable[[], object]] = set()  # one for each request that it is running
+        self.retired = False  # it has left DNS
+        self._outage = Outage()
+
+    @property
+    def id(self) -> str:
+        return self.status.worker_id
+
+    @property
+    def load(self) -> int:
+        return self.own_load + self.status.load_tokens
+
+    @property
+    def absence(self) -> str:
+        """Why it could serve no model now, if so."""
+        return self.status.problem or ("no longer in DNS" if self.retired else "")
+
+    def set_problem(self, problem: str) -> None:
+        if problem != self.problem:
+            self._log_change(problem)
+        self.problem = problem
+        self.has_served |= not problem
+
+    def _log_change(self, problem: str) -> None:
+        fields = {"address": self.address, "worker_id": self.id, "model": self.model}
+        if not problem:
+            self._outage.end()
+            log.info("worker serving", **fields)
+        elif self._outage.is_news(problem):
+            is_fault = self.id and problem.startswith(("unreachable", "incompatible"))
+            (log.warning if is_fault else log.info)("worker not serving", problem=problem, **fields)
