@@ -1,5 +1,7 @@
 """The program that turns a chat into text: where it comes from, and how it is run."""
 
+import logging
+import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,6 +16,7 @@ from prefixgate.internal.config.errors import ConfigError
 CLOCK = "strftime_now"  # a template's only way to the date, and the option that fixes it
 
 _MAX_QUOTED_CHARS = 500
+_JSON_WITH_TEMPLATE = re.compile(r'\s*\{\s*".*chat_template"\s*:', re.DOTALL)
 _PROCESSOR_FILES = ["chat_template.json", "processor_config.json"]
 # What a request decides, and the arguments of `apply_chat_template` that pass for variables.
 _RESERVED = {
@@ -27,6 +30,8 @@ _RESERVED = {
     "tokenize",
 }
 
+log = logging.getLogger(__name__)  # Not structlog's, which `explain` does not set up.
+
 
 class ChatMessage(Protocol):
     @property
@@ -39,6 +44,11 @@ class ChatMessage(Protocol):
 class Turn(NamedTuple):
     role: str
     content: str
+
+
+class _Program(NamedTuple):
+    template: jinja2.Template
+    names: set[str]  # of the variables and functions that it mentions
 
 
 class TemplateError(Exception):
@@ -59,7 +69,7 @@ class ChatTemplate:
 
         A fault in the checkpoint's own template only refuses chats, since prompts do without it.
         """
-        self._program: jinja2.Template | None = None
+        self._program: _Program | None = None
         self.fault = ""  # why the checkpoint's own template cannot run
         if file:
             self._program = _from_file(file)
@@ -68,9 +78,12 @@ class ChatTemplate:
                 self._program = _from_checkpoint(checkpoint, tokenizer.chat_template)
             except TemplateError as error:
                 self.fault = str(error)
-        functions = self._program.globals.keys() - {CLOCK} if self._program else set()
+        functions = self._program.template.globals.keys() - {CLOCK} if self._program else set()
         if clashes := sorted(options.keys() & (_RESERVED | functions)):
             raise ConfigError(f"--template-option cannot set {clashes[0]}: the name is reserved")
+        # Not an error, since one option may be given for several models.
+        for name in sorted(options.keys() - (self._program.names if self._program else set())):
+            log.warning("--template-option %s: the chat template has no such variable", name)
         self._fixed_time = _parse_time(options[CLOCK]) if CLOCK in options else None
         self._variables = {**tokenizer.special_tokens_map, **options}
         self._takes_parts = not self._prints_content(False) and self._prints_content(True)
@@ -99,7 +112,7 @@ class ChatTemplate:
         ]
         time = self._fixed_time or now or datetime.now(UTC)
         try:
-            return self._program.render(
+            return self._program.template.render(
                 self._variables | {CLOCK: lambda format: time.strftime(format)},
                 messages=chat,
                 tools=None,
@@ -119,9 +132,11 @@ class ChatTemplate:
             return False
 
 
-def _from_file(file: Path) -> jinja2.Template:
+def _from_file(file: Path) -> _Program:
     try:
         source = file.read_text(encoding="utf-8-sig")
+        if _JSON_WITH_TEMPLATE.match(source):  # It may compile, and would print its escapes.
+            raise ConfigError(f"--chat-template: {file} is JSON; give the template's own text")
         program = _compile(source)
     except OSError as error:
         raise ConfigError(f"--chat-template: cannot read {file}: {error.strerror}") from None
@@ -129,13 +144,12 @@ def _from_file(file: Path) -> jinja2.Template:
         raise ConfigError(f"--chat-template: {file} is not UTF-8 text") from None
     except TemplateError as error:
         raise ConfigError(f"--chat-template: {file}: {error}") from None
-    names = program.environment.parse(source).find_all(jinja2.nodes.Name)
-    if not any(name.name == "messages" for name in names):
+    if "messages" not in program.names:
         raise ConfigError(f"--chat-template: {file} is not a Jinja template that reads `messages`")
     return program
 
 
-def _from_checkpoint(checkpoint: Checkpoint, of_tokenizer: Any) -> jinja2.Template | None:
+def _from_checkpoint(checkpoint: Checkpoint, of_tokenizer: Any) -> _Program | None:
     """A multimodal checkpoint may keep its template with the processor instead."""
     of_processor = (checkpoint.read_json(name).get("chat_template") for name in _PROCESSOR_FILES)
     source = of_tokenizer or next(filter(None, of_processor), None)
@@ -155,17 +169,18 @@ def _from_checkpoint(checkpoint: Checkpoint, of_tokenizer: Any) -> jinja2.Templa
     return _compile(source)
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> _Program:
     """In transformers' sandbox. Its `apply_chat_template` has no way to pass a clock."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     try:
-        program: jinja2.Template = _compile_jinja_template(source)
+        template: jinja2.Template = _compile_jinja_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise TemplateError(
             f"the chat template is broken at line {error.lineno}: {error.message}"
         ) from None
-    return program
+    names = template.environment.parse(source).find_all(jinja2.nodes.Name)
+    return _Program(template, {name.name for name in names})
 
 
 def _parse_time(value: object) -> datetime:

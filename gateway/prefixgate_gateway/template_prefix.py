@@ -4,7 +4,6 @@ It is not the chat rendered alone. A template may close the text, treat its last
 or hold the system prompt back until a user's turn comes.
 """
 
-import contextlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -20,23 +19,21 @@ def continuations(template: ChatTemplate, chat: Sequence[ChatMessage]) -> list[s
     """Returns texts whose common tokens are the chat's stable prefix. Raises TemplateError."""
     now = datetime.now(UTC)
 
-    def first_accepted(*endings: list[Turn], for_answer: bool = True) -> list[str]:
-        for ending in endings:
-            with contextlib.suppress(TemplateError):
-                return [template.render([*chat, *ending], for_answer=for_answer, now=now)]
-        return []
+    def render(ending: list[Turn], *, for_answer: bool = True) -> str | None:
+        try:
+            return template.render([*chat, *ending], for_answer=for_answer, now=now)
+        except TemplateError:
+            return None
 
+    alone = render([], for_answer=False)
     if chat[-1].role not in _FOLLOWED_BY_USER:  # It goes on with its answer.
-        texts = first_accepted([], for_answer=False) + first_accepted([])
-    elif (
-        len(texts := first_accepted(_NEXT_TURN) + first_accepted(_LATER_TURN, _LATER_TURN[:1])) < 2
-    ):
-        texts = []
+        texts = [text for text in (alone, render([])) if text is not None]
+    elif (soon := render(_NEXT_TURN)) and (later := render(_LATER_TURN) or render(_LATER_TURN[:1])):
+        texts = [soon, later]
+        last = chat[-1].content.strip()
+        if alone and last in alone and soon.startswith(alone) and later.startswith(alone):
+            texts.append(alone)  # The opening of a next turn is shared, but is no part of the chat.
     else:
-        # Where the chat alone starts both, the opening of a next turn is no part of it.
-        texts += [
-            alone
-            for alone in first_accepted([], for_answer=False)
-            if chat[-1].content.strip() in alone and all(text.startswith(alone) for text in texts)
-        ]
+        texts = []
+    # A chat that cannot go on is taken as it is, or refused with the template's reason.
     return texts or [template.render(chat, for_answer=False, now=now)]

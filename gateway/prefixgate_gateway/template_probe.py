@@ -21,15 +21,20 @@ class TemplateProblem:
 def probe(template: ChatTemplate) -> list[TemplateProblem]:
     if not template.exists:
         return []
-    reason = template.fault
-    # A template may refuse a system prompt, or a second question.
-    for num_exchanges in () if reason else (_NUM_EXCHANGES, 0):
-        for opening in [_SYSTEM], []:
+    if template.fault:
+        return [_unusable(template.fault)]
+    found, reason = [], ""
+    # A template may refuse a system prompt, or make up a dated one where there is none.
+    for opening in [_SYSTEM], []:
+        for num_exchanges in _NUM_EXCHANGES, 0:  # It may refuse a second question too.
             try:
-                return _problems(template, opening, num_exchanges)
+                found.append(_problems(template, opening, num_exchanges))
+                break
             except TemplateError as error:
-                reason = f"ordinary chats fail, as {error}"
-    return [_unusable(reason)]
+                reason = str(error)
+    if not found:
+        return [_unusable(f"ordinary chats fail, as {reason}")]
+    return list({problem.cause: problem for each in found for problem in each}.values())
 
 
 def _problems(template: ChatTemplate, opening: list[Turn], exchanges: int) -> list[TemplateProblem]:
@@ -67,8 +72,8 @@ def _unusable(reason: str) -> TemplateProblem:
 def _date() -> TemplateProblem:
     return TemplateProblem(
         "date",
-        "the chat template prints the current date or time, so every chat misses the cache "
-        "whenever that changes (a date at midnight UTC); fix it with "
+        "the chat template prints the current date or time, so chats miss the cache whenever "
+        "that changes (a date at midnight UTC); fix the date with "
         f"--template-option {CLOCK}={datetime.now(UTC).date()}",
     )
 

@@ -110,10 +110,11 @@ def _load(checkpoint: Checkpoint) -> Any:
 
     try:
         loaded = _load_as(AutoTokenizer, checkpoint)
-        # The class that a checkpoint names replaces parts of tokenizer.json, and may be wrong.
-        if _round_trip_fault(loaded) and (checkpoint.folder / "tokenizer.json").is_file():
-            loaded = _load_as(TokenizersBackend, checkpoint)
         fault = _round_trip_fault(loaded)
+        # The class that a checkpoint names replaces parts of tokenizer.json, and may be wrong.
+        if fault and (checkpoint.folder / "tokenizer.json").is_file():
+            loaded = _load_as(TokenizersBackend, checkpoint)
+            fault = _round_trip_fault(loaded)
     except Exception as error:  # transformers raises many kinds.
         raise ConfigError(f"no usable tokenizer in {checkpoint.folder}: {error}") from error
     if fault:
@@ -149,12 +150,15 @@ def _is_uncorrected_tekken(checkpoint: Checkpoint, backend: Any) -> bool:
 
 
 def _round_trip_fault(loaded: Any) -> str:
-    """Says how the tokenizer loses text. It may normalise, and lack any character but the first."""
+    """Says how the tokenizer loses text. It may normalise, and mark rarer characters unknown."""
     backend = loaded.backend_tokenizer
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         return "it has no vocabulary"
     for text in _ROUND_TRIPS:
-        ids = backend.encode(text, add_special_tokens=False).ids
+        try:
+            ids = backend.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # tokenizers has no class of its own.
+            return f"it cannot encode {text!r}: {error}"
         if loaded.unk_token_id in ids and text != _ROUND_TRIPS[0]:
             continue
         if _words(back := backend.decode(ids)) != _words(text):
