@@ -1,15 +1,39 @@
 """The installed product, away from the checkout."""
 
+import os
 import sys
+import tomllib
+from importlib.metadata import version
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.support import venvs
 from tests.support.needs import ROOT
 from tests.support.ports import PICKS_OWN_PORTS
 from tests.support.venvs import call
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), PICKS_OWN_PORTS]
+pytestmark = [pytest.mark.timeout(1800), PICKS_OWN_PORTS]
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+DECIDE_ANSWERS = ["jinja2", "tokenizers", "torch", "transformers"]
+
+
+def pins():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    return dict(line.split("==") for line in lines if not line.startswith("#"))
+
+
+@pytest.mark.parametrize("name", DECIDE_ANSWERS)
+def test_a_floor_is_the_version_that_ci_installs(name):
+    listed = [Requirement(r) for extra in PROJECT["optional-dependencies"].values() for r in extra]
+    assert {str(each.specifier) for each in listed if each.name == name} == {f">={pins()[name]}"}
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="elsewhere, later versions are welcome")
+def test_ci_runs_the_floors():
+    assert {name: Version(version(name)).public for name in DECIDE_ANSWERS} == pins()
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +53,7 @@ def shared_venv(tmp_path_factory, wheel):
     return venv
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_with_all_extras_runs_the_demo(tmp_path, shared_venv, wheel, source):
     git_url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
@@ -42,13 +67,14 @@ def test_an_install_with_all_extras_runs_the_demo(tmp_path, shared_venv, wheel, 
     assert hits["cold"] == "0" and int(hits["warm"]) > 600
 
 
-def test_without_extras_the_client_works_on_the_oldest_grpc_and_a_service_says_what_to_install(
+@pytest.mark.slow
+def test_without_extras_the_client_works_on_its_floors_and_a_service_says_what_to_install(
     tmp_path, wheel
 ):
     venv = venvs.create(tmp_path / "venv")
     venvs.install(venv, wheel)
-    if sys.version_info < (3, 14):  # These have no later wheels.
-        venvs.install(venv, "grpcio==1.68.0", "protobuf==5.28.1")
+    if sys.version_info < (3, 13):  # Not all of them have later wheels.
+        venvs.install(venv, *(each.replace(">=", "==") for each in PROJECT["dependencies"]))
     program = "import importlib.util, prefixgate; assert not importlib.util.find_spec('torch')"
     call("venv/bin/python", "-c", f"{program}; prefixgate.Client().close()", cwd=tmp_path)
     assert call("venv/bin/prefixgate", "tenant", "add", "a", "--tenants", "t", cwd=tmp_path).stdout
