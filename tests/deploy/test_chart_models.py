@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from prefixgate.internal.config.settings import ServedOptions
+from prefixgate_cli.options import variable
 from tests.deploy.chart import (
     CPU,
     EVERYTHING,
@@ -12,6 +14,7 @@ from tests.deploy.chart import (
     Failed,
     by_part,
     env,
+    expand,
     part_of,
     pods,
     render,
@@ -100,7 +103,7 @@ def test_a_group_has_its_own_values_and_otherwise_those_of_worker(objects):
     assert [[env(pod).get(f"PREFIXGATE_{n}") for n in names] for pod in (first, large, idle)] == [
         ["/models/tiny", "main", "8", "256", "1", None],
         ["/models/large", None, "4", "128", "1", "native"],
-        ["/models/tiny", "v2", "8", "256", "1", None],
+        ["/models/large", "v2", "8", "256", "1", None],
     ]
 
 
@@ -138,12 +141,45 @@ def test_a_models_claim_and_token_reach_its_workers_and_the_gateways(values):
         assert {part for part, pod in rendered.items() if text in json.dumps(pod)} == parts
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [[], [{"id": "a", "name": "a:1", "revision": "r2"}], [{"id": "b c,d", "name": "a"}]],
+    ids=["alone", "same-id", "named-as-an-id"],
+)
+def test_a_gateway_reads_each_models_options_as_they_were_written(values, extra):
+    variables = {"text": "true", "flag": False, "big": 10**7, "more": ["a=b:c\n\x85$(HOME)", {}]}
+    model = {"id": "a", "name": "a:1:2", "revision": "r1", "samplingDefaults": "model"}
+    model["templateOptions"] = variables
+    given = env(
+        pods(*values(model=model, extraModels=extra, modelAliases={"x": "a:1:2"}))["gateway"]
+    )
+    options = {
+        name: expand(given.get(variable(name), ""), {}) for name in ServedOptions.model_fields
+    }
+    assert [
+        (m.source, m.name, m.revision, m.sampling_defaults, m.template_options, m.aliases)
+        for m in ServedOptions(**options).served()
+    ] == [
+        ("a", "a:1:2", "r1", "model", variables, ("x",)),
+        *((each["id"], each["name"], each.get("revision"), "openai", {}, ()) for each in extra),
+    ]
+
+
 def test_a_chat_template_arrives_whole_and_an_edit_rolls_only_the_gateways(values):
     text = '  {{ "é\\n" }}\t\r\n---\n{% if x %}\x85\u2028$(HOME){% endif %}\n\n'
     [config] = by_part(render(*values(model={"chatTemplate": text})), "ConfigMap").values()
     assert config["data"] == {"worker.jinja": text}
     before, after = (pods(*values(model={"chatTemplate": each})) for each in (text, text + "."))
     assert {part for part in before if before[part] != after[part]} == {"gateway"}
+
+
+@pytest.mark.parametrize(
+    ("second", "told"),
+    [({"id": "b"}, None), ({"id": "a"}, "first"), ({"id": "b", "name": "a"}, "first")],
+)
+def test_the_first_group_is_told_its_name_only_if_its_id_is_ambiguous(values, second, told):
+    first = pods(*values(model={"id": "a", "name": "first"}, extraModels=[second]))["worker"]
+    assert env(first).get("PREFIXGATE_MODEL_NAME") == told
 
 
 def test_workers_that_are_not_told_their_name_are_scraped_under_it(values):

@@ -8,13 +8,14 @@ from pathlib import Path
 import httpx
 import pytest
 
-from prefixgate import Client
+from prefixgate import Client, Error
 from prefixgate_cli.private_redis import wait_until_listening
-from tests.deploy.chart import CPU, EVERYTHING, by_part, run, selects
+from tests.deploy.chart import CPU, EVERYTHING, MODELS, by_part, run, selects
 from tests.deploy.cluster import wait_until
 from tests.deploy.node import Node
 from tests.deploy.prometheus import Prometheus
 from tests.support.certificates import make_certificates
+from tests.support.checkpoints import make_checkpoint
 from tests.support.needs import program
 from tests.support.ports import free_port
 from tests.support.system import key_of, parse_metrics, write_tenants
@@ -90,6 +91,37 @@ def test_cpu_values_serve_a_hit_reload_tenants_and_outlast_outages(
         assert gateway.process.process.wait() == 0
 
 
+def test_each_model_is_served_by_its_own_group_with_its_own_options(
+    group, namespace, tiny_model, tmp_path
+):
+    (tmp_path / "tiny").symlink_to(tiny_model)
+    make_checkpoint(tmp_path / "large", seed=1)
+    values = "model.id=/models/tiny,model.name=tiny,model.existingClaim=models"
+    values += ",gateway.replicas=1,cacheService.replicas=1,worker.options.kv-blocks=64"
+    output = namespace.helm("install", *CPU, *MODELS, "--set", values)
+    node = start(group, namespace, {"models": tmp_path})
+    [gateway], [first], [large] = map(node.of, ("gateway", "worker", "worker-large-8b"))
+    wait_until(lambda: metric(gateway, "prefixgate_workers", state="serving") == 2)
+
+    cold, warm = follow_notes(output, namespace, node, tmp_path)
+    assert cold == 0 < warm
+    assert not metric(large, "prefixgate_worker_steps_total")
+    steps = metric(first, "prefixgate_worker_steps_total")
+
+    [address] = node.endpoints("pg-prefixgate-gateway", 50051)
+    with Client(address, namespace.secrets()["pg-prefixgate-tenants"]["starter-key"]) as client:
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        cold, warm = (client.generate(model=m, **chat).usage for m in ("acme/Large:8B", "gpt-4.1"))
+        with pytest.raises(Error, match="UNAVAILABLE"):
+            client.generate(model="spare", **chat)
+    # A token is a byte, so the length shows that the template and its options came as written.
+    length = len('$(PREFIXGATE_SECRET) costs $$5:\n"yes" # é! Hi'.encode())
+    assert cold.prompt_tokens == length
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, (length - 1) // 4 * 4)
+    assert metric(large, "prefixgate_worker_info", model="acme/Large:8B") == 1
+    assert metric(first, "prefixgate_worker_steps_total") == steps
+
+
 def tls_secret(tls):
     files = {"ca.crt": tls.ca, "tls.crt": tls.cert, "tls.key": tls.key}
     return {key: path.read_text() for key, path in files.items()}
@@ -121,8 +153,10 @@ def scrape_job(name, monitor, namespace, node):
     [job] = [
         each["replacement"] for each in endpoint["relabelings"] if each["targetLabel"] == "job"
     ]
+    rules = json.dumps(endpoint.get("metricRelabelings", []))
     return {
         "job_name": name,
+        "metric_relabel_configs": json.loads(rules.replace("Label", "_label")),
         "scheme": endpoint["scheme"],
         "tls_config": {"ca_file": str(ca_file), "server_name": tls["serverName"]},
         "static_configs": [{"targets": targets, "labels": {"job": job}}],
@@ -158,3 +192,4 @@ def test_everything_on_serves_a_hit_over_tls_and_is_scraped(group, namespace, ti
     prometheus = Prometheus(group, jobs, rules)
     wait_until(lambda: prometheus.values("up") == [1, 1, 1])
     wait_until(lambda: prometheus.values("job_tenant:prefixgate_prompt_tokens:rate5m"))
+    assert prometheus.values('prefixgate_worker_info{model="tiny"}') == [1]

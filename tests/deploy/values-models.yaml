@@ -16,7 +16,7 @@ extraModels:
       resources: {requests: {memory: 1Gi}}
       nodeSelector: {size: large}
       autoscaling: {enabled: true, maxReplicas: 9}
-  - id: /models/tiny
+  - id: /models/large
     name: spare
     revision: v2
     group: idle
