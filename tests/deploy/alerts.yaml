@@ -19,6 +19,27 @@ tests:
               runbook_url: docs/monitoring.md#prefixgatenotserving
       - {eval_time: 50m, alertname: PrefixgateNotServing, exp_alerts: *not-serving}
 
+  - name: one gateway loses a model's worker, then both do, and then the other model's goes too
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_model_workers{job="prefixgate", instance="g1", model="small", state="serving"}', values: 1x20 0x19}
+      - {series: 'prefixgate_model_workers{job="prefixgate", instance="g1", model="small", state="not_serving"}', values: 0x40}
+      - {series: 'prefixgate_model_workers{job="prefixgate", instance="g1", model="large", state="serving"}', values: 0x40}
+      - {series: 'prefixgate_model_workers{job="prefixgate", instance="g2", model="large", state="serving"}', values: 1x10 0x29}
+      - {series: 'prefixgate_workers{job="prefixgate", instance="g1", state="serving"}', values: 1x20 0x19}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: PrefixgateModelNotServing, exp_alerts: []}
+      - eval_time: 17m
+        alertname: PrefixgateModelNotServing
+        exp_alerts:
+          - exp_labels: {job: prefixgate, model: large, severity: critical}
+            exp_annotations:
+              summary: No gateway of prefixgate has a worker for large.
+              runbook_url: docs/monitoring.md#prefixgatemodelnotserving
+      - {eval_time: 17m, alertname: PrefixgateNotServing, exp_alerts: []}
+      - {eval_time: 30m, alertname: PrefixgateModelNotServing, exp_alerts: []}
+      - {eval_time: 30m, alertname: PrefixgateNotServing, exp_alerts: *not-serving}
+
   - name: of four tenants, only a busy one that used to hit has collapsed
     interval: 1m
     input_series:
@@ -56,12 +77,27 @@ tests:
       - {eval_time: 30m, alertname: PrefixgatePoolThrashing, exp_alerts: []}
       - eval_time: 55m
         alertname: PrefixgatePoolThrashing
-        exp_alerts:
+        exp_alerts: &thrashing
           - exp_labels: {job: prefixgate, severity: warning}
             exp_annotations:
               summary: The pools of prefixgate evict blocks that are soon needed again.
               runbook_url: docs/monitoring.md#prefixgatepoolthrashing
       - {eval_time: 85m, alertname: PrefixgatePoolThrashing, exp_alerts: []}
+
+  - name: beside a large, calm model, a small one thrashes and then only misses
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_worker_info{job="prefixgate", instance="w1", model="small"}', values: 1x60}
+      - {series: 'prefixgate_worker_info{job="prefixgate", instance="w2", model="large"}', values: 1x60}
+      - {series: 'prefixgate_worker_blocks{job="prefixgate", instance="w1", state="cached"}', values: 1000x60}
+      - {series: 'prefixgate_worker_blocks{job="prefixgate", instance="w2", state="cached"}', values: 50000x60}
+      - {series: 'prefixgate_evicted_blocks_total{job="prefixgate", instance="w1", cause="index"}', values: 0+400x30 12010+10x29}
+      - {series: 'prefixgate_evicted_blocks_total{job="prefixgate", instance="w2", cause="index"}', values: 0+400x60}
+      - {series: 'prefixgate_miss_reasons_total{job="prefixgate", model="small", reason="evicted"}', values: 0+30x60}
+      - {series: 'prefixgate_miss_reasons_total{job="prefixgate", model="large", reason="none"}', values: 0+6000x60}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: PrefixgatePoolThrashing, exp_alerts: *thrashing}
+      - {eval_time: 55m, alertname: PrefixgatePoolThrashing, exp_alerts: []}
 
   - name: Redis restarts, then a worker is cut off, then only the gateways are
     interval: 1m
@@ -126,3 +162,30 @@ tests:
               summary: The tenants file of prefixgate is invalid, so new pods cannot start.
               runbook_url: docs/monitoring.md#prefixgatetenantsfilerejected
       - {eval_time: 10m, alertname: PrefixgateTenantsFileRejected, exp_alerts: []}
+
+  - name: two gateways find one model's template and public prefixes wanting, until it is replaced
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_template_problem{job="prefixgate", instance="g1", model="large", cause="date"}', values: 1x20 stale}
+      - {series: 'prefixgate_template_problem{job="prefixgate", instance="g2", model="large", cause="date"}', values: 1x20 stale}
+      - {series: 'prefixgate_template_problem{job="prefixgate", instance="g1", model="small", cause="date"}', values: 0x30}
+      - {series: 'prefixgate_empty_public_prefixes{job="prefixgate", instance="g1", model="large"}', values: 2x20 0x9}
+      - {series: 'prefixgate_empty_public_prefixes{job="prefixgate", instance="g2", model="large"}', values: 2x20 0x9}
+      - {series: 'prefixgate_empty_public_prefixes{job="prefixgate", instance="g1", model="small"}', values: 0x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: PrefixgateTemplateDefeatsCache
+        exp_alerts:
+          - exp_labels: {job: prefixgate, model: large, cause: date, severity: info}
+            exp_annotations:
+              summary: "The chat template of large costs cache hits: date."
+              runbook_url: docs/monitoring.md#prefixgatetemplatedefeatscache
+      - eval_time: 20m
+        alertname: PrefixgatePublicPrefixEmpty
+        exp_alerts:
+          - exp_labels: {job: prefixgate, model: large, severity: warning}
+            exp_annotations:
+              summary: A public prefix of prefixgate caches nothing on large.
+              runbook_url: docs/monitoring.md#prefixgatepublicprefixempty
+      - {eval_time: 25m, alertname: PrefixgateTemplateDefeatsCache, exp_alerts: []}
+      - {eval_time: 25m, alertname: PrefixgatePublicPrefixEmpty, exp_alerts: []}

@@ -1,4 +1,4 @@
-"""The dashboards' queries, on a real Prometheus that scrapes two tenants' traffic."""
+"""The dashboards' queries, on a real Prometheus that scrapes two tenants' use of two models."""
 
 import asyncio
 import itertools
@@ -16,6 +16,17 @@ from tests.deploy.prometheus import Prometheus
 from tests.support.system import GREEDY, B, tokens
 
 FLEET, TENANT = DASHBOARDS["prefixgate-fleet.json"], DASHBOARDS["prefixgate-tenant.json"]
+MODEL_OF = {"a": "small", "b": "large"}
+OF_ALL_MODELS = {
+    "workers",
+    "tenants_file_rejected",
+    "resumed_requests_total",
+    "unplanned_requests_total",
+    "acquire_seconds_bucket",
+    "index_seconds_bucket",
+    "index_errors_total",
+    "worker_index_away",
+}
 
 
 def queries(dashboard, title=None):
@@ -23,9 +34,10 @@ def queries(dashboard, title=None):
     return [target["expr"] for panel in panels for target in panel.get("targets", [])]
 
 
-def filled(expression, tenant=None):
+def filled(expression, tenant=None, model=".*"):
     """As Grafana would, for a time range that holds the whole test."""
     values = {"job": "prefixgate", "tenant": tenant, "__range": "1h", "__rate_interval": "1h"}
+    values["model"] = model
     return re.sub(r"\$(\w+)", lambda match: values[match[1]], expression)
 
 
@@ -40,16 +52,20 @@ def test_panels_do_not_overlap_and_use_only_declared_variables(dashboard):
     assert len({panel["id"] for panel in dashboard["panels"]}) == len(dashboard["panels"])
     declared = {variable["name"] for variable in dashboard["templating"]["list"]}
     for expression in queries(dashboard):
-        for selector in re.findall(r"prefixgate_\w+({[^}]*})?", expression):
-            assert set(re.findall(r"\$(\w+)", selector)) == declared - {"datasource"}
+        # A worker's series follow the model selector by leaving out the other models' workers.
+        expression = re.sub(r"}[^{]* unless on \(instance\) [^{]*{", ", ", expression)
+        for name, selector in re.findall(r"prefixgate_(\w+)({[^}]*})?", expression):
+            unused = {"datasource", "model"} if name in OF_ALL_MODELS else {"datasource"}
+            assert set(re.findall(r"\$(\w+)", selector)) == declared - unused, name
 
 
 async def send_traffic(system):
-    """`a` repeats a long prefix. `b` overflows the pools, and then its own token rate."""
+    """`a` repeats a long prefix on `small`. `b` overflows `large`, and then its own token rate."""
     usage = {"a": Counter(), "b": Counter()}
 
     async def send(tenant, token_ids):
-        reply = await system.client(tenant).generate(token_ids=token_ids, max_tokens=2, **GREEDY)
+        options = {"model": MODEL_OF[tenant], "max_tokens": 2, **GREEDY}
+        reply = await system.client(tenant).generate(token_ids=token_ids, **options)
         usage[tenant].update(prompt=reply.usage.prompt_tokens, cached=reply.usage.cached_tokens)
 
     for n in range(8):
@@ -63,9 +79,15 @@ async def send_traffic(system):
 
 
 @pytest.mark.slow
-async def test_every_query_has_data_and_hit_rates_equal_the_responses(start, group):
+async def test_every_query_has_data_and_hit_rates_equal_the_responses(
+    start, group, tiny_model, tmp_path
+):
     tenants = {"a": {}, "b": {"tokens_per_minute_per_gateway": 8000}}
-    system = await start(workers=2, tenants=tenants, kv_blocks=64)
+    (dated := tmp_path / "dated.jinja").write_text("{{ strftime_now('%F') }}{{ messages }}")
+    models = dict.fromkeys(MODEL_OF.values(), tiny_model)
+    system = await start(
+        workers=2, tenants=tenants, kv_blocks=64, models=models, chat_template=f"large={dated}"
+    )
     services = [*system.gateways, *system.cache_services, *system.workers]
     targets = [f"127.0.0.1:{each.settings.metrics_port}" for each in services]
     job = {"job_name": "prefixgate", "static_configs": [{"targets": targets}]}
@@ -77,6 +99,7 @@ async def test_every_query_has_data_and_hit_rates_equal_the_responses(start, gro
 
     await asyncio.to_thread(check_hit_rates, prometheus, usage)
     await asyncio.to_thread(check_queries, prometheus)
+    await asyncio.to_thread(check_model_selector, prometheus, system)
     for target in targets:
         await asyncio.to_thread(check_page, target)
 
@@ -91,7 +114,11 @@ def check_hit_rates(prometheus, usage):
     [by_tenant] = queries(FLEET, "Hit rate by tenant")
     shown = {labels["tenant"]: value for labels, value in prometheus.query(filled(by_tenant))}
     assert shown == pytest.approx(rates)
+    [by_model] = queries(FLEET, "Hit rate by model")
+    shown = {labels["model"]: value for labels, value in prometheus.query(filled(by_model))}
+    assert shown == pytest.approx({MODEL_OF[tenant]: rate for tenant, rate in rates.items()})
     [overall] = queries(FLEET, "Hit rate")
+    assert prometheus.values(filled(overall, model="small")) == [pytest.approx(rates["a"])]
     assert prometheus.values(filled(overall)) == [pytest.approx(total["cached"] / total["prompt"])]
     for tenant, title in itertools.product(rates, ["Hit rate", "Hit rate over time"]):
         [expression] = queries(TENANT, title)
@@ -117,7 +144,20 @@ def check_queries(prometheus):
     for variable in TENANT["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         choices[variable["name"]] = {each[label] for each, _ in prometheus.query(filled(selector))}
-    assert choices == {"job": {"prefixgate"}, "tenant": {"a", "b"}}
+    assert choices == {"job": {"prefixgate"}, "tenant": {"a", "b"}, "model": {"small", "large"}}
+
+
+def check_model_selector(prometheus, system):
+    def shown(title, model, label):
+        [expression] = queries(FLEET, title)
+        return {each[label]: v for each, v in prometheus.query(filled(expression, model=model))}
+
+    for model in ("small", "large", ".*"):
+        workers = [w.settings for w in system.workers if re.fullmatch(model, w.settings.model_name)]
+        instances = {f"127.0.0.1:{each.metrics_port}" for each in workers}
+        assert shown("Busy", model, "instance").keys() == instances
+        assert sum(shown("Pool", model, "state").values()) == 64 * len(workers)
+    assert shown("Workers serving by model", ".*", "model") == {"small": 2, "large": 2}
 
 
 def check_page(target):

@@ -33,6 +33,17 @@ groups:
           summary: No gateway of {{ $labels.job }} has a worker.
           runbook_url: docs/monitoring.md#prefixgatenotserving
 
+      # With no worker at all, the alert above is enough.
+      - alert: PrefixgateModelNotServing
+        expr: |
+          max by (job, model) (prefixgate_model_workers{job="prefixgate", state="serving"}) == 0
+          and on (job) max by (job) (prefixgate_workers{job="prefixgate", state="serving"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway of {{ $labels.job }} has a worker for {{ $labels.model }}.
+          runbook_url: docs/monitoring.md#prefixgatemodelnotserving
+
       - alert: PrefixgateHitRateCollapsed
         expr: |
           job_tenant:prefixgate_hit_rate:ratio5m{job="prefixgate"}
@@ -45,6 +56,7 @@ groups:
           runbook_url: docs/monitoring.md#prefixgatehitratecollapsed
 
       # Fast turnover alone is harmless, when nothing that is evicted is asked for again.
+      # The second half judges each model alone, as a larger one's pools would hide it in the sums.
       - alert: PrefixgatePoolThrashing
         expr: |
           sum by (job) (rate(prefixgate_miss_reasons_total{job="prefixgate", reason="evicted"}[5m]))
@@ -52,6 +64,15 @@ groups:
           and sum by (job) (
               increase(prefixgate_evicted_blocks_total{job="prefixgate", cause=~"index|worker"}[5m]))
             > sum by (job) (prefixgate_worker_blocks{job="prefixgate"})
+          or max by (job) (
+            sum by (job, model) (rate(prefixgate_miss_reasons_total{job="prefixgate", reason="evicted"}[5m]))
+              / sum by (job, model) (rate(prefixgate_miss_reasons_total{job="prefixgate"}[5m])) > 0.1
+            and sum by (job, model) (
+                increase(prefixgate_evicted_blocks_total{job="prefixgate", cause=~"index|worker"}[5m])
+                * on (job, instance) group_left (model) prefixgate_worker_info{job="prefixgate"})
+              > sum by (job, model) (
+                prefixgate_worker_blocks{job="prefixgate"}
+                * on (job, instance) group_left (model) prefixgate_worker_info{job="prefixgate"}))
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -94,3 +115,20 @@ groups:
         annotations:
           summary: The tenants file of {{ $labels.job }} is invalid, so new pods cannot start.
           runbook_url: docs/monitoring.md#prefixgatetenantsfilerejected
+
+      # Only info: it lasts until someone replaces the template, and may be a cost worth bearing.
+      - alert: PrefixgateTemplateDefeatsCache
+        expr: max by (job, model, cause) (prefixgate_template_problem{job="prefixgate"}) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The chat template of {{ $labels.model }} costs cache hits: {{ $labels.cause }}."
+          runbook_url: docs/monitoring.md#prefixgatetemplatedefeatscache
+
+      - alert: PrefixgatePublicPrefixEmpty
+        expr: max by (job, model) (prefixgate_empty_public_prefixes{job="prefixgate"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A public prefix of {{ $labels.job }} caches nothing on {{ $labels.model }}.
+          runbook_url: docs/monitoring.md#prefixgatepublicprefixempty
