@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -17,14 +18,32 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def folder(tmp_path):
-    shutil.copytree(ROOT / "deploy", tmp_path / "deploy", ignore=lambda *_: [".env", "tenants"])
+    own = [".env", "tenants", "compose.override.yaml"]
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy", ignore=lambda *_: own)
     return tmp_path / "deploy/compose"
 
 
 def services(folder, *files):
-    flags = [word for name in ("compose.yaml", *files) for word in ("-f", folder / name)]
+    """Without `files`, Compose chooses them itself."""
+    flags = [word for name in files for word in ("-f", name)]
     env = {"PATH": os.environ["PATH"], "HOME": str(folder)}
-    return json.loads(run("docker-compose", *flags, "config", "--format=json", env=env))["services"]
+    output = run("docker-compose", *flags, "config", "--format=json", env=env, cwd=folder)
+    return json.loads(output)["services"]
+
+
+def settings_of(service):
+    """A mounted file is given by its source, since a service checks that it exists."""
+    [model], env = map(SETTINGS.get, service["command"]), service["environment"]
+    fields = {variable(field): field for field in model.model_fields}
+    mounts = {each["target"]: each["source"] for each in service.get("volumes", [])}
+    given = {fields[k]: mounts.get(v, v) for k, v in env.items() if k.startswith("PREFIXGATE_")}
+    return model(**given)
+
+
+def example(heading):
+    """The first block of code under a heading of the manual."""
+    page = (ROOT / "docs/deploy.md").read_text()
+    return re.search(rf"### {heading}\n.*?```\w+\n(.*?)```", page, re.DOTALL)[1]
 
 
 def test_setup_is_asked_for_and_keeps_what_it_has_made(folder):
@@ -42,15 +61,13 @@ def test_setup_is_asked_for_and_keeps_what_it_has_made(folder):
     assert key.sha256 == key_digest(values["PREFIXGATE_API_KEY"])
 
 
-@pytest.mark.parametrize("files", [(), ("compose.gpu.yaml",)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("files", [(), ("compose.yaml", "compose.gpu.yaml")], ids=["cpu", "gpu"])
 def test_the_services_accept_their_settings_and_find_each_other(folder, files):
     run("sh", folder / "setup.sh")
     config = services(folder, *files)
     settings = {}
-    for name, model in SETTINGS.items():
-        fields = {variable(field): field for field in model.model_fields}
-        env = config[name]["environment"]
-        settings[name] = model(**{fields[k]: env[k] for k in env if k.startswith("PREFIXGATE_")})
+    for name in SETTINGS:
+        settings[name] = settings_of(config[name])
         assert config[name]["command"] == [name]
         assert f" AS {config[name]['build']['target']}\n" in (ROOT / "Dockerfile").read_text()
 
@@ -63,6 +80,42 @@ def test_the_services_accept_their_settings_and_find_each_other(folder, files):
     assert scraped == {name: each.metrics_port for name, each in settings.items()}
     for service in config.values():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_second_model_has_a_worker_that_is_dialled_and_scraped(folder, device):
+    lines = example("A second model")
+    if device == "cuda":
+        lines = lines.replace(".yaml\n", ".yaml:compose.gpu.yaml:compose.second-model.gpu.yaml\n")
+    (folder / ".env").write_text(f"{lines}PREFIXGATE_TEMPLATE_OPTION='a=1\nb=two'\n")
+    run("sh", folder / "setup.sh")
+    config = services(folder)
+
+    gateway = settings_of(config["gateway"])
+    workers = {name: settings_of(config[name]) for name in ("worker", "second-worker")}
+    models = gateway.served()
+    assert [each.source for each in models] == [each.model for each in workers.values()]
+    assert [each.aliases for each in models] == [(), ("granite",)]
+    assert [each.template_options for each in models] == [{"a": 1, "b": "two"}] * 2
+    assert gateway.worker_addresses == ",".join(f"{n}:{w.grpc_port}" for n, w in workers.items())
+    assert {(each.colocated_workers, each.device) for each in workers.values()} == {(2, device)}
+    assert config["second-worker"] | {"environment": {}} == config["worker"] | {"environment": {}}
+
+    mounts = {each["target"]: each["source"] for each in config["prometheus"]["volumes"]}
+    expected = load_yaml(folder / "prometheus.yaml")
+    expected["scrape_configs"][0]["dns_sd_configs"][-1]["names"] = list(workers)
+    assert load_yaml(Path(mounts["/etc/prometheus/prometheus.yml"])) == expected
+
+
+def test_the_manuals_override_file_sets_what_it_says(folder):
+    (folder / "compose.override.yaml").write_text(example("Other options"))
+    (folder / "chat.jinja").write_text("{{ messages }}")
+    run("sh", folder / "setup.sh")
+    config = services(folder)
+    [model] = settings_of(config["gateway"]).served()
+    assert model.chat_template == folder / "chat.jinja"
+    assert model.template_options == {"enable_thinking": False, "reasoning_effort": "low"}
+    assert settings_of(config["worker"]).decoder == "transformers"
 
 
 def test_prometheus_and_grafana_find_their_files_where_they_are_mounted(folder, tmp_path):
