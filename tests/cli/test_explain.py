@@ -13,7 +13,7 @@ import pytest
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.explain.command import ExplainOptions, explain_file
 from prefixgate_cli.explain.report import as_text
-from tests.support import logs
+from tests.support import logs, templates
 from tests.support.logs import RULES, chat, moment, question
 from tests.support.system import key_of
 
@@ -110,6 +110,27 @@ def test_an_excerpt_prints_on_a_terminal_that_has_only_ascii(real_model, tmp_pat
     rows = [chat(f"Heure d'été {moment(i):%X}\n{RULES}", question(i)) for i in range(5)]
     done = run(logs.write(tmp_path / "log.jsonl", rows), "--model", real_model)
     assert rb"line 1: Heure d'\xe9t\xe9 23:50:00" in done.stdout
+
+
+@pytest.mark.slow
+def test_it_renders_with_the_given_template_and_options_and_warns_of_them(tiny_model, tmp_path):
+    (file := tmp_path / "mine.jinja").write_text(
+        "{{ 'x' * padding }}" + templates.MOVES_SYSTEM_PROMPT
+    )
+    log = logs.write(tmp_path / "log.jsonl", [chat("Be brief.", "Why?")])
+    options = ("--model", tiny_model, "--chat-template", file, "--template-option", "padding=100")
+    result = run(log, "--json", *options, text=True)
+    report = json.loads(result.stdout)
+    assert report["prompt_tokens"] == 100 + 1 + len("[Q] Be brief.\n\nWhy? [A]")
+    assert [problem["cause"] for problem in report["template_problems"]] == ["system_prompt_moves"]
+    assert "warning: the chat template moves the system prompt" in result.stderr
+
+
+def test_bad_template_options_are_refused_as_by_the_gateway(tmp_path):
+    with pytest.raises(ValueError, match="--template-option: 'padding' is not KEY=VALUE"):
+        ExplainOptions(file="log", template_option=["padding"])
+    with pytest.raises(ValueError, match=r"--chat-template: .*file"):
+        ExplainOptions(file="log", chat_template=tmp_path / "absent")
 
 
 def test_the_light_install_is_told_what_to_install():

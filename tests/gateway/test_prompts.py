@@ -83,7 +83,7 @@ def test_a_system_prompt_that_moves_comes_out_empty_but_history_does_not(prompts
     assert text_of(prompts, warmed(prompts, [SYSTEM])) == "[Q] "
     history = "[Q] Name a colour. [A]Teal.<|im_end|>"
     assert text_of(prompts, warmed(prompts, [SYSTEM, USER, ANSWER])) == history
-    assert len(public(prompts, [SYSTEM, USER, ANSWER])) == 32 * TOKEN_BYTES
+    assert len(public(prompts, [SYSTEM, USER, ANSWER])) == 16 * TOKEN_BYTES
 
 
 def test_a_chat_that_cannot_go_on_is_kept_as_it_is(prompts_with):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,7 +12,8 @@ from pydantic import Field, model_validator
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.config.settings import ModelOptions
+from prefixgate.internal.config.models import ModelSpec, model_specs
+from prefixgate.internal.config.settings import ModelOptions, Repeated, ServedOptions
 from prefixgate_cli.lookalikes import warn_of_lookalikes
 from prefixgate_cli.options import argument
 from prefixgate_cli.output import printable, stderr, stdout
@@ -27,10 +29,26 @@ _MAX_NOTE_CHARS = 200
 
 class ExplainOptions(ModelOptions):
     file: Path = argument("JSON Lines of requests, gzip or not; - is stdin.")
+    chat_template: Repeated = Field(
+        (), description="A Jinja file that replaces the model's chat template."
+    )
+    template_option: Repeated = Field(
+        (), description="KEY=VALUE: a variable of the chat template. May be repeated."
+    )
     repaired: Path | None = Field(
         None, description="Write the requests here, changed as the findings advise."
     )
     json_: bool = Field(False, description="Print JSON.")
+
+    def served(self) -> ModelSpec:
+        """The template's options, read as a gateway reads them."""
+        given = {"chat_template": self.chat_template, "template_option": self.template_option}
+        return model_specs(dict(ServedOptions()) | given | {"model": [self.model]})[0]
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        self.served()
+        return self
 
     @model_validator(mode="after")
     def _keep_the_log(self) -> Self:
@@ -47,7 +65,9 @@ def explain(options: ExplainOptions) -> None:
     from prefixgate_cli.explain.report import as_text
     from prefixgate_gateway.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(Checkpoint.find(options.model, options.revision, weights=False))
+    checkpoint = Checkpoint.find(options.model, options.revision, weights=False)
+    spec = options.served()
+    tokenizer = Tokenizer(checkpoint, spec.chat_template, spec.template_options)
     report = explain_file(options.file, tokenizer, options.block_size, options.repaired)
     _print_notes(report)
     if options.json_:
@@ -76,7 +96,8 @@ def explain_file(
         entries = (repair(entry, i, analysis.without) for i, entry in enumerate(log.entries))
         changes = zip(log.rows, log.entries, entries, strict=True)
         _write(repaired, (row if new == old else with_input(row, new) for row, old, new in changes))
-    return describe(log.entries, analysis, tokenizer.decode) | _left_out(log)
+    problems = {"template_problems": [asdict(each) for each in tokenizer.template_problems]}
+    return describe(log.entries, analysis, tokenizer.decode) | _left_out(log) | problems
 
 
 def _left_out(log: "Log") -> dict[str, Any]:
@@ -96,6 +117,8 @@ def _print_notes(report: dict[str, Any]) -> None:
         notes.append(f"ignored fields that the HTTP API would refuse: {', '.join(fields)}")
     for note in notes:
         stderr.print(printable(note[:_MAX_NOTE_CHARS]))
+    for problem in report["template_problems"]:
+        stderr.print(printable(f"warning: {problem['message']}"))
 
 
 def _write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
