@@ -40,7 +40,7 @@ CONFIG = ModelConfig(
 )
 DTYPE = torch.bfloat16
 BLOCK_SIZE = 16
-BLOCK_BYTES = block_bytes(CONFIG.num_layers, CONFIG.heads, BLOCK_SIZE, DTYPE)
+BLOCK_BYTES = block_bytes(CONFIG.attention_layers(), BLOCK_SIZE, DTYPE)
 NEW_TOKENS = 32
 GREEDY = Sampling()
 
@@ -161,10 +161,8 @@ def time_cases(backend: Backend, num_blocks: int) -> list[tuple[Case, float]]:
     torch.cuda.empty_cache()
     decoder = NativeDecoder(CONFIG, RandomWeights(), backend)
     torch.cuda.empty_cache()
-    memory = KVMemory(
-        CONFIG.num_layers, CONFIG.heads, num_blocks, BLOCK_SIZE, DTYPE, backend.device
-    )
-    memory.kv.normal_()
+    memory = KVMemory(CONFIG.attention_layers(), num_blocks, BLOCK_SIZE, DTYPE, backend.device)
+    memory.tensors[0].normal_()
     runner = TorchRunner(decoder, memory, backend, "")
     return [(case, case.time_on(runner)) for case in cases(num_blocks, runner.step_tokens)]
 

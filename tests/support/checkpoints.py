@@ -45,7 +45,8 @@ _FAMILIES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
 }
-FAMILIES = tuple(_FAMILIES)
+FAMILIES = tuple(_FAMILIES)  # those of the native decoder
+_MAX_PARAMETERS = 50_000_000
 
 
 def make_checkpoint(
@@ -56,27 +57,46 @@ def make_checkpoint(
     The weights are bfloat16, as published ones are, unless `dtype` is among the overrides. The
     tokenizer gives one token per byte, and adds no BOS by itself.
     """
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     model_type, differences = _FAMILIES[family]
     settings = copy.deepcopy(_SHAPE | differences | config_overrides)
-    dtype = getattr(torch, settings.pop("dtype", "bfloat16"))
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
-    generator = torch.Generator().manual_seed(seed)
+    dtype = settings.pop("dtype", "bfloat16")
+    config = AutoConfig.for_model(model_type, **settings)
+    return save_random(folder, config, seed=seed, sharded=sharded, dtype=dtype)
+
+
+def make_tiny(folder: Path, model_type: str, **overrides) -> Path:
+    """The same for any family that transformers has."""
+    from tests.support.tiny_configs import tiny_config
+
+    return save_random(folder, tiny_config(model_type, **overrides))
+
+
+def save_random(folder, config, *, seed=0, sharded=False, dtype="bfloat16"):
+    import torch
+    import transformers as t
+
+    is_causal = type(config) in t.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = t.AutoModelForCausalLM if is_causal else t.AutoModelForImageTextToText
+    with torch.device("meta"):
+        if (size := kind.from_config(copy.deepcopy(config)).num_parameters()) > _MAX_PARAMETERS:
+            raise ValueError(f"it has {size:,} parameters")
+    model, generator = kind.from_config(config), torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(_scaled(name, torch.randn(parameter.shape, generator=generator)))
-    model.to(dtype).save_pretrained(folder, max_shard_size="50KB" if sharded else "5GB")
+    model.to(getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size="50KB" if sharded else "5GB")
     _tokenizer().save_pretrained(folder)
     return folder
 
 
 def _scaled(name, noise):
     """With the usual small weights attention is a plain average, and wrong KV goes unnoticed."""
-    if "norm" in name:
-        return 1 + 0.2 * noise
     if name.endswith("bias"):
         return 0.3 * noise
+    if noise.dim() < 2 or "norm" in name:
+        return 1 + 0.2 * noise
     gain = 2.0 if any(part in name for part in ("embed", "lm_head")) else 1.5
     return gain * noise / noise.shape[1] ** 0.5
 

@@ -1,29 +1,39 @@
-"""The answers that prefixgate must give: `transformers`, greedy, in float32."""
+"""The answers that prefixgate must give: `transformers`, with eager attention, in float32."""
 
 
 class Reference:
     def __init__(self, model_id_or_folder):
         import torch
-        from transformers import AutoModelForCausalLM
+        import transformers as t
 
-        self.model = AutoModelForCausalLM.from_pretrained(
-            str(model_id_or_folder), dtype=torch.float32
+        config = t.AutoConfig.from_pretrained(str(model_id_or_folder))
+        is_causal = type(config) in t.MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = t.AutoModelForCausalLM if is_causal else t.AutoModelForImageTextToText
+        self.model = kind.from_pretrained(
+            str(model_id_or_folder), dtype=torch.float32, attn_implementation="eager"
         )
 
     def generate(self, token_ids, max_tokens) -> tuple[list[int], list[float]]:
-        """Returns `max_tokens` token ids and their log-probabilities. EOS does not stop it."""
+        """Returns `max_tokens` greedy token ids and their log-probabilities. EOS does not stop it."""
         import torch
 
         generated, logprobs = [], []
         pending, cache = list(token_ids), None
         with torch.inference_mode():
             for _ in range(max_tokens):
-                # The cache goes by position: its keyword differs between versions of transformers.
                 output = self.model(
-                    torch.tensor([pending]), None, None, cache, use_cache=True, logits_to_keep=1
+                    torch.tensor([pending]), cache=cache, use_cache=True, logits_to_keep=1
                 )
                 logprob, token_id = output.logits[0, -1].log_softmax(-1).max(-1)
                 generated.append(int(token_id))
                 logprobs.append(float(logprob))
-                pending, cache = [int(token_id)], output.past_key_values
+                pending, cache = [int(token_id)], output.cache
         return generated, logprobs
+
+    def logprobs(self, token_ids):
+        """Of the token after each, [tokens, vocabulary], from one pass without any cache."""
+        import torch
+
+        with torch.inference_mode():
+            output = self.model(input_ids=torch.tensor([token_ids]), use_cache=False)
+            return output.logits[0].log_softmax(-1)

@@ -10,6 +10,7 @@ import torch
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.backends.cpu import attention, dense
+from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 
@@ -21,8 +22,8 @@ def poisoned_runner(folder, *, block_size=16, num_blocks=256, device="cpu", **se
     runner = load_runner(
         Checkpoint(folder), block_size=block_size, num_blocks=num_blocks, device=device, **settings
     )
-    for block_id in range(num_blocks):
-        runner.block(block_id).fill_(float("nan"))
+    for kv in runner.memory.tensors:
+        kv.fill_(float("nan"))
     return runner
 
 
@@ -45,6 +46,18 @@ def using_threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def varieties(heads, device="cpu"):
+    """Plain attention, each departure from it alone, and all of them together."""
+    sinks = torch.linspace(-3, 6, heads.num_q, device=device)
+    return [
+        AttentionLayer.plain(0, heads),
+        *(AttentionLayer.plain(0, heads, window) for window in (1, 33, 500)),
+        AttentionLayer(0, heads, 0.05, softcap=0.5),
+        AttentionLayer(0, heads, 0.1, sinks=sinks),
+        AttentionLayer(0, heads, 0.1, window=70, softcap=50.0, sinks=sinks),
+    ]
 
 
 def random_tokens(count, seed=0):
@@ -81,3 +94,27 @@ def assert_answers_match(reference, requests):
         token_ids, logprobs = reference.generate(request.prompt, request.max_tokens)
         assert request.token_ids == token_ids
         assert request.logprobs == pytest.approx(logprobs, abs=1e-3)
+
+
+def varied_requests(runner):
+    """One cold and whole, then others beside each other in chunks: warm ones, and a short one."""
+    prefix = random_tokens(144)
+    cold = run(runner, Request(prefix, range(10), max_tokens=3))
+    others = [
+        Request(prefix + random_tokens(30, seed=1), [*range(9), 21, 20, 25], cached=144),
+        Request(prefix + random_tokens(1, seed=2), [*range(9), 30], cached=144),
+        Request(prefix[:32] + random_tokens(40, seed=3), [0, 1, 43, 41, 42], cached=32),
+        Request(random_tokens(2, seed=4), [50]),
+    ]
+    return [*cold, *run(runner, *others, chunk_tokens=17)]
+
+
+def largest_error(reference, requests):
+    """In a token's log-probability, or by which it falls short of the likeliest token's."""
+    errors = []
+    for request in requests:
+        answer = request.token_ids
+        expected = reference.logprobs(request.prompt + answer[:-1])[-len(answer) :]
+        for theirs in (expected[range(len(answer)), answer], expected.amax(dim=1)):
+            errors.append((theirs - torch.tensor(request.logprobs)).abs().max())
+    return float(torch.stack(errors).max())

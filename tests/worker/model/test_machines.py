@@ -10,7 +10,7 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import load
 from prefixgate_worker.model.backends import pick
 from prefixgate_worker.model.backends.cpu.compiler import compile_library
-from prefixgate_worker.model.kv_memory import Heads
+from prefixgate_worker.model.layers import AttentionLayer, Heads
 
 CUDA = torch.device("cuda", 0)
 
@@ -48,9 +48,10 @@ def test_bfloat16_is_refused_by_name_on_that_card_but_not_on_its_cpu(card):
 def test_triton_is_tried_only_on_the_cards_that_it_supports(card, monkeypatch, capability, backend):
     pytest.importorskip("triton")
     card("a card", *capability)
-    monkeypatch.setattr(pick, "check_attention", lambda *_: None)
+    monkeypatch.setattr(pick, "check_attention", lambda *_, **__: None)
     monkeypatch.setattr(pick, "check_dense", lambda *_: None)
-    assert pick.pick_backend(Heads(4, 2, 16), 16, torch.float16, CUDA).name == backend
+    layers = [AttentionLayer.plain(0, Heads(4, 2, 16))]
+    assert pick.pick_backend(layers, 16, torch.float16, CUDA).name == backend
 
 
 def test_the_compiler_says_to_set_tmpdir(monkeypatch):

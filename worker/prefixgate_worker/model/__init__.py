@@ -7,6 +7,8 @@ import os
 # of rows changes with every step, so old kernels only take memory.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+# transformers would read every tensor ahead of its use, and hold twice the experts' weights.
+os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
 # An idle OpenMP thread spins 300,000 times by default, which takes milliseconds from the other
 # services. This many still bridges the gaps in a step, also when they interrupt its main thread.
 if "OMP_WAIT_POLICY" not in os.environ:

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from functools import partial
 
 import structlog
 import torch
@@ -10,10 +11,11 @@ from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.backends.pick import pick_backend
+from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
-from prefixgate_worker.model.native.config import ModelConfig, parse_config
+from prefixgate_worker.model.native.config import ModelConfig, NotNative, parse_config
 from prefixgate_worker.model.native.decoder import NativeDecoder
-from prefixgate_worker.model.operations import Backend
+from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.model.weights import CheckpointWeights
 
@@ -46,17 +48,27 @@ def load_runner(
     _check_settings(block_size, num_blocks, memory_fraction, threads)
     torch_device = _pick_device(device)
     torch_dtype = _pick_dtype(dtype, torch_device)
-    config = parse_config(checkpoint.read_json("config.json"))
-    weights = CheckpointWeights(checkpoint)
     threads = threads or max(1, host.usable_cores() // colocated)
     fraction = (memory_fraction or _MEMORY_FRACTIONS[torch_device.type]) / colocated
     torch.set_num_threads(threads)
+    config = _native_config(checkpoint, decoder)
+    pick = partial(pick_backend, block_size=block_size, dtype=torch_dtype, device=torch_device)
+    model: Decoder
     try:
-        backend = pick_backend(config.heads, block_size, torch_dtype, torch_device)
-        decoder = NativeDecoder(config, weights, backend)
-        memory = _allocate_memory(config, backend, block_size, num_blocks, fraction)
-        fingerprint = _fingerprint(config, torch_dtype, weights, threads)
-        runner = TorchRunner(decoder, memory, backend, fingerprint)
+        if config:
+            weights, backend = CheckpointWeights(checkpoint), pick(config.attention_layers())
+            model, described = NativeDecoder(config, weights, backend), config.describe()
+        else:
+            # Imported here because transformers takes seconds, which the native decoder is spared.
+            from prefixgate_worker.model.transformers.load import load_decoder
+
+            plain = TorchBackend(torch.float32, torch_device)
+            model, backend, weights, described = load_decoder(
+                checkpoint, torch_dtype, plain, partial(pick, rotates=False)
+            )
+        memory = _allocate_memory(model, backend, block_size, num_blocks, fraction)
+        fingerprint = _fingerprint(described, torch_dtype, weights, threads)
+        runner = TorchRunner(model, memory, backend, fingerprint)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
@@ -64,11 +76,12 @@ def load_runner(
         "model loaded",
         device=str(torch_device),
         dtype=str(torch_dtype).removeprefix("torch."),
+        decoder="native" if config else "transformers",
         attention=backend.name,
         threads=threads,
-        context_tokens=config.context_tokens,
+        context_tokens=model.context_tokens,
         num_blocks=memory.num_blocks,
-        pool_gib=round(memory.kv.nbytes / _GIB, 2),
+        pool_gib=round(memory.num_bytes / _GIB, 2),
         seconds=round(time.monotonic() - started, 1),
     )
     return runner
@@ -83,6 +96,21 @@ def _check_settings(
             raise ConfigError(f"the {name} must be at least 1, not {count}")
     if memory_fraction is not None and not 0 < memory_fraction <= 1:
         raise ConfigError(f"the memory fraction must be in (0, 1], not {memory_fraction}")
+
+
+def _native_config(checkpoint: Checkpoint, decoder: str) -> ModelConfig | None:
+    """None leaves the model to the transformers decoder."""
+    if decoder not in ("auto", "native", "transformers"):
+        raise ConfigError(f"decoder {decoder} is not one of auto, native, transformers")
+    if decoder == "transformers":
+        return None
+    try:
+        return parse_config(checkpoint.read_json("config.json"))
+    except NotNative as reason:
+        if decoder == "native":
+            raise ConfigError(f"--decoder native: {reason}; try --decoder auto") from None
+        log.info("not a model for the native decoder", reason=str(reason))
+        return None
 
 
 def _pick_device(name: str) -> torch.device:
@@ -119,11 +147,11 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def _allocate_memory(
-    config: ModelConfig, backend: Backend, block_size: int, num_blocks: int | None, fraction: float
+    decoder: Decoder, backend: Backend, block_size: int, num_blocks: int | None, fraction: float
 ) -> KVMemory:
     dtype, device = backend.dtype, backend.device
     free = _free_bytes(device)
-    per_block = block_bytes(config.num_layers, config.heads, block_size, dtype)
+    per_block = block_bytes(decoder.layers, block_size, dtype)
     if num_blocks is None:
         num_blocks = int(free * fraction) // per_block
         if num_blocks == 0:
@@ -136,7 +164,7 @@ def _allocate_memory(
             f"a KV memory of {num_blocks} blocks ({num_blocks * per_block / _GIB:.2f} GiB) "
             f"does not fit in the {free / _GIB:.2f} GiB free on {device}"
         )
-    return KVMemory(config.num_layers, config.heads, num_blocks, block_size, dtype, device)
+    return KVMemory(decoder.layers, num_blocks, block_size, dtype, device)
 
 
 def _free_bytes(device: torch.device) -> int:
@@ -146,8 +174,6 @@ def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _fingerprint(
-    config: ModelConfig, dtype: torch.dtype, weights: CheckpointWeights, threads: int
-) -> str:
+def _fingerprint(config: str, dtype: torch.dtype, weights: CheckpointWeights, threads: int) -> str:
     described = f"{config} {dtype}".encode() + weights.digest(threads)
     return hashlib.blake2b(described, digest_size=8).hexdigest()

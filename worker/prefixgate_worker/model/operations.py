@@ -1,20 +1,23 @@
 """What a decoder and a backend know of each other.
 
 A decoder is written once, over four operations: linear, norm, gate and attention. A backend
-supplies them for one kind of device. Activations have a row for each of a step's tokens.
+supplies them for one kind of device. Activations have a row for each of a step's tokens; linear,
+norm and gate take the rows in any number of leading dimensions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer
 
 Norm = Callable[[Tensor], Tensor]  # [rows, size] -> [rows, size]
-# A step's forward pass. It returns the last layer's output for the batch's sampled rows, which
+Lookup = Callable[[Tensor], Tensor]  # token ids -> [rows, size], in the type of the activations
+# A step's forward pass. It returns the decoder's output for the batch's sampled rows, which
 # the next call may overwrite.
 Forward = Callable[[Batch], Tensor]
 
@@ -29,21 +32,27 @@ class Attention(Protocol):
 
     `qkv` is [rows, heads + 2 * kv_heads, head_size], and may be overwritten. `rotations` is float32
     [rows, head_size]: a cosine and a sine for each adjacent pair of a query's or key's dimensions.
+    It is None if they are rotated already.
     """
 
-    def __call__(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
-        """Stores the KV, and attends each row to all up to its position.
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
+        """Stores the KV, and attends each row to all that it sees: [rows, heads * head_size]."""
 
-        The result is [rows, heads * head_size], and the next call may overwrite it.
-        """
-
-    def store(self, layer: int, qkv: Tensor, rotations: Tensor) -> None:
+    def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
         """Only rotates the queries and keys, and writes the keys and values to their slots."""
 
 
 class Decoder(Protocol):
     @property
-    def heads(self) -> Heads: ...
+    def layers(self) -> Sequence[AttentionLayer]: ...
+
+    @property
+    def joins_chunks(self) -> bool:
+        """Whether one forward pass can take the rows of several chunks."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether a CUDA graph can hold it: one shape of heads, and no branch on the tokens."""
 
     @property
     def context_tokens(self) -> int: ...
@@ -54,7 +63,7 @@ class Decoder(Protocol):
     def forward(
         self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
     ) -> Tensor:
-        """Stores every row's KV. Returns the last layer's output for the wanted rows, or all."""
+        """Stores every row's KV. Returns what `logits` takes, for the wanted rows or for all."""
 
     def logits(self, x: Tensor) -> Tensor: ...
 
@@ -67,13 +76,16 @@ class Backend(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The product with `weight`, [outputs, inputs], in whichever type it was stored."""
 
+    def tied(self, weight: Tensor, bias: Tensor | None) -> tuple[Lookup, Linear]:
+        """Embeddings that are also the last product's weights, held once where that is possible."""
+
     def norm(self, weight: Tensor, eps: float) -> Norm:
         """RMSNorm."""
 
     def gate(self, gate_up: Tensor) -> Tensor:
         """SwiGLU: the SiLU of each row's first half, times its second half."""
 
-    def attention(self, heads: Heads, memory: KVMemory, batch: Batch) -> Attention: ...
+    def attention(self, memory: KVMemory, batch: Batch) -> Attention: ...
 
     def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
         """Returns what hands each batch to `decoder.forward`."""

@@ -18,7 +18,7 @@ class TorchRunner:
     def __init__(
         self, decoder: Decoder, memory: KVMemory, backend: Backend, fingerprint: str
     ) -> None:
-        self._decoder, self._memory = decoder, memory
+        self.decoder, self.memory = decoder, memory
         self._forward = backend.prepare(decoder, memory)
         self.backend = backend
         self.num_blocks = memory.num_blocks
@@ -28,28 +28,30 @@ class TorchRunner:
         self.fingerprint = fingerprint
 
     def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
-        if not chunks:
-            return []
-        batch = Batch.of(chunks, self._memory.block_size)
+        groups = [chunks] if self.decoder.joins_chunks else [[chunk] for chunk in chunks]
+        return [token for group in groups if group for token in self._run(group)]
+
+    def zero(self, blocks: Sequence[int]) -> None:
+        with self._using_device():
+            self.memory.zero(blocks)
+
+    def block(self, block_id: int) -> Tensor:
+        """A writable view of one block, in the layers that have the first one's shape."""
+        return self.memory.block(block_id)
+
+    def _run(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+        batch = Batch.of(chunks, self.memory.block_size)
         self._check_ranges(batch)
         # Looking for __torch_function__ on a packed weight throws a C++ exception per product.
         with self._using_device(), torch.inference_mode(), torch._C.DisableTorchFunction():
             tokens = self._sample(batch, self._forward(batch))
         return [tokens.get(index) for index in range(len(chunks))]
 
-    def zero(self, blocks: Sequence[int]) -> None:
-        with self._using_device():
-            self._memory.zero(blocks)
-
-    def block(self, block_id: int) -> Tensor:
-        """A writable view of one block: [layers, K and V, kv_heads, block_size, head_size]."""
-        return self._memory.block(block_id)
-
     def _check_ranges(self, batch: Batch) -> None:
         """On CUDA an index out of range would cost every request the device."""
         if not 0 <= min(batch.token_ids) <= max(batch.token_ids) < self.vocab_size:
             raise IndexError(f"a token id lies outside the vocabulary of {self.vocab_size}")
-        num_slots = self.num_blocks * self._memory.block_size
+        num_slots = self.num_blocks * self.memory.block_size
         if not 0 <= min(batch.slots) <= max(batch.slots) < num_slots:
             raise IndexError(f"a block lies outside the KV memory of {self.num_blocks} blocks")
 
@@ -65,7 +67,7 @@ class TorchRunner:
             # The caller may retry while it holds the error, whose frames hold the activations.
             traceback.clear_frames(error.__traceback__)
             try:
-                self._memory.synchronize()
+                self.memory.synchronize()
             except RuntimeError as lasting:
                 raise DeviceLost(f"{self.backend.device}: {lasting}") from error
             raise
@@ -76,7 +78,7 @@ class TorchRunner:
         if not samplings:
             return {}
         positions = [end_of(batch.chunks[i]) for i in samplings]
-        tokens = sample(self._decoder.logits(x), list(samplings.values()), positions)
+        tokens = sample(self.decoder.logits(x), list(samplings.values()), positions)
         return {batch.order[i]: token for i, token in zip(samplings, tokens, strict=True)}
 
 

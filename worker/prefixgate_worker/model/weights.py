@@ -36,19 +36,26 @@ class CheckpointWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise ConfigError(f"the checkpoint has no weight {name}")
-        tensor = self._map(name)
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise ConfigError(
-                f"weight {name} is {tensor.dtype}; quantised checkpoints are not supported"
-            )
+        tensor = self.view(name)
+        self.check_type(name, tensor)
         if tensor.shape != shape:
             raise ConfigError(
                 f"weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
         return tensor
+
+    @staticmethod
+    def check_type(name: str, tensor: Tensor) -> None:
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise ConfigError(
+                f"weight {name} is {tensor.dtype}; quantised checkpoints are not supported"
+            )
 
     def digest(self, threads: int) -> bytes:
         """Covers every byte of every tensor, and does not depend on how they are sharded."""
@@ -57,13 +64,14 @@ class CheckpointWeights:
             return hashlib.sha256(b"".join(digests)).digest()
 
     def _tensor_digest(self, name: str) -> bytes:
-        tensor = self._map(name)
+        tensor = self.view(name)
         # SHA-256 has its own instructions on current processors, and runs outside the GIL.
         digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return digest.digest()
 
-    def _map(self, name: str) -> Tensor:
+    def view(self, name: str) -> Tensor:
+        """The tensor in its file, unchecked."""
         # A mapping per tensor, so that pages already read leave the process with the tensor.
         with _open(self._paths[name]) as file:
             tensor: Tensor = file.get_tensor(name)

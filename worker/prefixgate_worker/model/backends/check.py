@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.operations import Backend
 from prefixgate_worker.runner import Chunk
 
@@ -27,6 +29,8 @@ def check_dense(backend: Backend) -> None:
     reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
     weight, bias, scales = noise(72, 40).bfloat16(), noise(72), noise(40)
     linear, norm = backend.linear(weight, bias), backend.norm(scales, 1e-5)
+    ids = torch.arange(72, device=backend.device).flip(0)
+    _compare("lookup", backend.tied(weight, None)[0](ids), weight[ids].to(backend.dtype))
     for rows in _TRIAL_ROWS:
         x, residual = noise(rows, 40), noise(rows, 72)
         product = F.linear(x, weight.to(backend.dtype), bias)
@@ -37,26 +41,35 @@ def check_dense(backend: Backend) -> None:
 
 
 def check_attention(
-    backend: Backend, heads: Heads, block_size: int, steps: Sequence[TrialStep]
+    backend: Backend,
+    layer: AttentionLayer,
+    block_size: int,
+    steps: Sequence[TrialStep],
+    *,
+    rotates: bool = True,
 ) -> None:
     """Raises unless the outputs and the stored KV agree with SDPA's."""
     reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
+    heads = layer.heads
+    # Scores of the usual size, whatever the layer's scale: larger ones magnify every rounding.
+    layer = replace(layer, scale=min(layer.scale, heads.size**-0.5))
     for step in steps:
         batch = Batch.of(list(_trial_chunks(step, block_size)), block_size)
         num_blocks = 1 + max(max(chunk.blocks) for chunk in batch.chunks)
-        memory = KVMemory(1, heads, num_blocks, block_size, backend.dtype, backend.device)
-        before = torch.full_like(memory.kv, torch.nan)
+        memory = KVMemory([layer], num_blocks, block_size, backend.dtype, backend.device)
+        (kv,) = memory.tensors
+        before = torch.full_like(kv, torch.nan)
         for chunk in batch.chunks:
             written = memory.slots(chunk.blocks)[: chunk.start]
             before[:, :, :, written] = noise(before[:, :, :, written].shape)
         qkv = noise(len(batch.slots), heads.num_qkv, heads.size)
         pairs = noise(len(batch.slots), heads.size // 2, 2).float()
-        rotations = F.normalize(pairs, dim=2).flatten(1)
+        rotations = F.normalize(pairs, dim=2).flatten(1) if rotates else None
         results = []
         for each in (backend, reference):
-            memory.kv.copy_(before)
-            out = each.attention(heads, memory, batch)(0, qkv.clone(), rotations)
-            results.append((out, memory.kv.nan_to_num(1.0)))
+            kv.copy_(before)
+            out = each.attention(memory, batch)(layer, qkv.clone(), rotations)
+            results.append((out, kv.nan_to_num(1.0)))
         for what, actual, expected in zip(("attention", "stored KV"), *results, strict=True):
             _compare(f"{what} on {step}", actual, expected)
 

@@ -1,12 +1,15 @@
 """Picks the fastest backend that works here. Each is checked against torch before it serves."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import structlog
 import torch
 
 from prefixgate_worker.model.backends.check import check_attention, check_dense
 from prefixgate_worker.model.backends.cpu.backend import CpuBackend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
-from prefixgate_worker.model.kv_memory import Heads
+from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.operations import Backend
 
 log = structlog.get_logger()
@@ -17,16 +20,26 @@ _TRIAL_STEPS = {
     "cpu": [*_COMMON_STEPS, [(1100, 1), (1050, 2)]],
     "cuda": [*_COMMON_STEPS, [(70, 520), (9, 1)]],
 }
+_TRIAL_WINDOW = 150  # It ends inside those steps' shared prefix.
 
 
 def pick_backend(
-    heads: Heads, block_size: int, dtype: torch.dtype, device: torch.device
+    layers: Sequence[AttentionLayer],
+    block_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    rotates: bool = True,
 ) -> Backend:
+    """`rotates` says whether the decoder leaves rotations to the attention."""
+    kinds = {(x.heads, x.window, x.softcap, x.sinks is None): x for x in layers}
     if device.type == "cpu" and dtype != torch.float32:  # The C kernels have no other type.
         return TorchBackend(dtype, device)
     try:
         backend = _cuda_backend(dtype, device) if device.type == "cuda" else CpuBackend()
-        check_attention(backend, heads, block_size, _TRIAL_STEPS[device.type])
+        for layer in kinds.values():
+            layer = replace(layer, window=layer.window and _TRIAL_WINDOW)
+            check_attention(backend, layer, block_size, _TRIAL_STEPS[device.type], rotates=rotates)
         check_dense(backend)
     except torch.OutOfMemoryError:
         raise

@@ -1,11 +1,11 @@
-"""Reads a checkpoint's config.json, and refuses what the decoder would compute wrongly."""
+"""Reads a checkpoint's config.json, and says whether the native decoder can serve it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_worker.model.kv_memory import Heads
+from prefixgate_worker.model.layers import AttentionLayer, Heads
 
 _COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
 _QWEN_DEFAULTS = {
@@ -26,6 +26,10 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
+
+
+class NotNative(Exception):
+    """The checkpoint may be sound, but this decoder would compute it wrongly."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,19 @@ class ModelConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    windows: tuple[int | None, ...] = field(default=(), repr=False)  # by layer, if any has one
 
     @property
     def heads(self) -> Heads:
         return Heads(self.num_heads, self.num_kv_heads, self.head_size)
+
+    def attention_layers(self) -> list[AttentionLayer]:
+        windows = self.windows or (None,) * self.num_layers
+        return [AttentionLayer.plain(i, self.heads, window) for i, window in enumerate(windows)]
+
+    def describe(self) -> str:
+        """Part of the fingerprint, which must not change in an upgrade that changes no answer."""
+        return f"{self}{self.windows or ''}"
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
@@ -75,7 +88,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         num_heads=num_heads,
         num_kv_heads=_count(raw, "num_key_value_heads", default=num_heads),
         head_size=_count(raw, "head_dim", default=hidden_size // num_heads),
-        context_tokens=_context_tokens(family, raw),
+        context_tokens=_count(raw, "max_position_embeddings"),
         norm_eps=_number(raw, "rms_norm_eps"),
         rope_theta=_number(rope, "rope_theta"),
         rope_scaling=_rope_scaling(rope),
@@ -84,6 +97,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
         qk_norm=family == "qwen3",
+        windows=_windows(family, raw),
     )
     if config.num_heads % config.num_kv_heads:
         raise ConfigError("config.json: num_key_value_heads must divide num_attention_heads")
@@ -97,7 +111,7 @@ def _family(raw: dict[str, Any]) -> str:
     architectures = raw.get("architectures") or []
     expected = f"{family.capitalize()}ForCausalLM"
     if family not in _FAMILY_DEFAULTS or (architectures and expected not in architectures):
-        raise ConfigError(
+        raise NotNative(
             f"model type {family} with architectures {architectures} is not supported; "
             f"the causal language models of {', '.join(_FAMILY_DEFAULTS)} are"
         )
@@ -105,20 +119,19 @@ def _family(raw: dict[str, Any]) -> str:
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ConfigError(f"quantised checkpoints ({method or quantization}) are not supported")
+    if raw.get("quantization_config"):
+        raise NotNative("quantised checkpoints are not supported")
     if raw["hidden_act"] not in ("silu", "swish"):
-        raise ConfigError(f"activation {raw['hidden_act']} is not supported; silu is")
+        raise NotNative(f"activation {raw['hidden_act']} is not supported; silu is")
     if raw.get("is_causal") is False:
-        raise ConfigError("models with is_causal false are not supported: no prefix can be reused")
+        raise NotNative("models with is_causal false are not supported")
 
 
 def _rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:
     """Joins the top-level keys of transformers 4 and the nested ones of transformers 5."""
     nested = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(nested, dict) or any(isinstance(v, dict) for v in nested.values()):
-        raise ConfigError(f"RoPE parameters {nested} are not supported")
+        raise NotNative(f"RoPE parameters {nested} are not supported")
     rope = {
         "rope_theta": raw["rope_theta"],
         "rope_type": nested.get("type", "default"),
@@ -126,7 +139,7 @@ def _rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:
         "original_max_position_embeddings": raw["max_position_embeddings"],
     } | nested
     if rope["partial_rotary_factor"] not in (None, 1):
-        raise ConfigError("a partial_rotary_factor other than 1 is not supported")
+        raise NotNative("a partial_rotary_factor other than 1 is not supported")
     return rope
 
 
@@ -144,31 +157,30 @@ def _rope_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
             if scaling.high_freq_factor <= scaling.low_freq_factor:
                 raise ConfigError("config.json: high_freq_factor must exceed low_freq_factor")
             return scaling
-        case "dynamic" | "longrope" as name:
-            raise ConfigError(
-                f"RoPE type {name} is not supported: its rotations depend on a request's total "
-                "length, so equal prefixes would not have equal KV"
-            )
         case name:
-            raise ConfigError(f"RoPE type {name} is not supported; default and llama3 are")
+            raise NotNative(f"RoPE type {name} is not supported; default and llama3 are")
 
 
-def _context_tokens(family: str, raw: dict[str, Any]) -> int:
-    """Within its window, sliding-window attention is plain causal attention."""
-    limit = _count(raw, "max_position_embeddings")
-    if _has_window(family, raw):
-        return min(limit, _count(raw, "sliding_window", default=limit))
-    return limit
-
-
-def _has_window(family: str, raw: dict[str, Any]) -> bool:
-    if family in ("llama", "mistral"):
-        return family == "mistral"
-    if not raw.get("use_sliding_window"):
-        return False
-    if layer_types := raw.get("layer_types"):
-        return "sliding_attention" in layer_types
-    return (raw["max_window_layers"] or 0) < _count(raw, "num_hidden_layers")
+def _windows(family: str, raw: dict[str, Any]) -> tuple[int | None, ...]:
+    if family == "llama" or raw["sliding_window"] is None:
+        return ()
+    layers = range(_count(raw, "num_hidden_layers"))
+    if family == "mistral":
+        if raw.get("layer_types"):  # transformers takes such a checkpoint for another family.
+            raise NotNative("a Mistral with layer_types is not supported")
+        sliding = [True for _ in layers]
+    elif not raw.get("use_sliding_window"):
+        return ()
+    elif kinds := raw.get("layer_types"):
+        if len(kinds) != len(layers):
+            raise ConfigError("config.json: layer_types must have an entry for each layer")
+        sliding = [kind == "sliding_attention" for kind in kinds]
+    else:
+        sliding = [index >= (raw["max_window_layers"] or 0) for index in layers]
+    window = _count(raw, "sliding_window")
+    if not any(sliding) or window >= _count(raw, "max_position_embeddings"):
+        return ()
+    return tuple(window if each else None for each in sliding)
 
 
 def _count(raw: dict[str, Any], key: str, default: int | None = None) -> int:

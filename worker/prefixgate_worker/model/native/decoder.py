@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.native.config import ModelConfig
 from prefixgate_worker.model.native.parameters import Parameters
 from prefixgate_worker.model.native.rope import Rope
@@ -15,26 +16,28 @@ from prefixgate_worker.model.weights import Weights
 
 
 class NativeDecoder:
+    joins_chunks = is_static = True
+
     def __init__(self, config: ModelConfig, weights: Weights, backend: Backend) -> None:
-        self.heads = config.heads
+        self.layers = config.attention_layers()
         self.context_tokens = config.context_tokens
         self.vocab_size = config.vocab_size
-        self._dtype = backend.dtype
 
         load = Parameters(config, weights, backend)
-        self._embedding = load.embedding("model.embed_tokens")
+        table = load.embedding("model.embed_tokens")
         if config.tied_embeddings and "lm_head.weight" not in weights:
-            self._head = backend.linear(self._embedding, None)
+            self._embed, self._head = backend.tied(table, None)
         else:
+            self._embed = lambda token_ids: F.embedding(token_ids, table).to(backend.dtype)
             self._head = load.linear({"lm_head": config.vocab_size}, config.hidden_size, False)
         self._rope = Rope(config, backend.device)
-        self._layers = [Layer(config, load, backend, index) for index in range(config.num_layers)]
+        self._layers = [Layer(config, load, backend, each) for each in self.layers]
         self._norm = load.norm("model.norm")
 
     def forward(
         self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
     ) -> Tensor:
-        x = F.embedding(token_ids, self._embedding).to(self._dtype)
+        x = self._embed(token_ids)
         rotations = self._rope.rotations(positions)
         for layer in self._layers[:-1]:
             x = layer.forward(x, rotations, attention)
@@ -46,12 +49,14 @@ class NativeDecoder:
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, load: Parameters, backend: Backend, index: int) -> None:
-        self._index, self._eps = index, config.norm_eps
+    def __init__(
+        self, config: ModelConfig, load: Parameters, backend: Backend, layer: AttentionLayer
+    ) -> None:
+        self._layer, self._eps = layer, config.norm_eps
         hidden, head, mlp = config.hidden_size, config.head_size, config.mlp_size
         q_size, kv_size = config.num_heads * head, config.num_kv_heads * head
         self._qkv_shape = -1, config.heads.num_qkv, head
-        name = f"model.layers.{index}"
+        name = f"model.layers.{layer.kv_index}"
         a, m = f"{name}.self_attn", f"{name}.mlp"
 
         self._attention_norm = load.norm(f"{name}.input_layernorm")
@@ -80,9 +85,9 @@ class Layer:
             torch.mul(F.rms_norm(qk, qk.shape[-1:], eps=self._eps), self._qk_scales, out=qk)
 
         if wanted == []:
-            attention.store(self._index, qkv, rotations)
+            attention.store(self._layer, qkv, rotations)
             return x[:0]
-        attended = attention(self._index, qkv, rotations)
+        attended = attention(self._layer, qkv, rotations)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         x = self._output(attended, add_to=x)

@@ -15,12 +15,13 @@ from prefixgate_worker.model.backends.cpu.buffers import Buffers
 from prefixgate_worker.model.backends.cpu.compiler import constant
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.runner import Chunk
-from tests.worker.model.driver import recompiled, using_threads
+from tests.worker.model.driver import recompiled, using_threads, varieties
 
 CPU = torch.device("cpu")
-HEADS = Heads(6, 2, 16)
+LAYER = AttentionLayer.plain(0, Heads(6, 2, 16))
 OURS, TORCH = CpuBackend(), TorchBackend(torch.float32, CPU)
 NARROWER = [("-mno-avx512f", 8), ("-mno-avx", 4)] if platform.machine() == "x86_64" else []
 WIDTHS = [("", 16), *(pytest.param(each, marks=pytest.mark.slow) for each in NARROWER)]
@@ -41,9 +42,9 @@ def guarded(monkeypatch):
     guards = []
 
     def empty(_, rows, size):
-        tensor = torch.full((rows + 1, size), 7.0)
+        tensor = torch.full((rows.numel() + 1, size), 7.0)
         guards.append(tensor[-1])
-        return tensor[:-1]
+        return tensor[:-1].view(*rows, size)
 
     monkeypatch.setattr(Buffers, "empty", empty)
     yield
@@ -51,15 +52,14 @@ def guarded(monkeypatch):
 
 
 def memory_of(num_blocks):
-    return KVMemory(1, HEADS, num_blocks, 16, torch.float32, CPU)
+    return KVMemory([LAYER], num_blocks, 16, torch.float32, CPU)
 
 
 def attend(backend, memory, chunks, qkv):
-    unrotated = torch.tensor([1.0, 0.0]).repeat(len(qkv), HEADS.size // 2)
-    return backend.attention(HEADS, memory, Batch.of(chunks, 16))(0, qkv.clone(), unrotated)
+    return backend.attention(memory, Batch.of(chunks, 16))(LAYER, qkv.clone(), None)
 
 
-@pytest.mark.parametrize("heads", [HEADS, Heads(3, 3, 10), Heads(50, 1, 36)], ids=str)
+@pytest.mark.parametrize("heads", [LAYER.heads, Heads(3, 3, 10), Heads(50, 1, 36)], ids=str)
 @pytest.mark.parametrize(("threads", "block_size"), [(1, 16), (3, 5), (8, 1)])
 def test_attention_matches_sdpa(heads, threads, block_size):
     rng = random.Random(threads)
@@ -68,12 +68,13 @@ def test_attention_matches_sdpa(heads, threads, block_size):
         for count in (1, 1, 2, 3, 9)
     ]
     with using_threads(threads):
-        check_attention(OURS, heads, block_size, [*steps, [(0, 300)]])
+        for layer in varieties(heads):
+            check_attention(OURS, layer, block_size, [*steps, [(0, 300)]])
 
 
 def test_scores_far_apart_do_not_overflow():
     memory, chunks = memory_of(40), [Chunk([0] * 20, 600, range(40), None)]
-    memory.kv.normal_()
+    memory.tensors[0].normal_()
     qkv = torch.randn(20, 10, 16)
     qkv[:, :6] *= 100
     expected = attend(TORCH, memory, chunks, qkv)
@@ -82,7 +83,7 @@ def test_scores_far_apart_do_not_overflow():
 
 def test_a_nan_reaches_only_the_row_that_has_it():
     memory = memory_of(22)
-    memory.kv.normal_()
+    memory.tensors[0].normal_()
     chunks = [Chunk([0], 325, [*range(20), own], None) for own in (20, 21)]
     qkv = torch.randn(2, 10, 16)
     before = attend(OURS, memory, chunks, qkv)
@@ -108,6 +109,14 @@ def test_products_are_right_and_write_nothing_else(guarded, outputs, inputs):
         expected[1:-1] += product
         linear(x, add_to=out[1:-1])
         torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_tied_embeddings_are_the_rows_of_the_product(dtype):
+    weight, ids = torch.randn(203, 31).to(dtype), torch.randperm(203)[None]
+    look_up, linear = OURS.tied(weight, None)
+    assert torch.equal(look_up(ids), weight[ids].float())
+    torch.testing.assert_close(linear(torch.eye(31)[None])[0].T, weight.float())
 
 
 def test_a_product_does_not_depend_on_the_other_rows():

@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 from prefixgate_worker.model.backends import check, pick
-from prefixgate_worker.model.kv_memory import Heads
-from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run
+from prefixgate_worker.model.layers import AttentionLayer, Heads
+from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run, varieties
 
 # (heads, KV heads, head size, block size)
 SHAPES = [(8, 2, 128, 16), (9, 3, 64, 5), (2, 2, 24, 1), (7, 1, 32, 48), (20, 1, 8, 256)]
@@ -28,7 +28,15 @@ def check_attention(shape, dtype, device, steps=STEPS):
     from prefixgate_worker.model.backends.cuda.backend import CudaBackend
 
     backend = CudaBackend(dtype, torch.device(device))
-    check.check_attention(backend, Heads(*shape[:3]), shape[3], steps)
+    check.check_attention(backend, AttentionLayer.plain(0, Heads(*shape[:3])), shape[3], steps)
+
+
+def check_varieties(shape, dtype, device, steps=STEPS):
+    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
+
+    backend = CudaBackend(dtype, torch.device(device))
+    for layer in varieties(Heads(*shape[:3]), device):
+        check.check_attention(backend, layer, shape[3], steps, rotates=False)
 
 
 def padded_answers(folder):

@@ -8,13 +8,14 @@ import torch
 from structlog.testing import capture_logs
 
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.runner import Chunk
 from tests.worker.model.driver import GREEDY
 
 cuda = pytest.importorskip("prefixgate_worker.model.backends.cuda.backend")
 
-CPU, HEADS = torch.device("cpu"), Heads(4, 2, 16)
+CPU, LAYERS = torch.device("cpu"), [AttentionLayer.plain(0, Heads(4, 2, 16))]
 
 
 @pytest.fixture
@@ -29,8 +30,10 @@ def replays(monkeypatch):
 
 def prepare():
     """The decoder's output is a view of its token ids, so it follows them as a graph's would."""
-    decoder = SimpleNamespace(heads=HEADS, forward=lambda token_ids, *_: token_ids)
-    memory = KVMemory(1, HEADS, 64, 16, torch.float32, CPU)
+    decoder = SimpleNamespace(
+        layers=LAYERS, is_static=True, forward=lambda token_ids, *_: token_ids
+    )
+    memory = KVMemory(LAYERS, 64, 16, torch.float32, CPU)
     return cuda.CudaBackend(torch.float32, CPU).prepare(decoder, memory)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from prefixgate_worker.model.kv_memory import Heads
+from prefixgate_worker.model.layers import Heads
 from tests.support.reference import Reference
 from tests.worker.model.backends.cuda import kernel_checks
 from tests.worker.model.driver import assert_answers_match

@@ -35,22 +35,27 @@ typedef struct {
 
 typedef struct {
     int64_t num_rows, num_tasks, num_slots, block_size, threads;
+    int64_t window; /* the most positions that a row sees */
     const Task *tasks;
     const int64_t *blocks;
     const int64_t *positions, *slots; /* [rows] */
     const int64_t *first_parts;       /* [rows + 1] */
     Part *parts;                      /* [first_parts[rows], HEADS] */
-    float *out;                       /* [rows, HEADS, HEAD_SIZE] */
 } Step;
+
+/* How a layer turns products of queries and keys into scores. */
+typedef struct {
+    float scale, softcap; /* A cap of 0 is none. */
+} Scoring;
 
 typedef floats Row[MAX_VECTORS]; /* a number for each of a task's queries */
 
 /* Rotates a row's queries and keys in place, and copies its keys and values to the KV memory. */
 static void rotate_and_store(const Step *step, int64_t row, float *qkv, const float *rotations,
                              float *kv) {
-    const float *restrict turn = rotations + row * HEAD_SIZE;
     float *restrict heads = qkv + row * QKV_HEADS * HEAD_SIZE;
-    for (int head = 0; head < HEADS + KV_HEADS; head++) {
+    for (int head = 0; rotations && head < HEADS + KV_HEADS; head++) {
+        const float *restrict turn = rotations + row * HEAD_SIZE;
         float *x = heads + head * HEAD_SIZE;
         for (int d = 0; d < HEAD_SIZE; d += 2) {
             float real = x[d], imaginary = x[d + 1];
@@ -104,37 +109,53 @@ INLINE void weigh(int vectors, int width, const Row *weights, const Row decay, c
         UNROLL for (int v = 0; v < vectors; v++) out[d][v] = sums[d][v];
 }
 
-INLINE void run_task(int vectors, const Step *step, const Task *task, int kv_head,
-                     const float *qkv, const float *kv) {
+/* cap * tanh(x / cap) */
+INLINE floats soften(floats x, float cap) {
+    floats small = exp2_negative(larger(x, -x) * (-2 * (float)M_LOG2E / cap));
+    return where(x < 0, splat(-cap), splat(cap)) * (1 - small) / (1 + small);
+}
+
+INLINE void run_task(int vectors, const Step *step, const Scoring *scoring, const Task *task,
+                     int kv_head, const float *qkv, const float *kv) {
     const float *keys = kv + kv_head * step->num_slots * HEAD_SIZE;
     const float *values = keys + KV_HEADS * step->num_slots * HEAD_SIZE;
-    const float scale = 1 / (sqrt(HEAD_SIZE) * log(2)); /* Scores are in base 2. */
+    /* Scores are in base 2. */
+    const float scale = scoring->scale * M_LOG2E, cap = scoring->softcap * M_LOG2E;
 
     Row q[HEAD_SIZE] = {0}, out[HEAD_SIZE] = {0}, peak, total = {0};
-    ints last[MAX_VECTORS] = {0}; /* the last position that each query sees */
-    int64_t seen_by_all = task->stop - 1;
+    /* The positions that each query sees, those that all see, and the first that any sees. */
+    ints earliest[MAX_VECTORS] = {0}, last[MAX_VECTORS] = {0};
+    int64_t common_start = 0, common_last = task->stop - 1, start = task->stop;
     for (int i = 0; i < task->num_queries; i++) {
         int64_t query = task->first_query + i, row = query / GROUP;
         const float *x = qkv + (row * QKV_HEADS + kv_head * GROUP + query % GROUP) * HEAD_SIZE;
         for (int d = 0; d < HEAD_SIZE; d++) q[d][i / LANES][i % LANES] = x[d] * scale;
-        int64_t position = step->positions[row];
+        int64_t position = step->positions[row], from = position + 1 - step->window;
+        if (from < task->start) from = task->start;
+        earliest[i / LANES][i % LANES] = from;
         last[i / LANES][i % LANES] = position < task->stop ? position : task->stop - 1;
-        if (position < seen_by_all) seen_by_all = position;
+        if (position < common_last) common_last = position;
+        if (from > common_start) common_start = from;
+        if (from < start) start = from;
     }
     for (int v = 0; v < vectors; v++) peak[v] = splat(-FLT_MAX);
 
     int64_t offsets[KEYS], coming[KEYS];
-    locate(step, task, task->start, coming);
-    for (int64_t first = task->start; first < task->stop; first += KEYS) {
+    locate(step, task, start, coming);
+    for (int64_t first = start; first < task->stop; first += KEYS) {
         memcpy(offsets, coming, sizeof offsets);
         locate(step, task, first + KEYS, coming);
         Row scores[KEYS], decay;
         for (int k = 0; k < KEYS; k += SUMS)
             score(vectors, q, keys, offsets + k, coming + k, scores + k);
-        if (first + KEYS - 1 > seen_by_all)
+        if (cap)
+            for (int k = 0; k < KEYS; k++)
+                for (int v = 0; v < vectors; v++) scores[k][v] = soften(scores[k][v], cap);
+        if (first < common_start || first + KEYS - 1 > common_last)
             for (int k = 0; k < KEYS; k++)
                 for (int v = 0; v < vectors; v++) {
-                    ints unseen = last[v] < (int32_t)(first + k);
+                    int32_t position = first + k;
+                    ints unseen = (earliest[v] > position) | (last[v] < position);
                     scores[k][v] = where(unseen, splat(-INFINITY), scores[k][v]);
                 }
 
@@ -167,28 +188,33 @@ INLINE void run_task(int vectors, const Step *step, const Task *task, int kv_hea
     }
 }
 
-static void merge(const Step *step, int64_t row, int head) {
+static void merge(const Step *step, const float *sinks, int64_t row, int head, float *outs) {
     const Part *parts = step->parts + step->first_parts[row] * HEADS + head;
     int64_t end = (step->first_parts[row + 1] - step->first_parts[row]) * HEADS;
-    float peak = -FLT_MAX, total = 0, sum[HEAD_SIZE] = {0};
+    const float sink = sinks ? sinks[head] * (float)M_LOG2E : -FLT_MAX;
+    float peak = sink, sum[HEAD_SIZE] = {0};
     for (int64_t i = 0; i < end; i += HEADS) peak = parts[i].peak > peak ? parts[i].peak : peak;
+    float total = exp2_negative(splat(sink - peak))[0];
     for (int64_t i = 0; i < end; i += HEADS) {
         float weight = exp2_negative(splat(parts[i].peak - peak))[0];
         total += weight * parts[i].total;
         for (int d = 0; d < HEAD_SIZE; d++) sum[d] += weight * parts[i].out[d];
     }
-    float *out = step->out + (row * HEADS + head) * HEAD_SIZE;
+    float *out = outs + (row * HEADS + head) * HEAD_SIZE;
     for (int d = 0; d < HEAD_SIZE; d++) out[d] = sum[d] / total;
 }
 
-/* qkv is [rows, QKV_HEADS, HEAD_SIZE], rotations is [rows, HEAD_SIZE / 2, cosine and sine], and
- * kv is a layer: [2, KV_HEADS, slots, HEAD_SIZE]. */
+/* qkv is [rows, QKV_HEADS, HEAD_SIZE], rotations is [rows, HEAD_SIZE / 2, cosine and sine] or
+ * NULL, kv is a layer, [2, KV_HEADS, slots, HEAD_SIZE], and out is [rows, HEADS, HEAD_SIZE].
+ * sinks is [HEADS] or NULL. */
 void store_kv(const Step *step, float *qkv, const float *rotations, float *kv) {
     for (int64_t row = 0; row < step->num_rows; row++)
         rotate_and_store(step, row, qkv, rotations, kv);
 }
 
-void attend(const Step *step, float *qkv, const float *rotations, float *kv) {
+void attend(const Step *step, float *qkv, const float *rotations, float *kv, float *out,
+            float scale, float softcap, const float *sinks) {
+    const Scoring scoring = {scale, softcap};
 #pragma omp parallel num_threads(step->threads)
     {
 #pragma omp for
@@ -200,13 +226,15 @@ void attend(const Step *step, float *qkv, const float *rotations, float *kv) {
             for (int64_t i = 0; i < step->num_tasks; i++) {
                 const Task *task = step->tasks + i;
                 /* With `vectors` a constant, each call is compiled to loops of its own. */
-                if (task->num_queries <= LANES) run_task(1, step, task, kv_head, qkv, kv);
-                else if (task->num_queries <= 2 * LANES) run_task(2, step, task, kv_head, qkv, kv);
-                else run_task(3, step, task, kv_head, qkv, kv);
+                switch ((task->num_queries + LANES - 1) / LANES) {
+                case 1: run_task(1, step, &scoring, task, kv_head, qkv, kv); break;
+                case 2: run_task(2, step, &scoring, task, kv_head, qkv, kv); break;
+                default: run_task(3, step, &scoring, task, kv_head, qkv, kv);
+                }
             }
 
 #pragma omp for collapse(2) nowait
         for (int64_t row = 0; row < step->num_rows; row++)
-            for (int head = 0; head < HEADS; head++) merge(step, row, head);
+            for (int head = 0; head < HEADS; head++) merge(step, sinks, row, head, out);
     }
 }

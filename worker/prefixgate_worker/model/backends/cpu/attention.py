@@ -8,10 +8,14 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from prefixgate_worker.model.backends.cpu.buffers import Buffers
 from prefixgate_worker.model.backends.cpu.compiler import address, compile_library, constant
 from prefixgate_worker.model.backends.cpu.reads import plan_tasks
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, Heads
+
+_NO_WINDOW = 1 << 62
 
 
 @cache
@@ -19,44 +23,62 @@ def _library(heads: Heads) -> ctypes.CDLL:
     library = compile_library(
         "attention.c", HEADS=heads.num_q, KV_HEADS=heads.num_kv, HEAD_SIZE=heads.size
     )
-    library.attend.argtypes = library.store_kv.argtypes = [ctypes.c_void_p] * 4
+    pointer, number = ctypes.c_void_p, ctypes.c_float
+    library.store_kv.argtypes = [pointer] * 4
+    library.attend.argtypes = [*[pointer] * 5, number, number, pointer]
     return library
 
 
 class CpuAttention:
-    def __init__(self, heads: Heads, memory: KVMemory, batch: Batch) -> None:
-        self._library = library = _library(heads)
+    def __init__(self, memory: KVMemory, batch: Batch, buffers: Buffers) -> None:
+        self._memory, self._batch, self._empty = memory, batch, buffers.empty
+        self._steps: dict[tuple[Heads, int | None], _Step] = {}
+
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
+        step, heads = self._step(layer), layer.heads
+        arguments = step.arguments(qkv, rotations, self._memory.layers[layer.kv_index])
+        out = self._empty(qkv.shape[:1], heads.num_q * heads.size)
+        sinks = 0 if layer.sinks is None else address(layer.sinks, (heads.num_q,))
+        step.library.attend(*arguments, out.data_ptr(), layer.scale, layer.softcap or 0, sinks)
+        return out
+
+    def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
+        step = self._step(layer)
+        step.library.store_kv(*step.arguments(qkv, rotations, self._memory.layers[layer.kv_index]))
+
+    def _step(self, layer: AttentionLayer) -> "_Step":
+        if (kind := (layer.heads, layer.window)) not in self._steps:
+            self._steps[kind] = _Step(*kind, self._memory, self._batch)
+        return self._steps[kind]
+
+
+class _Step:
+    """Step in attention.c, for the layers that have one shape and one window."""
+
+    def __init__(self, heads: Heads, window: int | None, memory: KVMemory, batch: Batch) -> None:
+        self.library = _library(heads)
         rows, threads, size = len(batch.slots), torch.get_num_threads(), memory.block_size
-        task_queries = constant(library, "task_queries")
-        plan = plan_tasks(batch, size, heads.group_size, task_queries, threads / heads.num_kv)
+        queries = constant(self.library, "task_queries")
+        plan = plan_tasks(batch, size, heads.group_size, queries, threads / heads.num_kv, window)
         if not 0 <= min(plan.blocks) <= max(plan.blocks) < memory.num_blocks:
             raise IndexError(f"a block lies outside the KV memory of {memory.num_blocks} blocks")
 
-        self._kv = kv = memory.kv  # It must live as long as the addresses of its layers.
-        first = address(kv, (len(kv), 2, heads.num_kv, memory.num_blocks * size, heads.size))
-        self._layers = range(first, first + kv.nbytes, kv.nbytes // len(kv))
+        slots = memory.num_blocks * size
+        self._kv_shape = 2, heads.num_kv, slots, heads.size
         self._qkv_shape = rows, heads.num_qkv, heads.size
         self._rotations_shape = rows, heads.size
-        self._out = kv.new_empty(rows, heads.num_q * heads.size)
-        self._parts = kv.new_empty(plan.first_parts[-1], heads.num_q, 2 + heads.size)
+        self._parts = torch.empty(plan.first_parts[-1], heads.num_q, 2 + heads.size)
         lists = chain(*plan.tasks), plan.blocks, batch.positions, batch.slots, plan.first_parts
         self._integers = [array("q", each) for each in lists]
-        # Step in attention.c. It points into the three above, which must live as long.
-        self._step = array("q", [rows, len(plan.tasks), kv.shape[3], size, threads])
+        # It points into the two above, which must live as long.
+        self._step = array("q", [rows, len(plan.tasks), slots, size, threads, window or _NO_WINDOW])
         self._step.extend(each.buffer_info()[0] for each in self._integers)
-        self._step.extend([self._parts.data_ptr(), self._out.data_ptr()])
+        self._step.append(address(self._parts, self._parts.shape))
 
-    def __call__(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
-        self._library.attend(*self._arguments(layer, qkv, rotations))
-        return self._out
-
-    def store(self, layer: int, qkv: Tensor, rotations: Tensor) -> None:
-        self._library.store_kv(*self._arguments(layer, qkv, rotations))
-
-    def _arguments(self, layer: int, qkv: Tensor, rotations: Tensor) -> tuple[int, int, int, int]:
+    def arguments(self, qkv: Tensor, rotations: Tensor | None, kv: Tensor) -> tuple[int, ...]:
         return (
             self._step.buffer_info()[0],
             address(qkv, self._qkv_shape),
-            address(rotations, self._rotations_shape),
-            self._layers[layer],
+            0 if rotations is None else address(rotations, self._rotations_shape),
+            address(kv, self._kv_shape),
         )

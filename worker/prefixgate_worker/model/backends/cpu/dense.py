@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,16 +40,24 @@ class PackedLinear:
         self._multiply, self._empty = _library().multiply, buffers.empty
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        x, rows = x.contiguous(), x.shape[0]
-        source = address(x, (rows, self._inputs))
+        x, rows = x.contiguous(), x.shape[:-1]
+        source = address(x, (*rows, self._inputs))
         if add_to is None:
             out = self._empty(rows, self._outputs)
             target = out.data_ptr()
         else:
-            out, target = add_to, address(add_to, (rows, self._outputs))
+            out, target = add_to, address(add_to, (*rows, self._outputs))
         matrix = self._matrix.buffer_info()[0]
-        self._multiply(torch.get_num_threads(), rows, matrix, source, target, out is add_to)
+        self._multiply(torch.get_num_threads(), rows.numel(), matrix, source, target, out is add_to)
         return out
+
+    def look_up(self, outputs: Tensor) -> Tensor:
+        """The weights of those outputs, as embeddings."""
+        panels = self._tensors[0]
+        *_, pairs, lanes, _ = panels.shape
+        places = np.unravel_index(outputs.numpy(), (len(panels), pairs, 2, lanes))
+        panel, pair, half, lane = map(torch.from_numpy, places)
+        return panels[panel, :, pair, lane, half].float()
 
 
 class RmsNorm:
@@ -58,17 +67,16 @@ class RmsNorm:
         self._normalize, self._empty = _library().rms_norm, buffers.empty
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, rows, size = x.contiguous(), x.shape[0], self._size
+        x, rows, size = x.contiguous(), x.shape[:-1], self._size
         out = self._empty(rows, size)
-        pointers = address(x, (rows, size)), self._address, out.data_ptr()
-        self._normalize(torch.get_num_threads(), rows, size, *pointers, self._eps)
+        pointers = address(x, (*rows, size)), self._address, out.data_ptr()
+        self._normalize(torch.get_num_threads(), rows.numel(), size, *pointers, self._eps)
         return out
 
 
 def silu_gate(gate_up: Tensor, buffers: Buffers) -> Tensor:
-    gate_up, (rows, both) = gate_up.contiguous(), gate_up.shape
-    size = both // 2
+    gate_up, rows, size = gate_up.contiguous(), gate_up.shape[:-1], gate_up.shape[-1] // 2
     out = buffers.empty(rows, size)
-    pointers = address(gate_up, (rows, 2 * size)), out.data_ptr()
-    _library().silu_gate(torch.get_num_threads(), rows, size, *pointers)
+    pointers = address(gate_up, (*rows, 2 * size)), out.data_ptr()
+    _library().silu_gate(torch.get_num_threads(), rows.numel(), size, *pointers)
     return out

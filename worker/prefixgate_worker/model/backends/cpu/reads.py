@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from prefixgate_worker.model.batch import Batch, end_of, filled_blocks, used_blocks
+from prefixgate_worker.model.layers import first_seen
 
 # A task has a fixed cost, so fewer positions than this are neither shared nor split off.
 MIN_READ_TOKENS = 128
@@ -41,7 +42,7 @@ class Plan(NamedTuple):
     first_parts: list[int]  # of each row, and then the number of parts
 
 
-def plan_reads(batch: Batch, block_size: int) -> list[Read]:
+def plan_reads(batch: Batch, block_size: int, window: int | None = None) -> list[Read]:
     """Covers each row's context exactly once. A read comes after those of its prefixes."""
     tables = [filled_blocks(chunk, block_size) for chunk in batch.chunks]
     reads, num_shared = [], [0] * len(tables)
@@ -49,14 +50,25 @@ def plan_reads(batch: Batch, block_size: int) -> list[Read]:
         reads.append(Read(chunks, start * block_size, stop * block_size))
         num_shared[chunks.start : chunks.stop] = [stop * block_size] * len(chunks)
     own = [Read(range(i, i + 1), num_shared[i], end_of(c)) for i, c in enumerate(batch.chunks)]
-    return reads + own
+    reads += own
+    if window is None:
+        return reads
+    # The kernel masks what lies before each row's own window.
+    firsts = [first_seen(chunk.start, window) for chunk in batch.chunks]
+    cut = (r._replace(start=max(r.start, min(firsts[i] for i in r.chunks))) for r in reads)
+    return [read for read in cut if read.start < read.stop]
 
 
 def plan_tasks(
-    batch: Batch, block_size: int, group_size: int, task_queries: int, threads_per_head: float
+    batch: Batch,
+    block_size: int,
+    group_size: int,
+    task_queries: int,
+    threads_per_head: float,
+    window: int | None = None,
 ) -> Plan:
     """Cuts each read into tasks of at most `task_queries`, and long ones by position too."""
-    reads = plan_reads(batch, block_size)
+    reads = plan_reads(batch, block_size, window)
     rows = [range(batch.first_rows[r.chunks.start], batch.first_rows[r.chunks.stop]) for r in reads]
     firsts = [range(r.start * group_size, r.stop * group_size, task_queries) for r in rows]
     work = sum(len(each) * (r.stop - r.start) for r, each in zip(reads, firsts, strict=True))

@@ -9,7 +9,8 @@ from torch import Tensor
 from prefixgate_worker.model.backends.cuda import attention
 from prefixgate_worker.model.backends.cuda.plan import Shape
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import Heads
 from prefixgate_worker.model.operations import Decoder
 
 log = structlog.get_logger()
@@ -27,9 +28,12 @@ class _Graph(NamedTuple):
 
 
 class GraphedForward:
-    def __init__(self, decoder: Decoder, memory: KVMemory, shapes: list[Shape]) -> None:
+    def __init__(
+        self, decoder: Decoder, heads: Heads, memory: KVMemory, shapes: list[Shape]
+    ) -> None:
         """Captures a graph for each of `shapes`, which has those of fewest rows first."""
-        self._decoder, self._memory, self._device = decoder, memory, memory.kv.device
+        self._decoder, self._heads = decoder, heads
+        self._memory, self._device = memory, memory.device
         self._input = torch.zeros(_GRAPH_INPUT_INTEGERS, dtype=torch.int32, device=self._device)
         self._graphs = self._capture(shapes) if shapes else []
 
@@ -42,7 +46,7 @@ class GraphedForward:
         return x[rows]
 
     def _all_rows(self, batch: Batch) -> Tensor:
-        shape = attention.exact_shape(self._decoder.heads, batch)
+        shape = attention.exact_shape(self._heads, batch)
         graph = self._graph_for(batch, shape.tile_rows)
         shape = graph.shape if graph else shape
         packed = shape.pack(batch, self._memory.block_size)
@@ -59,7 +63,7 @@ class GraphedForward:
     def _launch(self, shape: Shape, packed: Tensor) -> Tensor:
         """Computes every row, since a graph cannot depend on which of them are sampled."""
         inputs = shape.unpack(packed)
-        attend = attention.TritonAttention(self._decoder.heads, self._memory, shape, inputs)
+        attend = attention.TritonAttention(self._memory, lambda _: (shape, inputs))
         return self._decoder.forward(inputs.token_ids, inputs.positions, attend, None)
 
     def _capture(self, shapes: list[Shape]) -> list[_Graph]:

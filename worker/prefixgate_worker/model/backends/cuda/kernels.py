@@ -6,11 +6,13 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are in base 2, for exp2.
+
 
 @triton.jit
 def rotate_and_store(
     qkv,  # [rows, HEADS + 2 * KV_HEADS, HEAD_SIZE]; the queries are rotated in place
-    rotations,  # [rows, HEAD_SIZE / 2, cos and sin]
+    rotations,  # [rows, HEAD_SIZE / 2, cos and sin], or None
     slots,  # [rows]; negative for a row that is only padding
     kv,  # one layer: [2 * KV_HEADS, slots, HEAD_SIZE]
     kv_head_stride,
@@ -27,20 +29,22 @@ def rotate_and_store(
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + dim
     x = tl.load(source, mask=inside)
 
-    rotation = tl.load(rotations + row * HEAD_SIZE + dim, mask=dim < HEAD_SIZE)
-    cos, sin = tl.split(tl.reshape(rotation, (1, HEAD_PAD // 2, 2)))
-    a, b = tl.split(tl.reshape(x.to(tl.float32), (HEADS_AT_ONCE, HEAD_PAD // 2, 2)))
-    rotated = tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), (HEADS_AT_ONCE, HEAD_PAD))
-    x = tl.where(head < HEADS + KV_HEADS, rotated.to(x.dtype), x)
+    if rotations is not None:
+        rotation = tl.load(rotations + row * HEAD_SIZE + dim, mask=dim < HEAD_SIZE)
+        cos, sin = tl.split(tl.reshape(rotation, (1, HEAD_PAD // 2, 2)))
+        a, b = tl.split(tl.reshape(x.to(tl.float32), (HEADS_AT_ONCE, HEAD_PAD // 2, 2)))
+        pairs = tl.join(a * cos - b * sin, b * cos + a * sin)
+        rotated = tl.reshape(pairs, (HEADS_AT_ONCE, HEAD_PAD))
+        x = tl.where(head < HEADS + KV_HEADS, rotated.to(x.dtype), x)
+        tl.store(source, x, mask=inside & (head < HEADS))
 
     slot = tl.load(slots + row).to(tl.int64)
     target = kv + (head - HEADS).to(tl.int64) * kv_head_stride + slot * HEAD_SIZE + dim
-    tl.store(source, x, mask=inside & (head < HEADS))
     if slot >= 0:
         tl.store(target, x, mask=inside & (head >= HEADS))
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit(do_not_specialize=["num_splits", "window"])
 def attend(
     qkv,
     kv,
@@ -51,6 +55,10 @@ def attend(
     parts,  # [rows, HEADS, num_splits, HEAD_SIZE]
     log_sums,  # [rows, HEADS, num_splits], in base 2
     num_splits,
+    scale,
+    window,  # Each of these three may be None, which is fixed at compile time too.
+    softcap,
+    sinks,  # [HEADS]
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -81,17 +89,26 @@ def attend(
     q = tl.load(qkv + q_index[:, None] * HEAD_SIZE + dim, mask=inside, other=0.0)
     positions = first_position + query // GROUP
 
-    span = tl.cdiv(first_position + num_rows, num_splits * KEYS) * KEYS
-    start = split * span
+    earliest = 0
+    if window is not None:
+        earliest = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS
+    span = tl.cdiv(first_position + num_rows - earliest, num_splits * KEYS) * KEYS
+    start = earliest + split * span
     end = tl.minimum(start + span, first_position + num_rows)
     # Every query sees every key before this one, so those need no mask.
     edge = tl.maximum(start, tl.minimum(end, first_position + 1) // KEYS * KEYS)
+    if window is not None:
+        edge = start
     keys = kv + kv_head.to(tl.int64) * kv_head_stride
     values = kv + (kv_head + KV_HEADS).to(tl.int64) * kv_head_stride
 
     # The peak starts finite, so that a query which sees no key of this split gives 0, not NaN.
     peak = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # The first split starts with the sink, as with a key of no value.
+        sink = tl.load(sinks + head) * LOG2_E
+        peak = tl.where(split == 0, sink, peak)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros((QUERIES, HEAD_PAD), tl.float32)
     for masked in tl.static_range(2):
         for first in range(edge if masked else start, end if masked else edge, KEYS):
@@ -107,9 +124,15 @@ def attend(
             k = tl.load(keys + offsets, mask=written, other=0.0)
             v = tl.load(values + offsets, mask=written, other=0.0)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            scores *= HEAD_SIZE**-0.5 * 1.4426950408889634  # log2(e), for exp2
+            if softcap is None:
+                scores *= scale * LOG2_E
+            else:  # tanh(x) is 2 * sigmoid(2 * x) - 1.
+                scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap * LOG2_E)
             if masked:
-                scores = tl.where(key[None, :] <= positions[:, None], scores, float("-inf"))
+                seen = key[None, :] <= positions[:, None]
+                if window is not None:
+                    seen &= key[None, :] > positions[:, None] - window
+                scores = tl.where(seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
             total = total * fade + tl.sum(weights, 1)

@@ -1,7 +1,9 @@
-"""Attention through PyTorch's public SDPA, one chunk at a time, over gathered KV.
+"""Attention through PyTorch's public operators, one chunk at a time, over gathered KV.
 
 It runs anywhere, and is what the faster implementations are checked against.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,48 +11,82 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prefixgate_worker.model.batch import Batch, end_of, used_blocks
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, first_seen
 
 # Not cuDNN, which builds a plan for every new context length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SCORES_AT_ONCE = 1 << 24
+
+
+class _Read(NamedTuple):
+    rows: slice
+    slots: Tensor
+    mask: Tensor | None  # [rows * group, slots]
 
 
 class SdpaAttention:
-    def __init__(self, heads: Heads, memory: KVMemory, batch: Batch) -> None:
-        device = memory.kv.device
-        self._heads, self._kv = heads, memory.kv
-        self._new_slots = torch.tensor(batch.slots, device=device)
-        self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []
-        for chunk, first_row in zip(batch.chunks, batch.first_rows, strict=False):
-            rows, end = len(chunk.token_ids), end_of(chunk)
-            slots = memory.slots(used_blocks(chunk, memory.block_size))[:end]
-            mask = None
-            if rows > 1:
-                mask = memory.kv.new_full((rows, end), -torch.inf).triu_(chunk.start + 1)
-                mask = mask.repeat_interleave(heads.group_size, dim=0)
-            self._chunks.append((slice(first_row, first_row + rows), slots, mask))
+    def __init__(self, memory: KVMemory, batch: Batch) -> None:
+        self._memory, self._batch = memory, batch
+        self._new_slots = torch.tensor(batch.slots, device=memory.device)
+        self._reads: dict[tuple[int, int | None], list[_Read]] = {}
 
-    def store(self, layer: int, qkv: Tensor, rotations: Tensor) -> None:
-        _rotate(qkv[:, : -self._heads.num_kv], rotations)
-        kv = qkv[:, self._heads.num_q :].transpose(0, 1)
-        self._kv[layer].flatten(0, 1).index_copy_(1, self._new_slots, kv)
+    def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
+        if rotations is not None:
+            _rotate(qkv[:, : -layer.heads.num_kv], rotations)
+        kv = qkv[:, layer.heads.num_q :].transpose(0, 1)
+        self._memory.layers[layer.kv_index].flatten(0, 1).index_copy_(1, self._new_slots, kv)
 
-    def __call__(self, layer: int, qkv: Tensor, rotations: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
         self.store(layer, qkv, rotations)
-        stored = self._kv[layer]  # [2, kv_heads, slots, head_size]
-        q, kv_heads = qkv[:, : self._heads.num_q], self._heads.num_kv
+        stored, heads = self._memory.layers[layer.kv_index], layer.heads
+        if (kind := (heads.group_size, layer.window)) not in self._reads:
+            self._reads[kind] = self._plan(*kind, stored)
         # A KV head's queries go in as one matrix. Expanding the KV over them instead makes torch
         # 2.11's CUDA kernel mask wrongly in a chunk of 65 rows.
-        q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv_heads, rows, group, head_size]
-        out: Tensor = q.new_empty(q.shape)
+        q = qkv[:, : heads.num_q].unflatten(1, (heads.num_kv, -1)).transpose(0, 1)
+        out: Tensor = q.new_empty(q.shape)  # [kv_heads, rows, group, head_size]
         with sdpa_kernel(_BACKENDS):
-            for rows, slots, mask in self._chunks:
+            for rows, slots, mask in self._reads[kind]:
                 k, v = stored.index_select(2, slots).split(1)
-                attended = F.scaled_dot_product_attention(
-                    q[None, :, rows].flatten(2, 3), k, v, mask
-                )
-                out[:, rows] = attended[0].unflatten(1, (-1, q.shape[2]))
+                attended = _attend(layer, q[None, :, rows].flatten(2, 3), k, v, mask)
+                out[:, rows] = attended[0].unflatten(1, (-1, heads.group_size))
         return out.transpose(0, 1).flatten(1)
+
+    def _plan(self, group_size: int, window: int | None, like: Tensor) -> list[_Read]:
+        memory, reads = self._memory, []
+        for chunk, first_row in zip(self._batch.chunks, self._batch.first_rows, strict=False):
+            rows, start, end = len(chunk.token_ids), first_seen(chunk.start, window), end_of(chunk)
+            slots = memory.slots(used_blocks(chunk, memory.block_size))[start:end]
+            mask = None
+            if rows > 1:
+                hidden, own = like.new_full((rows, end - start), -torch.inf), chunk.start - start
+                mask = hidden.triu(own + 1)
+                if window is not None:
+                    mask += hidden.tril(own - window)
+                mask = mask.repeat_interleave(group_size, dim=0)
+            reads.append(_Read(slice(first_row, first_row + rows), slots, mask))
+        return reads
+
+
+def _attend(layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """q is [1, kv_heads, rows * group, head_size]. SDPA knows neither soft caps nor sinks."""
+    if layer.softcap is None and layer.sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=layer.scale)
+    heads, keys, parts = layer.heads, k.float().mT, []
+    step = max(1, _SCORES_AT_ONCE // (heads.num_q * k.shape[2])) * heads.group_size
+    for first in range(0, q.shape[2], step):
+        scores = q[:, :, first : first + step].float() @ keys * layer.scale
+        if layer.softcap is not None:
+            scores = layer.softcap * (scores / layer.softcap).tanh()
+        if mask is not None:
+            scores += mask[first : first + step]
+        if layer.sinks is not None:
+            sinks = layer.sinks.view(1, heads.num_kv, -1, 1)
+            sinks = sinks.repeat(1, 1, scores.shape[2] // heads.group_size, 1)
+            scores = torch.cat([scores, sinks], dim=3)
+        parts.append(scores.softmax(3)[..., : k.shape[2]].to(v.dtype) @ v)
+    return torch.cat(parts, dim=2)
 
 
 def _rotate(x: Tensor, rotations: Tensor) -> None:

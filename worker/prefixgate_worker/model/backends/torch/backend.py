@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixgate_worker.model.backends.torch.attention import SdpaAttention
-from prefixgate_worker.model.backends.torch.products import make_product
+from prefixgate_worker.model.backends.torch.products import make_product, packs
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import Heads, KVMemory
-from prefixgate_worker.model.operations import Attention, Decoder, Forward, Linear, Norm
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.operations import Attention, Decoder, Forward, Linear, Lookup, Norm
 
 
 class TorchBackend:
@@ -25,21 +25,26 @@ class TorchBackend:
 
         return linear
 
+    def tied(self, weight: Tensor, bias: Tensor | None) -> tuple[Lookup, Linear]:
+        # Where the product is packed, and so cannot be read, the table keeps its smaller type.
+        table = weight if packs(weight, self.dtype) else weight.to(self.dtype)
+        return lambda ids: F.embedding(ids, table).to(self.dtype), self.linear(table, bias)
+
     def norm(self, weight: Tensor, eps: float) -> Norm:
         weight = weight.to(self.dtype)
         return lambda x: F.rms_norm(x, weight.shape, weight, eps)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
+        gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate).mul_(up)
 
-    def attention(self, heads: Heads, memory: KVMemory, batch: Batch) -> Attention:
-        return SdpaAttention(heads, memory, batch)
+    def attention(self, memory: KVMemory, batch: Batch) -> Attention:
+        return SdpaAttention(memory, batch)
 
     def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
         def forward(batch: Batch) -> Tensor:
             inputs = torch.tensor([batch.token_ids, batch.positions], device=self.device)
-            attention = self.attention(decoder.heads, memory, batch)
+            attention = self.attention(memory, batch)
             wanted = None if len(batch.sampled_rows) == len(batch.slots) else batch.sampled_rows
             return decoder.forward(inputs[0], inputs[1], attention, wanted)
 

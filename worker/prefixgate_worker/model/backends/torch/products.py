@@ -23,14 +23,18 @@ _TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a kernel of its own.
 
 def make_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
     """Returns the product with `weight`, [outputs, inputs], for activations of `dtype`."""
-    if weight.is_cuda or dtype != torch.float32:
+    if not packs(weight, dtype):
         return _plain(weight.to(dtype), None if bias is None else bias.to(dtype))
     weights = weight.split(max(1, _PART_WEIGHTS // weight.shape[1]))
     biases = [None] * len(weights) if bias is None else bias.float().split(len(weights[0]))
     parts = [_pack(part.float(), bias) for part, bias in zip(weights, biases, strict=True)]
     if len(parts) == 1:
         return parts[0]
-    return lambda x: torch.cat([part(x) for part in parts], dim=1)
+    return lambda x: torch.cat([part(x) for part in parts], dim=-1)
+
+
+def packs(weight: Tensor, dtype: torch.dtype) -> bool:
+    return not weight.is_cuda and dtype == torch.float32
 
 
 def _pack(weight: Tensor, bias: Tensor | None) -> Product:

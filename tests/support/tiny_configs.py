@@ -1,0 +1,68 @@
+"""Shrinks any family's default config, keeping each kind of layer that it has."""
+
+import dataclasses
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+LAYERS, WINDOW, VOCAB = 4, 12, 259
+
+# A value, and the names that families have for it.
+_SIZES = [
+    (VOCAB, "vocab_size vocab_size_per_layer_input"),
+    (64, "hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim"),
+    (48, "intermediate_size n_inner ffn_dim dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size"),
+    (48, "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size"),
+    (24, "moe_intermediate_size shared_intermediate_size shared_expert_intermediate_size"),
+    (24, "expert_ffn_hidden_size moe_shared_expert_intermediate_size"),
+    (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"),
+    (4, "num_attention_heads n_head n_heads num_heads"),
+    (4, "decoder_attention_heads encoder_attention_heads"),
+    (2, "num_key_value_heads num_kv_heads kv_n_heads swa_num_key_value_heads"),
+    (16, "head_dim kv_channels swa_head_dim hidden_size_per_layer_input"),
+    (32, "global_head_dim"),
+    (8, "rotary_dim laurel_rank"),
+    (4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    (2, "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts zero_expert_num"),
+    (1, "n_group topk_group first_k_dense_replace"),
+    (256, "max_position_embeddings n_positions max_target_positions max_seq_len"),
+    (WINDOW, "sliding_window"),
+    (0, "pad_token_id bos_token_id decoder_start_token_id"),
+    (2, "eos_token_id"),
+    (True, "is_decoder use_sliding_window"),
+    (2, "max_window_layers"),
+]
+_SHRUNK = {name: value for value, names in _SIZES for name in names.split()}
+# Latent attention has as many KV heads as heads, and values narrower than its keys.
+_LATENT = {
+    **{"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16},
+    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12, "head_dim": 8},
+}
+# What the names above do not settle. It also turns on what published models have, and the
+# family's defaults lack.
+_OWN = {}
+
+
+def tiny_config(family, **overrides):
+    kind = CONFIG_MAPPING[family]
+    return kind(**_settings(kind, _default(kind)) | overrides)
+
+
+def _default(kind):
+    try:
+        return kind()
+    except Exception:  # Some cannot be made without arguments.
+        return None
+
+
+def _settings(kind, default):
+    names = {field.name for field in dataclasses.fields(kind)}
+    shrunk = _SHRUNK | (_LATENT if "kv_lora_rank" in names else {})
+    settings = {name: value for name, value in shrunk.items() if name in names}
+    if "layer_types" in names and (kinds := sorted(set(getattr(default, "layer_types", 0) or ()))):
+        if len(kinds) > 1:
+            settings["layer_types"] = (kinds[::-1] * LAYERS)[:LAYERS]
+    for name in kind.sub_configs:
+        if isinstance(part := getattr(default, name, None), PreTrainedConfig):
+            named = {"model_type": part.model_type} if part.model_type in CONFIG_MAPPING else {}
+            settings[name] = named | _settings(type(part), part)
+    return settings | _OWN.get(kind.model_type, {})

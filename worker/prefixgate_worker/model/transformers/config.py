@@ -1,0 +1,110 @@
+"""Reads config.json through transformers, and refuses what it shows before any weight is read."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+)
+
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate_worker.model.transformers.errors import Unservable
+
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}  # the last two hold no state
+_STATEFUL_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+_STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
+_CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+
+
+def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """Returns the model's class and its config. A checkpoint's own code is never run."""
+    family = checkpoint.read_json("config.json").get("model_type")
+    if not isinstance(family, str) or family not in CONFIG_MAPPING:
+        raise Unservable(
+            f"transformers {transformers.__version__} does not know it, "
+            "and code that comes with a checkpoint is never run"
+        )
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    kind = _model_class(config)
+    quantization = getattr(config, "quantization_config", None)
+    if quantization and (method := quantization.get("quant_method")) != "mxfp4":
+        raise Unservable(f"quantised checkpoints ({method or quantization}) are not supported")
+    text = config.get_text_config()
+    if kind.config_class is type(text):
+        config = text  # The class is the text model of a multimodal checkpoint.
+    vars(config).pop("quantization_config", None)  # The weights are widened as they are read.
+    _check_layers(text)
+    _check_rotations(text)
+    return kind, config
+
+
+def context_tokens(config: Any) -> int:
+    text = config.get_text_config()
+    stated = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
+    if not isinstance(stated, int) or stated < 1:
+        raise Unservable(f"config.json has no positive {_CONTEXT_KEYS[0]}")
+    # Publishers tell users to add YaRN to config.json, and to leave the stated length as it is.
+    stretched = [
+        int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1))
+        if rope.get("rope_type") == "yarn"
+        else stated
+        for rope in _rotations(text)
+    ]
+    return max(stated, min(stretched, default=0))
+
+
+def describe(checkpoint: Checkpoint) -> str:
+    """For the fingerprint: all of config.json but where and by what it was saved."""
+    raw = checkpoint.read_json("config.json")
+    raw.pop("transformers_version", None)
+    raw.pop("_name_or_path", None)
+    return json.dumps(raw, sort_keys=True)
+
+
+def _model_class(config: Any) -> Any:
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    kind = next((each[type(config)] for each in mappings if type(config) in each), None)
+    if kind is None or config.is_encoder_decoder:
+        raise Unservable("it is not a decoder-only language model")
+    named = config.architectures or [kind.__name__]
+    if not any(name == kind.__name__ or name.endswith(_GENERATIVE) for name in named):
+        raise Unservable(f"{', '.join(named)} does not generate text")
+    return kind
+
+
+def _check_layers(text: Any) -> None:
+    if getattr(text, "is_causal", None) is False:
+        raise Unservable("with is_causal false, no prefix can be reused")
+    others = set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES
+    if stateful := others & _STATEFUL_LAYER_TYPES:
+        raise Unservable(
+            f"its {' and '.join(sorted(stateful))} layers keep a recurrent or convolutional "
+            "state, which the cache does not hold"
+        )
+    if others:
+        raise Unservable(f"its {' and '.join(sorted(others))} layers are of an unknown kind")
+
+
+def _check_rotations(text: Any) -> None:
+    for name in {rope.get("rope_type", "default") for rope in _rotations(text)}:
+        if name in ("dynamic", "longrope"):
+            raise Unservable(
+                f"the rotations of RoPE type {name} depend on a request's total length, "
+                "so equal prefixes would not have equal KV"
+            )
+        if name not in _STATIC_ROPE_TYPES:
+            raise Unservable(f"RoPE type {name} is unknown")
+
+
+def _rotations(text: Any) -> Iterator[dict[str, Any]]:
+    """One set of parameters, or one for each type of layer."""
+    for layer in text.per_layer_config if text.is_heterogeneous else [text]:
+        parameters = getattr(layer, "rope_parameters", None) or {}
+        nested = [each for each in parameters.values() if isinstance(each, dict)]
+        yield from nested or [parameters]

@@ -1,0 +1,5 @@
+"""Why a model is refused."""
+
+
+class Unservable(Exception):
+    """Its message completes "model type X cannot be served: "."""

@@ -1,0 +1,135 @@
+"""Finds out what a model asks of attention, and that attention is all that joins its tokens.
+
+In these passes each row attends only to itself. A model that the cache can serve is then a
+function of one token and its position, so any other influence on a row shows at once: also one
+that is too slight for the trial, or that begins far beyond the trial's length.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from prefixgate_worker.model.layers import AttentionLayer, Heads
+from prefixgate_worker.model.transformers.errors import Unservable
+from prefixgate_worker.model.transformers.hooks import Caller, Positions
+from prefixgate_worker.model.transformers.masks import window_of
+
+NUM_TOKENS = 7  # that `survey` takes
+
+_TOLERANCE = 1e-4  # relative, in float32
+_READ_ARGUMENTS = {"scaling", "softcap", "s_aux", "is_causal"}
+# The mask says what the first does. The rest are passed through the model, and are for others.
+_IDLE_ARGUMENTS = {
+    *("sliding_window", "dropout", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+
+
+class Survey(NamedTuple):
+    layers: list[AttentionLayer]
+    style: Positions
+    context_tokens: int
+
+
+class _Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: object
+    arguments: dict[str, Any]
+
+
+class _Alone:
+    """Hooks that note what they are given."""
+
+    def __init__(self) -> None:
+        self.masks: list[tuple[Tensor, dict[str, Any]]] = []
+        self.calls: list[_Call] = []
+
+    def mask(self, arguments: dict[str, Any]) -> Tensor:
+        self.masks.append((torch.zeros(1, 1, 1, 1, device=arguments["device"]), arguments))
+        return self.masks[-1][0]
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: object, arguments: dict[str, Any]
+    ) -> Tensor:
+        self.calls.append(_Call(q, k, v, mask, arguments))
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+
+
+def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
+    """Raises Unservable."""
+
+    def traces(ids: Tensor, positions: Sequence[int] | None, style: Positions) -> list[Tensor]:
+        """What each row gave to each layer's attention, and its logits."""
+        hooks, at = _Alone(), None if positions is None else ids.new_tensor(positions)
+        logits = caller.logits(hooks, ids, at, style)
+        passes.append(hooks)
+        given = (x[0].transpose(0, 1).flatten(1) for call in hooks.calls for x in call[:3])
+        return [*given, logits.clamp(min=-1e4)]
+
+    passes: list[_Alone] = []
+    ids, near = token_ids[:4], range(4)
+    own = traces(ids, None, Positions())
+    layers = _layers(passes[0], len(ids), context_tokens)
+    if own[-1].dim() != 2 or own[-1].shape[0] != len(ids):
+        raise Unservable("it does not give one row of logits for each token")
+
+    padding = getattr(caller.model.config.get_text_config(), "pad_token_id", None) or 0
+    styles = [Positions(offset) for offset in (0, padding + 1) if offset < context_tokens // 2]
+    style = next((s for s in styles if _agree(traces(ids, near, s), own, slice(None))), None)
+    if style is None:
+        raise Unservable("it numbers its positions in an unknown way")
+    last = context_tokens - style.offset - 1
+
+    if not _agree(traces(torch.cat([token_ids[4:], ids[3:]]), near, style), own, slice(3, 4)):
+        raise Unservable(
+            "a token depends on earlier ones by another way than attention, such as a recurrent "
+            "or convolutional state, which the cache does not hold"
+        )
+    beside_far = traces(ids, [0, 1, 2, last], style)
+    if not _agree(beside_far, own, slice(0, 3)):
+        raise Unservable(
+            "its rotations depend on a request's total length, so equal prefixes would not have "
+            "equal KV"
+        )
+    counted = Positions(style.offset, from_cache=True)
+    if not _agree(beside_far, traces(ids[3:], [last], counted), slice(-1, None)):
+        style = counted
+    return Survey(layers, style, last + 1)
+
+
+def _agree(ours: list[Tensor], theirs: list[Tensor], rows: slice) -> bool:
+    return len(ours) == len(theirs) and all(
+        (a[rows] - b[rows]).norm() <= _TOLERANCE * b[rows].norm()
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _layers(seen: _Alone, num_rows: int, context_tokens: int) -> list[AttentionLayer]:
+    if not seen.calls:
+        raise Unservable("it has no attention that goes through transformers' AttentionInterface")
+    layers = []
+    for q, k, v, mask, arguments in seen.calls:
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if unknown := given.keys() - _READ_ARGUMENTS - _IDLE_ARGUMENTS:
+            raise Unservable(f"its attention takes an unknown {' and '.join(sorted(unknown))}")
+        if not q.shape[2] == k.shape[2] == v.shape[2] == num_rows or len(q) != 1:
+            raise Unservable("its attention does not have one key and one value for each token")
+        asked = next((asked for made, asked in seen.masks if made is mask), None)
+        if asked is None or given.get("is_causal") is False:
+            raise Unservable("it makes an attention mask of its own")
+        sinks = given.get("s_aux")
+        layers.append(
+            AttentionLayer(
+                kv_index=next(i for i, c in enumerate(seen.calls) if c.k is k and c.v is v),
+                heads=Heads(q.shape[1], k.shape[1], max(q.shape[3], v.shape[3])),
+                scale=float(given.get("scaling", q.shape[3] ** -0.5)),
+                window=window_of(asked, context_tokens),
+                softcap=given.get("softcap"),
+                sinks=None if sinks is None else sinks.detach().float().flatten(),
+            )
+        )
+    return layers

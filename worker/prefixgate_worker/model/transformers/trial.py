@@ -1,0 +1,108 @@
+"""Compares our way of running a model with transformers' eager attention, on short prompts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    and_masks,
+    sliding_window_overlay,
+)
+
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.operations import Backend
+from prefixgate_worker.model.transformers.decoder import TransformersDecoder
+from prefixgate_worker.model.transformers.errors import Unservable
+from prefixgate_worker.model.transformers.hooks import IMPLEMENTATION, Caller
+from prefixgate_worker.model.transformers.survey import Survey
+from prefixgate_worker.runner import Chunk
+
+# Where each prompt is cut into chunks. Each step takes the next chunk of all three.
+_CUTS = [(0, 5, 19, 20), (0, 9, 10, 20), (0, 13, 17, 20)]
+NUM_PROMPTS, NUM_TOKENS = len(_CUTS), _CUTS[0][-1]
+
+_WINDOW = 6  # Any window is shrunk to this, so that the prompts outgrow it.
+_BLOCK_SIZE = 4
+_LOGITS = 4096  # of each row, that are compared
+_TOLERANCE = 1e-3  # of a row's logits, relative to their spread
+_HALF_PRECISION_TOLERANCE = 0.5  # Only float32 tells rounding from a small fault.
+
+
+class Trial:
+    def __init__(self, caller: Caller, survey: Survey, prompts: Tensor) -> None:
+        """Takes transformers' answers to `prompts`, before any part of the model is replaced."""
+        model = caller.model
+        with _eager(model, shrinks=any(layer.window for layer in survey.layers)):
+            self._expected = _centred(model(input_ids=prompts, use_cache=False).logits)
+        self._prompts: list[list[int]] = prompts.tolist()
+        layers = [replace(layer, window=layer.window and _WINDOW) for layer in survey.layers]
+        self._decoder = TransformersDecoder(caller, layers, survey.style, survey.context_tokens)
+
+    def check(self, backend: Backend) -> None:
+        """Raises Unservable unless the prompts, run in chunks beside each other, give the same."""
+        errors = (self._run(backend) - self._expected).norm(dim=2) / self._expected.norm(dim=2)
+        if backend.dtype == torch.float32:
+            # A fault shows in every prompt. A near tie between two experts shows in one.
+            error, tolerance = errors.amax(dim=1).min(), _TOLERANCE
+        else:
+            error, tolerance = errors.median(), _HALF_PRECISION_TOLERANCE
+        if not error <= tolerance:
+            name = str(backend.dtype).removeprefix("torch.")
+            raise Unservable(
+                f"in a trial in {name}, its logits differed from those of transformers' eager "
+                f"attention by {float(error):.2g} of their spread"
+            )
+
+    def _run(self, backend: Backend) -> Tensor:
+        decoder, num_blocks = self._decoder, NUM_PROMPTS * NUM_TOKENS // _BLOCK_SIZE
+        memory = KVMemory(decoder.layers, num_blocks, _BLOCK_SIZE, backend.dtype, backend.device)
+        logits = torch.empty_like(self._expected)
+        for step in range(len(_CUTS[0]) - 1):
+            chunks = [
+                Chunk(
+                    prompt[cuts[step] : cuts[step + 1]],
+                    cuts[step],
+                    range(i, num_blocks, NUM_PROMPTS),
+                    None,
+                )
+                for i, (prompt, cuts) in enumerate(zip(self._prompts, _CUTS, strict=True))
+            ][::-1]  # Later steps are sorted by block, so no prompt always comes first.
+            for group in [chunks] if decoder.joins_chunks else [[chunk] for chunk in chunks]:
+                batch = Batch.of(group, _BLOCK_SIZE)
+                ids, positions = torch.tensor(
+                    [batch.token_ids, batch.positions], device=backend.device
+                )
+                rows = decoder.forward(ids, positions, backend.attention(memory, batch), None)
+                owners = [chunk.blocks[0] for chunk in batch.chunks for _ in chunk.token_ids]
+                logits[owners, positions] = _centred(rows)
+        return logits
+
+
+def _centred(logits: Tensor) -> Tensor:
+    """Softmax ignores a row's mean. Some models rule tokens out with a huge negative logit."""
+    logits = logits[..., :: -(-logits.shape[-1] // _LOGITS)].float()
+    logits = logits.masked_fill(logits < -1e4, 0)
+    return logits - logits.mean(dim=-1, keepdim=True)
+
+
+@contextmanager
+def _eager(model: Any, *, shrinks: bool) -> Iterator[None]:
+    eager_mask = ALL_MASK_ATTENTION_FUNCTIONS["eager"]
+
+    def shrunk(mask_function: Any, **arguments: Any) -> Any:
+        if shrinks and arguments.get("local_size"):
+            mask_function = and_masks(mask_function, sliding_window_overlay(_WINDOW))
+        return eager_mask(mask_function=mask_function, **arguments)
+
+    model.set_attn_implementation("eager")
+    ALL_MASK_ATTENTION_FUNCTIONS["eager"] = shrunk
+    try:
+        yield
+    finally:
+        del ALL_MASK_ATTENTION_FUNCTIONS["eager"]
+        model.set_attn_implementation(IMPLEMENTATION)
