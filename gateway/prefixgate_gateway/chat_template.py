@@ -17,6 +17,7 @@ CLOCK = "strftime_now"  # a template's only way to the date, and the option that
 
 _MAX_QUOTED_CHARS = 500
 _JSON_WITH_TEMPLATE = re.compile(r'\s*\{\s*".*chat_template"\s*:', re.DOTALL)
+_TAG_ENDS = ("%}", "}}", "#}")
 _PROCESSOR_FILES = ["chat_template.json", "processor_config.json"]
 # What a request decides, and the arguments of `apply_chat_template` that pass for variables.
 _RESERVED = {
@@ -137,7 +138,8 @@ def _from_file(file: Path) -> _Program:
         source = file.read_text(encoding="utf-8-sig")
         if _JSON_WITH_TEMPLATE.match(source):  # It may compile, and would print its escapes.
             raise ConfigError(f"--chat-template: {file} is JSON; give the template's own text")
-        program = _compile(source)
+        # Space that an editor left after the last tag would end every prompt.
+        program = _compile(source.rstrip() if source.rstrip().endswith(_TAG_ENDS) else source)
     except OSError as error:
         raise ConfigError(f"--chat-template: cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -166,10 +166,14 @@ def test_an_option_that_clashes_is_refused_by_name(own, name):
 
 @pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("end", ["", "\n"])
+@pytest.mark.parametrize("end", ["", "\n", " \n\n\n"])
 def test_a_file_replaces_the_template_however_it_was_saved(from_file, bom, newline, end):
     source = bom + "{{ 'A\nB' }}\n" + PLAIN + "{{ '>' }}" + end
     assert render(from_file(source.replace("\n", newline).encode())) == f"A\nB\n{RENDERED}>"
+
+
+def test_space_after_a_files_last_text_is_part_of_the_prompt(from_file):
+    assert render(from_file(b"{{ messages[1].content }} Answer: \n")) == "Hé? Answer: "
 
 
 @pytest.mark.parametrize(
