@@ -1,6 +1,7 @@
 """Tiny random checkpoints of every supported family, made without a download."""
 
 import copy
+import re
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +48,8 @@ _FAMILIES = {
 }
 FAMILIES = tuple(_FAMILIES)  # those of the native decoder
 _MAX_PARAMETERS = 50_000_000
+# These do not shrink by rule. Their default config.json is refused before any weight is looked for.
+_CONFIG_ALONE = ("dots3_note", "musicgen")
 
 
 def make_checkpoint(
@@ -70,21 +73,48 @@ def make_tiny(folder: Path, model_type: str, **overrides) -> Path:
     """The same for any family that transformers has."""
     from tests.support.tiny_configs import tiny_config
 
-    return save_random(folder, tiny_config(model_type, **overrides))
+    if model_type.startswith(_CONFIG_ALONE):
+        from transformers import AutoConfig
+
+        AutoConfig.for_model(model_type).save_pretrained(folder)
+        return folder
+    config = tiny_config(model_type, **overrides)
+    if model_type == "gemma3n":
+        return _save_without_towers(folder, config)
+    return save_random(folder, config)
+
+
+def _save_without_towers(folder, config):
+    """For a family whose vision tower needs timm. The names are those of the whole model."""
+    from safetensors.torch import load_file, save_file
+
+    path = save_random(folder, config.text_config) / "model.safetensors"
+    prefix = re.compile(r"^model\.(language_model\.)?")
+    tensors = {
+        prefix.sub("model.language_model.", k): v.clone() for k, v in load_file(path).items()
+    }
+    save_file(tensors, path, {"format": "pt"})
+    config.save_pretrained(folder)
+    return folder
 
 
 def save_random(folder, config, *, seed=0, sharded=False, dtype="bfloat16"):
     import torch
     import transformers as t
 
-    is_causal = type(config) in t.MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = t.AutoModelForCausalLM if is_causal else t.AutoModelForImageTextToText
+    is_multimodal = type(config) in t.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind = t.AutoModelForImageTextToText if is_multimodal else t.AutoModelForCausalLM
     with torch.device("meta"):
         if (size := kind.from_config(copy.deepcopy(config)).num_parameters()) > _MAX_PARAMETERS:
             raise ValueError(f"it has {size:,} parameters")
     model, generator = kind.from_config(config), torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data.copy_(_scaled(name, torch.randn(parameter.shape, generator=generator)))
+        noise = _scaled(name, torch.randn(parameter.shape, generator=generator))
+        is_scale = parameter.dim() == 1 and len(parameter.unique()) == 1 and parameter.all()
+        parameter.data.copy_(noise * parameter if is_scale else noise)
+    for table in model.modules():  # As training leaves it: no model should answer with padding.
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+            table.weight.data[table.padding_idx] = 0
     model.to(getattr(torch, dtype))
     model.save_pretrained(folder, max_shard_size="50KB" if sharded else "5GB")
     _tokenizer().save_pretrained(folder)

@@ -7,10 +7,12 @@ class Reference:
         import transformers as t
 
         config = t.AutoConfig.from_pretrained(str(model_id_or_folder))
-        is_causal = type(config) in t.MODEL_FOR_CAUSAL_LM_MAPPING
-        kind = t.AutoModelForCausalLM if is_causal else t.AutoModelForImageTextToText
+        if config.model_type == "gemma3n":  # Its vision tower needs timm.
+            config = config.text_config
+        is_multimodal = type(config) in t.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = t.AutoModelForImageTextToText if is_multimodal else t.AutoModelForCausalLM
         self.model = kind.from_pretrained(
-            str(model_id_or_folder), dtype=torch.float32, attn_implementation="eager"
+            str(model_id_or_folder), config=config, dtype=torch.float32, attn_implementation="eager"
         )
 
     def generate(self, token_ids, max_tokens) -> tuple[list[int], list[float]]:

@@ -8,8 +8,8 @@ LAYERS, WINDOW, VOCAB = 4, 12, 259
 
 # A value, and the names that families have for it.
 _SIZES = [
-    (VOCAB, "vocab_size vocab_size_per_layer_input"),
-    (64, "hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim"),
+    (VOCAB, "vocab_size unpadded_vocab_size vocab_size_per_layer_input"),
+    (64, "hidden_size n_embd d_model emb_dim embed_dim embedding_size word_embed_proj_dim"),
     (48, "intermediate_size n_inner ffn_dim dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size"),
     (48, "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size"),
     (24, "moe_intermediate_size shared_intermediate_size shared_expert_intermediate_size"),
@@ -39,12 +39,53 @@ _LATENT = {
 }
 # What the names above do not settle. It also turns on what published models have, and the
 # family's defaults lack.
-_OWN = {}
+_HYBRID = ["linear_attention", "hybrid"] * 2
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_SHARED_KV = {"num_kv_shared_layers": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [3, 3, 2]}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_OWN = {
+    "blt": {"encoder_hash_byte_group_vocab": 101},
+    "cohere_compass_text": {
+        **_ALTERNATING,
+        "rope_parameters": {"sliding_attention": _ROPE, "full_attention": None},
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10_000.0, "clip_qkv": 8}},
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 1}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 16},
+    "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 12},
+    "gemma3n_text": _SHARED_KV,
+    "gemma4_text": _SHARED_KV | {"enable_moe_block": True},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["full_attention"] * 4, "position_embedding_type": "rope"},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"attention_chunk_size": 20, "floor_scale": 50},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 16, "indexer_compress_ratio": 4},
+    "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": _HYBRID},
+    "zamba2": {"layers_block_type": _HYBRID},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_config(family, **overrides):
     kind = CONFIG_MAPPING[family]
-    return kind(**_settings(kind, _default(kind)) | overrides)
+    settings = _settings(kind, _default(kind))
+    if family.endswith("_assistant"):
+        settings["text_config"] = tiny_config(
+            family.replace("assistant", "text"),
+            hidden_size_per_layer_input=0,
+            vocab_size_per_layer_input=0,
+            enable_moe_block=False,
+            num_kv_shared_layers=LAYERS,
+        )
+    return kind(**settings | overrides)
 
 
 def _default(kind):
@@ -61,7 +102,7 @@ def _settings(kind, default):
     if "layer_types" in names and (kinds := sorted(set(getattr(default, "layer_types", 0) or ()))):
         if len(kinds) > 1:
             settings["layer_types"] = (kinds[::-1] * LAYERS)[:LAYERS]
-    for name in kind.sub_configs:
+    for name in kind.sub_configs.keys() - _OWN.get(kind.model_type, {}).keys():
         if isinstance(part := getattr(default, name, None), PreTrainedConfig):
             named = {"model_type": part.model_type} if part.model_type in CONFIG_MAPPING else {}
             settings[name] = named | _settings(type(part), part)

@@ -10,7 +10,7 @@ import torch
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.backends.cpu import attention, dense
-from prefixgate_worker.model.layers import AttentionLayer
+from prefixgate_worker.model.layers import AttentionLayer, Window
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 
@@ -54,9 +54,10 @@ def varieties(heads, device="cpu"):
     return [
         AttentionLayer.plain(0, heads),
         *(AttentionLayer.plain(0, heads, window) for window in (1, 33, 500)),
+        AttentionLayer(0, heads, 0.1, Window(100, slides=False)),
         AttentionLayer(0, heads, 0.05, softcap=0.5),
         AttentionLayer(0, heads, 0.1, sinks=sinks),
-        AttentionLayer(0, heads, 0.1, window=70, softcap=50.0, sinks=sinks),
+        AttentionLayer(0, heads, 0.1, window=Window(70), softcap=50.0, sinks=sinks),
     ]
 
 

@@ -1,7 +1,7 @@
 """What a decoder's attention layers compute, as far as a backend and the KV memory must know."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,23 +24,33 @@ class Heads(NamedTuple):
         return self.num_q + 2 * self.num_kv
 
 
+class Window(NamedTuple):
+    """How far back a row sees."""
+
+    size: int  # the most positions, its own included
+    slides: bool = True  # Otherwise, as in Llama 4, windows start at the multiples of the size.
+
+    def start(self, position: int) -> int:
+        """The earliest position that the row at `position` sees."""
+        return max(0, position + 1 - self.size) if self.slides else position - position % self.size
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionLayer:
     kv_index: int  # Layers that share their keys and values have the same.
     heads: Heads
     scale: float  # of the scores
-    window: int | None = None  # the most positions that a row sees, its own included
+    window: Window | None = None
     softcap: float | None = None  # A score becomes softcap * tanh(score / softcap).
     sinks: Tensor | None = None  # float32 [heads]: a score that joins each softmax, with no value
 
     @classmethod
     def plain(cls, kv_index: int, heads: Heads, window: int | None = None) -> "AttentionLayer":
-        return cls(kv_index, heads, heads.size**-0.5, window)
+        return cls(kv_index, heads, heads.size**-0.5, Window(window) if window else None)
 
-
-def first_seen(position: int, window: int | None) -> int:
-    """The earliest position that the row at `position` attends to."""
-    return 0 if window is None else max(0, position + 1 - window)
+    def narrowed(self, size: int) -> "AttentionLayer":
+        """With any window of that size, for a trial that is shorter than the real one."""
+        return replace(self, window=self.window and self.window._replace(size=size))
 
 
 def stored_heads(layers: Iterable[AttentionLayer]) -> dict[int, Heads]:

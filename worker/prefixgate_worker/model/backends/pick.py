@@ -1,7 +1,6 @@
 """Picks the fastest backend that works here. Each is checked against torch before it serves."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import structlog
 import torch
@@ -38,7 +37,7 @@ def pick_backend(
     try:
         backend = _cuda_backend(dtype, device) if device.type == "cuda" else CpuBackend()
         for layer in kinds.values():
-            layer = replace(layer, window=layer.window and _TRIAL_WINDOW)
+            layer = layer.narrowed(_TRIAL_WINDOW)
             check_attention(backend, layer, block_size, _TRIAL_STEPS[device.type], rotates=rotates)
         check_dense(backend)
     except torch.OutOfMemoryError:

@@ -1,5 +1,6 @@
 """Reads config.json through transformers, and refuses what it shows before any weight is read."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +14,10 @@ from transformers import (
 )
 
 from prefixgate.internal.config.checkpoint import Checkpoint
-from prefixgate_worker.model.transformers.errors import Unservable
+from prefixgate_worker.model.transformers.errors import BYPASSES, Unservable
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}  # the last two hold no state
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 _STATEFUL_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -36,10 +37,14 @@ def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     if quantization and (method := quantization.get("quant_method")) != "mxfp4":
         raise Unservable(f"quantised checkpoints ({method or quantization}) are not supported")
     text = config.get_text_config()
+    if _needs_timm(config):
+        kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), kind)
     if kind.config_class is type(text):
         config = text  # The class is the text model of a multimodal checkpoint.
     vars(config).pop("quantization_config", None)  # The weights are widened as they are read.
     _check_layers(text)
+    if not config.sub_configs and not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
+        raise Unservable(BYPASSES)
     _check_rotations(text)
     return kind, config
 
@@ -69,13 +74,20 @@ def describe(checkpoint: Checkpoint) -> str:
 
 def _model_class(config: Any) -> Any:
     mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    kind = next((each[type(config)] for each in mappings if type(config) in each), None)
-    if kind is None or config.is_encoder_decoder:
+    kinds = [each[type(config)] for each in mappings if type(config) in each]
+    if not kinds or config.is_encoder_decoder:
         raise Unservable("it is not a decoder-only language model")
-    named = config.architectures or [kind.__name__]
-    if not any(name == kind.__name__ or name.endswith(_GENERATIVE) for name in named):
+    named = config.architectures or [kinds[0].__name__]
+    # The class that saved the weights is the one that knows their names.
+    kind = next((each for each in kinds if each.__name__ in named), None)
+    if kind is None and not any(name.endswith(_GENERATIVE) for name in named):
         raise Unservable(f"{', '.join(named)} does not generate text")
-    return kind
+    return kind or kinds[0]
+
+
+def _needs_timm(config: Any) -> bool:
+    """Gemma 3n's vision tower cannot even be built without that package."""
+    return hasattr(getattr(config, "vision_config", None), "architecture")
 
 
 def _check_layers(text: Any) -> None:

@@ -53,7 +53,7 @@ class Reader:
         """Maps the matrices anew, so that the pages which were read leave the process."""
         for parameter in model.parameters():
             name = self._views.get((parameter.data_ptr(), parameter.shape))
-            if name and parameter.is_contiguous():
+            if name and torch.equal(parameter, self._weights.view(name)):  # Some edit theirs.
                 parameter.data = self._weights.view(name)
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:

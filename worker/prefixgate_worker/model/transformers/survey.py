@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from prefixgate_worker.model.layers import AttentionLayer, Heads
-from prefixgate_worker.model.transformers.errors import Unservable
+from prefixgate_worker.model.transformers.errors import BYPASSES, Unservable
 from prefixgate_worker.model.transformers.hooks import Caller, Positions
 from prefixgate_worker.model.transformers.masks import window_of
 
@@ -44,17 +44,21 @@ class _Call(NamedTuple):
 class _Alone:
     """Hooks that note what they are given."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_rows: int) -> None:
+        self._num_rows = num_rows
         self.masks: list[tuple[Tensor, dict[str, Any]]] = []
         self.calls: list[_Call] = []
 
     def mask(self, arguments: dict[str, Any]) -> Tensor:
-        self.masks.append((torch.zeros(1, 1, 1, 1, device=arguments["device"]), arguments))
+        shape = 1, 1, arguments["q_length"], arguments["kv_length"]
+        self.masks.append((torch.zeros(shape, device=arguments["device"]), arguments))
         return self.masks[-1][0]
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: object, arguments: dict[str, Any]
     ) -> Tensor:
+        if not q.shape[2] == k.shape[2] == v.shape[2] == self._num_rows or len(q) != 1:
+            raise Unservable("its attention does not have one key and one value for each token")
         self.calls.append(_Call(q, k, v, mask, arguments))
         return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
 
@@ -64,7 +68,7 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
 
     def traces(ids: Tensor, positions: Sequence[int] | None, style: Positions) -> list[Tensor]:
         """What each row gave to each layer's attention, and its logits."""
-        hooks, at = _Alone(), None if positions is None else ids.new_tensor(positions)
+        hooks, at = _Alone(len(ids)), None if positions is None else ids.new_tensor(positions)
         logits = caller.logits(hooks, ids, at, style)
         passes.append(hooks)
         given = (x[0].transpose(0, 1).flatten(1) for call in hooks.calls for x in call[:3])
@@ -73,7 +77,7 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
     passes: list[_Alone] = []
     ids, near = token_ids[:4], range(4)
     own = traces(ids, None, Positions())
-    layers = _layers(passes[0], len(ids), context_tokens)
+    layers = _layers(passes[0], context_tokens)
     if own[-1].dim() != 2 or own[-1].shape[0] != len(ids):
         raise Unservable("it does not give one row of logits for each token")
 
@@ -108,17 +112,19 @@ def _agree(ours: list[Tensor], theirs: list[Tensor], rows: slice) -> bool:
     )
 
 
-def _layers(seen: _Alone, num_rows: int, context_tokens: int) -> list[AttentionLayer]:
+def _is_intact(mask: object, made: Tensor) -> bool:
+    return isinstance(mask, Tensor) and mask.is_set_to(made) and not mask.any()
+
+
+def _layers(seen: _Alone, context_tokens: int) -> list[AttentionLayer]:
     if not seen.calls:
-        raise Unservable("it has no attention that goes through transformers' AttentionInterface")
+        raise Unservable(BYPASSES)
     layers = []
     for q, k, v, mask, arguments in seen.calls:
         given = {name: value for name, value in arguments.items() if value is not None}
         if unknown := given.keys() - _READ_ARGUMENTS - _IDLE_ARGUMENTS:
             raise Unservable(f"its attention takes an unknown {' and '.join(sorted(unknown))}")
-        if not q.shape[2] == k.shape[2] == v.shape[2] == num_rows or len(q) != 1:
-            raise Unservable("its attention does not have one key and one value for each token")
-        asked = next((asked for made, asked in seen.masks if made is mask), None)
+        asked = next((asked for made, asked in seen.masks if _is_intact(mask, made)), None)
         if asked is None or given.get("is_causal") is False:
             raise Unservable("it makes an attention mask of its own")
         sinks = given.get("s_aux")

@@ -50,7 +50,9 @@ def swap_operations(model: Any, backend: Backend, called: set[str]) -> None:
     # A module that was never called is read by its parent, which needs the real weights.
     modules = [module for name, module in model.named_modules() if _role(name) in called]
     linears = [module for module in modules if _is_linear(module)]
-    for embedding in (module for module in modules if isinstance(module, nn.Embedding)):
+    vocab_size = model.config.get_text_config().vocab_size  # A table of positions is smaller.
+    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
+    for embedding in (each for each in embeddings if each.num_embeddings >= vocab_size):
         head = next((each for each in linears if each.weight is embedding.weight), None)
         _swap_embedding(embedding, head, backend)
         linears = [each for each in linears if each is not head]

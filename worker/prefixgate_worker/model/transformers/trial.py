@@ -2,16 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import (
-    ALL_MASK_ATTENTION_FUNCTIONS,
-    and_masks,
-    sliding_window_overlay,
-)
+from transformers import masking_utils
 
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
@@ -19,6 +14,7 @@ from prefixgate_worker.model.operations import Backend
 from prefixgate_worker.model.transformers.decoder import TransformersDecoder
 from prefixgate_worker.model.transformers.errors import Unservable
 from prefixgate_worker.model.transformers.hooks import IMPLEMENTATION, Caller
+from prefixgate_worker.model.transformers.masks import window_of
 from prefixgate_worker.model.transformers.survey import Survey
 from prefixgate_worker.runner import Chunk
 
@@ -37,10 +33,10 @@ class Trial:
     def __init__(self, caller: Caller, survey: Survey, prompts: Tensor) -> None:
         """Takes transformers' answers to `prompts`, before any part of the model is replaced."""
         model = caller.model
-        with _eager(model, shrinks=any(layer.window for layer in survey.layers)):
+        with _eager(model, survey.context_tokens):
             self._expected = _centred(model(input_ids=prompts, use_cache=False).logits)
         self._prompts: list[list[int]] = prompts.tolist()
-        layers = [replace(layer, window=layer.window and _WINDOW) for layer in survey.layers]
+        layers = [layer.narrowed(_WINDOW) for layer in survey.layers]
         self._decoder = TransformersDecoder(caller, layers, survey.style, survey.context_tokens)
 
     def check(self, backend: Backend) -> None:
@@ -77,7 +73,8 @@ class Trial:
                 ids, positions = torch.tensor(
                     [batch.token_ids, batch.positions], device=backend.device
                 )
-                rows = decoder.forward(ids, positions, backend.attention(memory, batch), None)
+                wanted = list(range(len(ids))) if step else None  # both ways to ask for all
+                rows = decoder.forward(ids, positions, backend.attention(memory, batch), wanted)
                 owners = [chunk.blocks[0] for chunk in batch.chunks for _ in chunk.token_ids]
                 logits[owners, positions] = _centred(rows)
         return logits
@@ -91,18 +88,25 @@ def _centred(logits: Tensor) -> Tensor:
 
 
 @contextmanager
-def _eager(model: Any, *, shrinks: bool) -> Iterator[None]:
-    eager_mask = ALL_MASK_ATTENTION_FUNCTIONS["eager"]
+def _eager(model: Any, context_tokens: int) -> Iterator[None]:
+    registry = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    eager_mask = registry["eager"]
 
-    def shrunk(mask_function: Any, **arguments: Any) -> Any:
-        if shrinks and arguments.get("local_size"):
-            mask_function = and_masks(mask_function, sliding_window_overlay(_WINDOW))
-        return eager_mask(mask_function=mask_function, **arguments)
+    def shrunk(**arguments: Any) -> Any:
+        window = window_of(arguments, context_tokens)
+        if window and window.slides:
+            arguments["mask_function"] = masking_utils.sliding_window_causal_mask_function(_WINDOW)
+        elif window:
+            unpadded = torch.zeros(NUM_PROMPTS, dtype=torch.int64, device=arguments["device"])
+            arguments["mask_function"] = masking_utils.chunked_causal_mask_function(
+                _WINDOW, unpadded
+            )
+        return eager_mask(**arguments)
 
     model.set_attn_implementation("eager")
-    ALL_MASK_ATTENTION_FUNCTIONS["eager"] = shrunk
+    registry["eager"] = shrunk
     try:
         yield
     finally:
-        del ALL_MASK_ATTENTION_FUNCTIONS["eager"]
+        del registry["eager"]
         model.set_attn_implementation(IMPLEMENTATION)

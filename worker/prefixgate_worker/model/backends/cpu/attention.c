@@ -35,9 +35,9 @@ typedef struct {
 
 typedef struct {
     int64_t num_rows, num_tasks, num_slots, block_size, threads;
-    int64_t window; /* the most positions that a row sees */
     const Task *tasks;
     const int64_t *blocks;
+    const int64_t *starts;            /* [rows]: the earliest position that each sees */
     const int64_t *positions, *slots; /* [rows] */
     const int64_t *first_parts;       /* [rows + 1] */
     Part *parts;                      /* [first_parts[rows], HEADS] */
@@ -130,7 +130,7 @@ INLINE void run_task(int vectors, const Step *step, const Scoring *scoring, cons
         int64_t query = task->first_query + i, row = query / GROUP;
         const float *x = qkv + (row * QKV_HEADS + kv_head * GROUP + query % GROUP) * HEAD_SIZE;
         for (int d = 0; d < HEAD_SIZE; d++) q[d][i / LANES][i % LANES] = x[d] * scale;
-        int64_t position = step->positions[row], from = position + 1 - step->window;
+        int64_t position = step->positions[row], from = step->starts[row];
         if (from < task->start) from = task->start;
         earliest[i / LANES][i % LANES] = from;
         last[i / LANES][i % LANES] = position < task->stop ? position : task->stop - 1;

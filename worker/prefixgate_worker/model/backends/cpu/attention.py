@@ -13,9 +13,7 @@ from prefixgate_worker.model.backends.cpu.compiler import address, compile_libra
 from prefixgate_worker.model.backends.cpu.reads import plan_tasks
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.layers import AttentionLayer, Heads
-
-_NO_WINDOW = 1 << 62
+from prefixgate_worker.model.layers import AttentionLayer, Heads, Window
 
 
 @cache
@@ -32,7 +30,7 @@ def _library(heads: Heads) -> ctypes.CDLL:
 class CpuAttention:
     def __init__(self, memory: KVMemory, batch: Batch, buffers: Buffers) -> None:
         self._memory, self._batch, self._empty = memory, batch, buffers.empty
-        self._steps: dict[tuple[Heads, int | None], _Step] = {}
+        self._steps: dict[tuple[Heads, Window | None], _Step] = {}
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
         step, heads = self._step(layer), layer.heads
@@ -55,7 +53,7 @@ class CpuAttention:
 class _Step:
     """Step in attention.c, for the layers that have one shape and one window."""
 
-    def __init__(self, heads: Heads, window: int | None, memory: KVMemory, batch: Batch) -> None:
+    def __init__(self, heads: Heads, window: Window | None, memory: KVMemory, batch: Batch) -> None:
         self.library = _library(heads)
         rows, threads, size = len(batch.slots), torch.get_num_threads(), memory.block_size
         queries = constant(self.library, "task_queries")
@@ -68,10 +66,12 @@ class _Step:
         self._qkv_shape = rows, heads.num_qkv, heads.size
         self._rotations_shape = rows, heads.size
         self._parts = torch.empty(plan.first_parts[-1], heads.num_q, 2 + heads.size)
-        lists = chain(*plan.tasks), plan.blocks, batch.positions, batch.slots, plan.first_parts
+        starts = map(window.start, batch.positions) if window else [0] * rows
+        by_row = starts, batch.positions, batch.slots, plan.first_parts
+        lists = chain(*plan.tasks), plan.blocks, *by_row
         self._integers = [array("q", each) for each in lists]
         # It points into the two above, which must live as long.
-        self._step = array("q", [rows, len(plan.tasks), slots, size, threads, window or _NO_WINDOW])
+        self._step = array("q", [rows, len(plan.tasks), slots, size, threads])
         self._step.extend(each.buffer_info()[0] for each in self._integers)
         self._step.append(address(self._parts, self._parts.shape))
 

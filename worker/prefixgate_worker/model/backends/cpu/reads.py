@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from prefixgate_worker.model.batch import Batch, end_of, filled_blocks, used_blocks
-from prefixgate_worker.model.layers import first_seen
+from prefixgate_worker.model.layers import Window
 
 # A task has a fixed cost, so fewer positions than this are neither shared nor split off.
 MIN_READ_TOKENS = 128
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     first_parts: list[int]  # of each row, and then the number of parts
 
 
-def plan_reads(batch: Batch, block_size: int, window: int | None = None) -> list[Read]:
+def plan_reads(batch: Batch, block_size: int, window: Window | None = None) -> list[Read]:
     """Covers each row's context exactly once. A read comes after those of its prefixes."""
     tables = [filled_blocks(chunk, block_size) for chunk in batch.chunks]
     reads, num_shared = [], [0] * len(tables)
@@ -54,7 +54,7 @@ def plan_reads(batch: Batch, block_size: int, window: int | None = None) -> list
     if window is None:
         return reads
     # The kernel masks what lies before each row's own window.
-    firsts = [first_seen(chunk.start, window) for chunk in batch.chunks]
+    firsts = [window.start(chunk.start) for chunk in batch.chunks]
     cut = (r._replace(start=max(r.start, min(firsts[i] for i in r.chunks))) for r in reads)
     return [read for read in cut if read.start < read.stop]
 
@@ -65,7 +65,7 @@ def plan_tasks(
     group_size: int,
     task_queries: int,
     threads_per_head: float,
-    window: int | None = None,
+    window: Window | None = None,
 ) -> Plan:
     """Cuts each read into tasks of at most `task_queries`, and long ones by position too."""
     reads = plan_reads(batch, block_size, window)

@@ -52,12 +52,14 @@ class TritonAttention:
         shape, inputs, sizes, tiles, splits = self._launch(layer.heads, qkv.dtype)
         rows, _, head_size = qkv.shape
         heads, kv = layer.heads.num_q, self._memory.layers[layer.kv_index]
+        window, slides = layer.window or (None, False)
         out = qkv.new_empty(rows, heads * head_size)
         log_sums = qkv.new_empty(rows, heads, splits, dtype=torch.float32)
         parts = log_sums.new_empty(rows, heads, splits, head_size)
         kernels.attend[shape.tiles * layer.heads.num_kv, splits](
             *(qkv, kv, kv.stride(1), inputs.tiles, inputs.tables, out, parts, log_sums, splits),
-            *(layer.scale, layer.window, layer.softcap, layer.sinks),
+            *(layer.scale, window, layer.softcap, layer.sinks),
+            SLIDES=slides,
             **tiles,
         )
         if splits > 1:

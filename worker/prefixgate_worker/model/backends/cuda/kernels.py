@@ -66,6 +66,7 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SLIDES: tl.constexpr,
 ):
     """One program attends a tile's queries of one KV head to one split of their context.
 
@@ -91,7 +92,8 @@ def attend(
 
     earliest = 0
     if window is not None:
-        earliest = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS
+        starts = tl.maximum(positions + 1 - window, 0) if SLIDES else positions // window * window
+        earliest = tl.min(starts, 0) // KEYS * KEYS
     span = tl.cdiv(first_position + num_rows - earliest, num_splits * KEYS) * KEYS
     start = earliest + split * span
     end = tl.minimum(start + span, first_position + num_rows)
@@ -131,7 +133,7 @@ def attend(
             if masked:
                 seen = key[None, :] <= positions[:, None]
                 if window is not None:
-                    seen &= key[None, :] > positions[:, None] - window
+                    seen &= key[None, :] >= starts[:, None]
                 scores = tl.where(seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

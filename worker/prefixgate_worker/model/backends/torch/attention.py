@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prefixgate_worker.model.batch import Batch, end_of, used_blocks
 from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.layers import AttentionLayer, first_seen
+from prefixgate_worker.model.layers import AttentionLayer, Window
 
 # Not cuDNN, which builds a plan for every new context length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -29,7 +29,7 @@ class SdpaAttention:
     def __init__(self, memory: KVMemory, batch: Batch) -> None:
         self._memory, self._batch = memory, batch
         self._new_slots = torch.tensor(batch.slots, device=memory.device)
-        self._reads: dict[tuple[int, int | None], list[_Read]] = {}
+        self._reads: dict[tuple[int, Window | None], list[_Read]] = {}
 
     def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
         if rotations is not None:
@@ -53,17 +53,19 @@ class SdpaAttention:
                 out[:, rows] = attended[0].unflatten(1, (-1, heads.group_size))
         return out.transpose(0, 1).flatten(1)
 
-    def _plan(self, group_size: int, window: int | None, like: Tensor) -> list[_Read]:
+    def _plan(self, group_size: int, window: Window | None, like: Tensor) -> list[_Read]:
         memory, reads = self._memory, []
         for chunk, first_row in zip(self._batch.chunks, self._batch.first_rows, strict=False):
-            rows, start, end = len(chunk.token_ids), first_seen(chunk.start, window), end_of(chunk)
+            rows, end = len(chunk.token_ids), end_of(chunk)
+            start = window.start(chunk.start) if window else 0
             slots = memory.slots(used_blocks(chunk, memory.block_size))[start:end]
             mask = None
             if rows > 1:
-                hidden, own = like.new_full((rows, end - start), -torch.inf), chunk.start - start
-                mask = hidden.triu(own + 1)
-                if window is not None:
-                    mask += hidden.tril(own - window)
+                mask = like.new_full((rows, end - start), -torch.inf).triu_(chunk.start - start + 1)
+                if window:
+                    starts = slots.new_tensor([window.start(p) for p in range(chunk.start, end)])
+                    keys = torch.arange(start, end, device=memory.device)
+                    mask.masked_fill_(keys < starts[:, None], -torch.inf)
                 mask = mask.repeat_interleave(group_size, dim=0)
             reads.append(_Read(slice(first_row, first_row + rows), slots, mask))
         return reads
