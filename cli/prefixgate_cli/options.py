@@ -100,7 +100,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     elif _is_repeated(field):  # typer would split its variable at spaces, so `run` reads that.
         usual = "".join(f"; default: {value}" for value in field.default)
         text += f"  [env var: {variable(name)}, a value on each line{usual}]"
-        default = typer.Option(None, flag(name), help=text, show_default=False)
+        default = typer.Option(None, flag(name), help=text, metavar="<value>", show_default=False)
     else:
         extra: Any = field.json_schema_extra or {}
         default = typer.Option(

@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 from prefixgate_cli.private_redis import find_server
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import CHAT_TEMPLATE, make_checkpoint
 from tests.support.cli import COMMAND, run
+from tests.support.models import twin
 from tests.support.ports import PICKS_OWN_PORTS
 from tests.support.system import eventually
 
@@ -78,6 +79,23 @@ async def test_its_suggested_command_hits_and_it_leaves_nothing_behind(
 
 
 @pytest.mark.slow
+def test_it_serves_several_models_and_shows_what_is_wrong_with_a_template(tmp_path, tiny_model):
+    (dated := tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + CHAT_TEMPLATE)
+    large = twin(tiny_model, tmp_path / "my models, large")
+    arguments = ["--model", tiny_model, "--model", large, "--model-name", f"{large}=large"]
+    arguments += ["--workers", "large=2", "--model-alias", "best=large"]
+    arguments += ["--block-size", "", "--block-size", 8, "--chat-template", f"large={dated}"]
+    with up(tmp_path, *arguments) as (process, suggested):
+        choices = [[], ["--model", "large"], ["--model", "best"], ["--model", tiny_model]]
+        usages = [run(*suggested, "--max-tokens", 2, *choice).stderr for choice in choices]
+        assert [re.search(r"cached_tokens=(\d+)", u)[1] for u in usages] == ["0", "0", "48", "32"]
+        workers = [c for c in psutil.Process(process.pid).children() if "worker" in c.cmdline()]
+        assert [c.environ()["PREFIXGATE_COLOCATED_WORKERS"] for c in workers] == ["3"] * 3
+    log = (tmp_path / "log").read_text()
+    assert log.count("warning: large: the chat template prints the current date") == 1
+
+
+@pytest.mark.slow
 async def test_a_service_that_dies_is_restarted(tmp_path, tiny_model):
     with up(tmp_path, "--model", tiny_model) as (process, suggested):
         [worker] = [
@@ -118,9 +136,9 @@ def test_a_start_that_fails_says_why(tmp_path, tiny_model):
         )
     other = make_checkpoint(tmp_path / "other")
     config = json.loads((other / "config.json").read_text())
-    config |= {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
+    config |= {"model_type": "unheard_of", "architectures": ["UnheardOfForCausalLM"]}
     (other / "config.json").write_text(json.dumps(config))
-    assert re.search("worker-1 did not start: .*gemma", error("--model", other), re.IGNORECASE)
+    assert re.search("worker-2 did not start: .*unheard", error("--model", other), re.IGNORECASE)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from unittest import mock
 import grpc
 import pytest
 
+from tests.support.models import with_another_tokenizer
 from tests.support.needs import ROOT
 from tests.support.process_system import ProcessSystem
 from tests.support.system import GREEDY, B, eventually, tokens
@@ -81,6 +82,25 @@ async def test_a_mixed_fleet_answers_and_caches_as_a_new_one_does(mixed, start):
     await check_sampling(client, new)
     await check_eos(client, new)
     assert not [line for process in mixed.processes for line in process.tracebacks]
+
+
+async def test_released_workers_of_two_models_are_told_apart_by_their_tokenizers(
+    group, released_tree, redis_url, tiny_model, tmp_path
+):
+    models = {"one": tiny_model, "two": with_another_tokenizer(tiny_model, tmp_path / "two")}
+    settings = {"model": tiny_model, "models": models, "redis_url": redis_url}
+    system = MixedSystem(group, released_tree, ["workers"], **settings)
+    try:
+        await system.start(workers=1, gateways=1, cache_services=1)
+        listed = {w.address: w for w in (await system.admin("ListWorkers")).workers}
+        for name, worker in zip(models, system.workers, strict=True):
+            served = await answer(system.client(), model=name)
+            assert (served.worker_id, served.usage.cached_tokens) == (
+                listed[worker.address].worker_id,
+                0,
+            )
+    finally:
+        await system.stop()
 
 
 def answer(client, prompt=PROMPT, **options):

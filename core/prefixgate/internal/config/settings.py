@@ -52,6 +52,13 @@ def _as_values(given: object) -> list[str]:
     return [line.removesuffix("\r") for line in lines if line.strip()]
 
 
+def _only_model(given: str) -> str:
+    """The variable may have been set for a gateway."""
+    if len(models := _as_values(given)) != 1:
+        raise ValueError(f"this command takes one model, not {len(models)}")
+    return models[0]
+
+
 Repeated = Annotated[tuple[str, ...], BeforeValidator(_as_values)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Positive = Annotated[int, Field(gt=0)]
@@ -71,7 +78,9 @@ class Options(BaseModel):
 class ModelOptions(Options):
     """One model, as a worker takes it."""
 
-    model: str = Field(DEFAULT_MODEL, description="Hugging Face model id, or a checkpoint folder.")
+    model: Annotated[str, AfterValidator(_only_model)] = Field(
+        DEFAULT_MODEL, description="Hugging Face model id, or a checkpoint folder."
+    )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     block_size: BlockSize = Field(DEFAULT_BLOCK_SIZE, description="Tokens per cache block.")
 
