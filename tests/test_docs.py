@@ -24,10 +24,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_every_public_option_is_listed_with_its_default(model):
     for name, field in model.model_fields.items():
         if not field.description.startswith(INTERNAL):
-            has_value = not field.is_required() and field.default not in (None, False)
-            assert (
-                f"| `{flag(name)}` | {f'`{field.default}`' if has_value else ''}" in CONFIGURATION
-            )
+            default = None if field.is_required() else field.default
+            if isinstance(default, tuple):  # It may be repeated.
+                default = "".join(default)
+            assert f"| `{flag(name)}` | {f'`{default}`' if default else ''}" in CONFIGURATION
 
 
 def test_the_sample_tenants_file_loads_and_every_field_is_listed():
