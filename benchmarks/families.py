@@ -50,9 +50,13 @@ def listing(verdicts: dict[str, tuple[str, str]]) -> str:
     for family, verdict in sorted(verdicts.items()):
         groups[verdict].append(f"`{family}`")
     lines = []
-    for (verdict, reason), families in sorted(groups.items(), key=lambda g: (g[0][0] != RIGHT, -len(g[1]), g[0])):
+    for (verdict, reason), families in sorted(
+        groups.items(), key=lambda g: (g[0][0] != RIGHT, -len(g[1]), g[0])
+    ):
         heading = f"- **{verdict} ({len(families)})**{f', because {reason}' if reason else ''}"
-        lines += textwrap.wrap(f"{heading}: {', '.join(families)}", 100, subsequent_indent="  ", break_on_hyphens=False)
+        lines += textwrap.wrap(
+            f"{heading}: {', '.join(families)}", 100, subsequent_indent="  ", break_on_hyphens=False
+        )
     return "\n".join(lines)
 
 

@@ -1,5 +1,6 @@
-"""A worker's peak memory under full load with 8,000-token prompts. Linux only."""
+"""A worker's peak memory, from its start through a full load of long prompts. Linux only."""
 
+import argparse
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,22 +13,31 @@ from prefixgate_cli.output import print_table
 
 _PROMPT_TOKENS = 8000
 _TAIL_TOKENS = 48
+_ANSWER_TOKENS = 16
 _NUM_REQUESTS = 64  # a full batch
 _POOL_BLOCKS = 1200  # The load fills it, so that none of it is an untouched allowance.
 _GB = 1e9
 
 
 def main() -> None:
-    checkpoint = Checkpoint.find(DEFAULT_MODEL, weights=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    model = parser.parse_args().model
+    checkpoint = Checkpoint.find(model, weights=True)
     weights = sum(path.stat().st_size for path in checkpoint.folder.glob("*.safetensors"))
     with (
-        serving({"a": {}}, kv_blocks=_POOL_BLOCKS, device="cpu") as system,
+        serving({"a": {}}, model=model, kv_blocks=_POOL_BLOCKS, device="cpu") as system,
         Client(system.address, "a") as client,
         ThreadPoolExecutor(_NUM_REQUESTS) as threads,
     ):
-        prefixes = [fresh_tokens(_PROMPT_TOKENS - _TAIL_TOKENS) for _ in range(2)]
-        prompts = [prefixes[n % 2] + fresh_tokens(_TAIL_TOKENS) for n in range(_NUM_REQUESTS)]
-        list(threads.map(lambda prompt: timed(client, prompt, 16), prompts))
+        length = min(_PROMPT_TOKENS, client.models()[0].context_tokens - _ANSWER_TOKENS)
+        prefixes = [
+            fresh_tokens(length - _TAIL_TOKENS) for _ in range(2 * _PROMPT_TOKENS // length)
+        ]
+        prompts = [
+            prefixes[n % len(prefixes)] + fresh_tokens(_TAIL_TOKENS) for n in range(_NUM_REQUESTS)
+        ]
+        list(threads.map(lambda prompt: timed(client, prompt, _ANSWER_TOKENS), prompts))
         worker = system.group.children["worker-1"]
         status = Path(f"/proc/{worker.process.pid}/status").read_text()
         loaded = next(json.loads(line) for line in worker.output if "pool_gib" in line)

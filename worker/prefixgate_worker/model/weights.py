@@ -17,6 +17,7 @@ from prefixgate.internal.config.errors import ConfigError
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DIGEST_BYTES = 1 << 26  # read through one mapping
 
 
 class Weights(Protocol):
@@ -67,7 +68,10 @@ class CheckpointWeights:
         tensor = self.view(name)
         # SHA-256 has its own instructions on current processors, and runs outside the GIL.
         digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for start in range(0, tensor.nbytes, _DIGEST_BYTES):
+            tensor = self.view(name) if start else tensor
+            data = tensor.reshape(-1).view(torch.uint8)[start : start + _DIGEST_BYTES]
+            digest.update(data.numpy().data)
         return digest.digest()
 
     def view(self, name: str) -> Tensor:

@@ -20,6 +20,7 @@ _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 _STATEFUL_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
@@ -42,6 +43,9 @@ def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     if kind.config_class is type(text):
         config = text  # The class is the text model of a multimodal checkpoint.
     vars(config).pop("quantization_config", None)  # The weights are widened as they are read.
+    for each in (config, text):  # Checkpoints keep what their training asked for.
+        each.update({name: False for name in _OUTPUTS if getattr(each, name, False)})
+        each.return_dict = True
     _check_layers(text)
     if not config.sub_configs and not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
         raise Unservable(BYPASSES)

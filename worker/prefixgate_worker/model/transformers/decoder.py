@@ -61,5 +61,5 @@ class _Paged:
         if q.shape[3] != value_size:  # As in DeepSeek's latent attention. Zeros change no product.
             q, k, v = (F.pad(x, (0, size - x.shape[3])) for x in (q, k, v))
         qkv = torch.cat((q, k, v), dim=1)[0].transpose(0, 1).contiguous()
-        out = self._attention(layer, qkv, None).view(1, len(qkv), -1, size)
+        out = self._attention(layer, qkv, None).view(1, q.shape[2], -1, size)
         return out if size == value_size else out[..., :value_size].contiguous()

@@ -17,6 +17,7 @@ from prefixgate_worker.model.transformers.decoder import TransformersDecoder
 from prefixgate_worker.model.transformers.errors import Unservable
 from prefixgate_worker.model.transformers.hooks import IMPLEMENTATION, Caller
 from prefixgate_worker.model.transformers.reading import Reader
+from prefixgate_worker.model.transformers.usage import Usage
 from prefixgate_worker.model.transformers.widening import Widening
 from prefixgate_worker.model.weights import CheckpointWeights
 
@@ -61,12 +62,13 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, plain: Backend, pick: Pick
     reader = Reader(weights, dtype, plain.device)
     model = reader.build(kind, settings)
     model.set_attn_implementation(IMPLEMENTATION)
+    usage = Usage(model)
     caller, prompts = Caller(model), _prompts(model, plain.device)
 
     # The experts' plain loop widens one expert at a time.
     experts = model.config._experts_implementation
     model.set_experts_implementation("eager")
-    with Widening(), swaps.noting_calls(model) as called:
+    with Widening(), usage.noting():
         found = survey.survey(
             caller, prompts[0, : survey.NUM_TOKENS], config.context_tokens(settings)
         )
@@ -75,10 +77,10 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, plain: Backend, pick: Pick
     model.set_experts_implementation(experts)
 
     backend = pick(found.layers)
-    swaps.drop_unused_towers(model, called)
+    swaps.drop_unused_towers(model, usage)
     if reader.leaves_matrices:
         reader.unload(model)
-        swaps.swap_operations(model, backend, called)
+        swaps.swap_operations(model, backend, usage)
     comparison.check(backend)
     decoder = TransformersDecoder(caller, found.layers, found.style, found.context_tokens)
     return Loaded(decoder, backend, weights, config.describe(checkpoint))

@@ -1,14 +1,14 @@
 """Puts the backend's operations in place of a model's linear layers, experts and norms.
 
-This is for float32 on a CPU, where torch's own would need float32 weights. A module is swapped
-only if its type or a comparison shows that it computes the same.
+This is for float32 on a CPU, where torch's own products would need float32 weights, and where the
+cost of each small operation adds up to as much as the products of a decode step. A module is
+swapped only if its type or a comparison shows that it computes the same.
 """
 
 import inspect
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,62 +16,52 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedModel
 
-from prefixgate_worker.model.operations import Backend, Lookup
+from prefixgate_worker.model.operations import Backend, Linear, Lookup
 from prefixgate_worker.model.transformers.experts import Experts, is_experts, matrix_names
+from prefixgate_worker.model.transformers.usage import Usage
 from prefixgate_worker.model.transformers.widening import Widening
 
 
-@contextmanager
-def noting_calls(model: Any) -> Iterator[set[str]]:
-    """Collects the roles of the modules that are called in the block."""
-    called: set[str] = set()
-    hooks = [
-        module.register_forward_pre_hook(lambda *_, name=name: called.add(_role(name)))
-        for name, module in model.named_modules()
-    ]
-    try:
-        yield called
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-def drop_unused_towers(model: Any, called: set[str]) -> None:
+def drop_unused_towers(model: Any, usage: Usage) -> None:
     """Frees the parts of a multimodal model that only images and sound pass through."""
-    for name, tower in model.named_modules():
-        if name and isinstance(tower, PreTrainedModel):
-            if not any(f"{role}.".startswith(f"{_role(name)}.") for role in called):
-                for module in tower.modules():
-                    _drop(module, *(name for name, _ in module.named_parameters(recurse=False)))
+    called = set(usage.called())
+    for tower in model.modules():
+        if isinstance(tower, PreTrainedModel) and called.isdisjoint(tower.modules()):
+            for module in tower.modules():
+                _drop(module, *dict(module.named_parameters(recurse=False)))
 
 
-def swap_operations(model: Any, backend: Backend, called: set[str]) -> None:
+def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
     """Afterwards no parameter lies in a file, or has another type than the backend's."""
     # A module that was never called is read by its parent, which needs the real weights.
-    modules = [module for name, module in model.named_modules() if _role(name) in called]
-    linears = [module for module in modules if _is_linear(module)]
+    modules = usage.called()
+    linears = {module for module in modules if _is_linear(module)}  # Each swap takes its own out.
     vocab_size = model.config.get_text_config().vocab_size  # A table of positions is smaller.
-    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
-    for embedding in (each for each in embeddings if each.num_embeddings >= vocab_size):
-        head = next((each for each in linears if each.weight is embedding.weight), None)
-        _swap_embedding(embedding, head, backend)
-        linears = [each for each in linears if each is not head]
-    for module in linears:
-        module.forward = backend.linear(_take_matrix(module), module.bias)
+    for module in modules:
+        if isinstance(module, nn.Embedding) and module.num_embeddings >= vocab_size:
+            _swap_embedding(module, linears, backend)
     for module in modules:
         if is_experts(module):
             module.forward = Experts(module, backend)
             _drop(module, *matrix_names(module))
         elif type(module).__name__.endswith("RMSNorm"):
             _swap_norm(module, backend)
+        else:
+            _swap_swiglu(module, linears, backend)
+            _swap_linears(module, linears, backend, usage)
+            _swap_rotation(module)
+    for module in modules:
+        _shorten_calls(module)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dim() > 1 and tensor.is_floating_point() and any(tensor.stride()):
             tensor.data = tensor.data.to(backend.dtype, copy=True)
 
 
-def _role(name: str) -> str:
-    """Alike for all experts of a list, of which a short prompt meets only some."""
-    return re.sub(r"\d+", "", name)
+def _shorten_calls(module: Any) -> None:
+    """Spares torch's search for a child by name, and for hooks that are not there."""
+    vars(module).update(module.named_children())
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        module._compiled_call_impl = module.forward  # where `Module.compile` puts its own
 
 
 def _drop(module: Any, *names: str) -> None:
@@ -97,11 +87,49 @@ def _is_linear(module: Any) -> bool:
     )
 
 
-def _swap_embedding(embedding: Any, head: Any, backend: Backend) -> None:
+def _swap_linears(parent: Any, linears: set[Any], backend: Backend, usage: Usage) -> None:
+    """Those that take one input, as the queries, keys and values do, become one product."""
+    while left := [child for child in parent.children() if child in linears]:
+        first = left[0]
+        group = [
+            each
+            for each in left
+            if usage.take_one_input(first, each) and (each.bias is None) == (first.bias is None)
+        ]
+        linears.difference_update(group)
+        matrices = [_take_matrix(each) for each in group]
+        if len(group) == 1:
+            first.forward = backend.linear(matrices[0], first.bias)
+            continue
+        bias = None if first.bias is None else torch.cat([each.bias for each in group])
+        joined = _Joined(backend.linear(torch.cat(matrices), bias), [*map(len, matrices)])
+        for index, each in enumerate(group):
+            each.forward = partial(joined.part, index)
+
+
+class _Joined:
+    """Whichever layer is called first computes the product, and each then takes its part."""
+
+    def __init__(self, linear: Linear, sizes: list[int]) -> None:
+        self._linear, self._sizes = linear, sizes
+        self._input: Tensor | None = None
+        self._parts: dict[int, Tensor] = {}
+
+    def part(self, index: int, x: Tensor) -> Tensor:
+        if x is not self._input or index not in self._parts:
+            self._parts = dict(enumerate(self._linear(x).split_with_sizes(self._sizes, -1)))
+        part = self._parts.pop(index)
+        self._input = x if self._parts else None
+        return part.contiguous()
+
+
+def _swap_embedding(embedding: Any, linears: set[Any], backend: Backend) -> None:
+    head = next((each for each in linears if each.weight is embedding.weight), None)
     table = _take_matrix(embedding)
     if head is None:
         embedding.look_up = lambda ids: F.embedding(ids, table).to(backend.dtype)
     else:
+        linears.remove(head)
         _drop(head, "weight")
         embedding.look_up, head.forward = backend.tied(table, head.bias)
     embedding.__class__ = _looking_up(type(embedding))
@@ -118,6 +146,60 @@ class _LookingUp(nn.Embedding):
 def _looking_up(kind: type) -> type:
     """A family's subclass, which may scale the embeddings, then finds ours with `super()`."""
     return _LookingUp if kind is nn.Embedding else type(kind.__name__, (kind, _LookingUp), {})
+
+
+def _swap_swiglu(module: Any, linears: set[Any], backend: Backend) -> None:
+    parts = [each for each in module.children() if each in linears and isinstance(each, nn.Linear)]
+    # Any other parameter, such as a bias, says that it does more.
+    if len(parts) not in (2, 3) or len([*module.parameters()]) != len(parts):
+        return
+    *ups, down = parts
+    sizes = {up.in_features for up in ups}, sum(up.out_features for up in ups)
+    if sizes == ({down.out_features}, 2 * down.in_features) and _computes(
+        module,
+        lambda x: down(backend.gate(torch.cat([up(x) for up in ups], -1))),
+        down.out_features,
+    ):
+        linears.difference_update(parts)
+        gate_up = backend.linear(torch.cat([_take_matrix(up) for up in ups]), None)
+        gate, output = backend.gate, backend.linear(_take_matrix(down), None)
+        module.forward = lambda x: output(gate(gate_up(x)))
+
+
+def _swap_rotation(attention: Any) -> None:
+    """The usual rotation in 7 operations for 16, in the slot that transformers has for a kernel."""
+    slot = getattr(attention, "_kernel_funcs", {}).get("rotary_pos_emb")
+    if slot is None or [*inspect.signature(slot.forward).parameters][:4] != [
+        "q",
+        "k",
+        "cos",
+        "sin",
+    ]:
+        return
+    theirs = slot.forward
+
+    def rotate(
+        _: object, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
+    ) -> Any:
+        size = q.shape[-1]
+        if more or named or cos.shape != (1, q.shape[2], size):
+            return theirs(q, k, cos, sin, *more, **named)
+        sin = sin * _signs(size)
+        return [x.roll(size // 2, -1).mul_(sin).addcmul_(x, cos) for x in (q, k)]
+
+    generator = torch.Generator().manual_seed(0)
+    q, k, cos, sin = (
+        torch.randn(shape, generator=generator) for shape in [(1, 2, 3, 8)] * 2 + [(1, 3, 8)] * 2
+    )
+    pairs = zip(rotate(slot, q, k, cos, sin), theirs(q, k, cos, sin), strict=True)
+    if all(torch.allclose(a, b, atol=1e-5) for a, b in pairs):
+        slot.forward = MethodType(rotate, slot)
+        _shorten_calls(slot)
+
+
+@cache
+def _signs(size: int) -> Tensor:
+    return torch.tensor([-1.0, 1.0]).repeat_interleave(size // 2)
 
 
 def _swap_norm(module: Any, backend: Backend) -> None:

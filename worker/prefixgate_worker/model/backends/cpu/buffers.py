@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class _Buffer:
-    def __init__(self, rows: tuple[int, ...], size: int) -> None:
+    def __init__(self, rows: torch.Size, size: int) -> None:
         self.tensor = torch.empty(*rows, size, dtype=torch.float32)
         self._storage = self.tensor.untyped_storage()._cdata
         self._when_free = self._count_users()
@@ -25,17 +25,18 @@ class _Buffer:
 
 
 class Buffers:
-    """Keeps the tensors of one shape of rows, and no more than were in use at once."""
+    """Keeps the tensors of one number of rows, and no more than were in use at once."""
 
     def __init__(self) -> None:
-        self._rows: tuple[int, ...] = ()
-        self._by_size: dict[int, list[_Buffer]] = {}
+        self._num_rows = 0
+        self._by_shape: dict[tuple[torch.Size, int], list[_Buffer]] = {}
 
-    def empty(self, rows: tuple[int, ...], size: int) -> Tensor:
+    def empty(self, rows: torch.Size, size: int) -> Tensor:
         """A float32 tensor that is reused only when it and all its views are gone."""
-        if rows != self._rows:
-            self._rows, self._by_size = rows, {}
-        buffers = self._by_size.setdefault(size, [])
+        if (buffers := self._by_shape.get((rows, size))) is None:
+            if rows.numel() != self._num_rows:
+                self._num_rows, self._by_shape = rows.numel(), {}
+            buffers = self._by_shape[rows, size] = []
         for buffer in buffers:
             if buffer.is_free():
                 return buffer.tensor
