@@ -5,6 +5,7 @@ import pytest
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.v1.gateway_pb2 import GenerateRequest
+from prefixgate_gateway.openai.requests import parse_request
 from prefixgate_gateway.sampling import OPENAI_DEFAULTS, SamplingDefaults, defaults_of, sampling_for
 
 
@@ -41,6 +42,12 @@ def test_each_field_of_a_request_wins_even_at_zero():
     defaults = SamplingDefaults(0.6, 0.9, 20)
     assert chosen(defaults, temperature=0) == (0, 0.9, 20)
     assert chosen(defaults, top_p=0, top_k=3) == (0.6, 0, 3)
+
+
+@pytest.mark.parametrize(("top_k", "kept"), [(0, 2**31 - 1), (-1, 2**31 - 1), (None, 20)])
+def test_over_http_a_top_k_that_means_none_lifts_the_models(top_k, kept):
+    request = parse_request({"prompt": "Hi", "top_k": top_k}, chat=False).request
+    assert sampling_for(request, frozenset(), SamplingDefaults(top_k=20)).top_k == kept
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,7 @@ _OFF: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
-# Supported fields, and what some clients send to mean that they are unset.
-_UNSET: dict[str, tuple[object, ...]] = {"top_k": (-1, 0), "stop": ("",)}
+_EVERY_TOKEN = 2**31 - 1  # as a top_k. An unset one would get the model's default.
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
 _PLAIN_FIELDS: dict[str, type] = {
     "model": str,
@@ -95,7 +94,9 @@ def _loads(text: bytes, *, partial: bool) -> object:
 
 
 def parse_request(body: dict[str, Any], *, chat: bool) -> Parsed:
-    fields = {n: v for n, v in body.items() if v is not None and v not in _UNSET.get(n, ())}
+    fields = {name: value for name, value in body.items() if value is not None}
+    if fields.get("top_k") in (-1, 0):
+        fields["top_k"] = _EVERY_TOKEN
     request = pb.GenerateRequest()
     if chat:
         request.messages.extend(parse_messages(fields.pop("messages", None)))
@@ -186,6 +187,8 @@ def _text(part: object, place: str) -> str:
 
 
 def _stops(stop: object) -> list[str]:
+    if stop == "":  # Some clients send this for none.
+        return []
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, list) or not all(isinstance(each, str) for each in stops):
         raise BadField("stop", "must be a string or a list of strings")
