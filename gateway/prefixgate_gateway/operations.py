@@ -27,7 +27,7 @@ async def purge(roster: Roster, tenant: str, cache_scope: str, in_flight: list[b
     """Returns the tokens erased, once every worker has confirmed."""
     scope_id = hashing.scope_id(tenant, cache_scope) if cache_scope else b""
     request = worker_pb2.EraseRequest(tenant=tenant, scope_id=scope_id, lease_ids=in_flight)
-    workers = _every_worker(roster)
+    workers, blind_spot = _every_worker(roster), roster.blind_spot()
     unable = [worker for worker in workers if worker_pb2.ABILITY_ERASE not in worker.abilities]
     able = [worker for worker in workers if worker not in unable]
     replies = await _from_all(able, "Erase", request, "the purge")
@@ -35,6 +35,8 @@ async def purge(roster: Roster, tenant: str, cache_scope: str, in_flight: list[b
         names = ", ".join(map(_describe, unable[:_MAX_NAMED]))
         message = f"the purge is incomplete: {names} cannot erase"
         raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, message)
+    if blind_spot:
+        raise Refusal(grpc.StatusCode.UNAVAILABLE, f"the purge is incomplete: {blind_spot}")
     return sum(reply.num_tokens for reply in replies)
 
 

@@ -28,15 +28,24 @@ class Roster:
         self._dialer = dialer
         self._by_model = {fleet.model.name: fleet for fleet in fleets}
         self._presumed, _ = fleet_for(pb.WatchResponse(), fleets)  # before a worker has spoken
+        self._unanswered: set[str] = set()
         self._tasks = Detached()
 
     @property
     def num_serving(self) -> int:
         return sum(fleet.num_serving for fleet in self.fleets)
 
+    def blind_spot(self) -> str:
+        """Why a model's workers may all be out of sight, if so."""
+        empty = [fleet.model.name for fleet in self.fleets if not fleet.workers]
+        if not (empty and self._unanswered):
+            return ""
+        names = ", ".join(sorted(self._unanswered))
+        return f"no worker of {', '.join(empty)} is known, and the lookup of {names} fails"
+
     async def run(self, addresses: str) -> None:
         try:
-            async for replicas in discover(addresses):
+            async for replicas in discover(addresses, self._unanswered):
                 for address, worker in self.workers.items():
                     worker.retired = address not in replicas
                 for address in replicas.keys() - self.workers.keys():

@@ -5,8 +5,10 @@ import socket
 
 import pytest
 
+from prefixgate import Error
 from prefixgate.internal.rpc import discovery
 from tests.support.load import ask
+from tests.support.models import twin
 from tests.support.system import B, eventually, tokens
 
 
@@ -62,6 +64,24 @@ async def test_a_purge_succeeds_after_one_of_two_worker_names_is_emptied(start, 
     await leaving.start()
     answers["b.test"] = [leaving.address]
     await system.serving(2)
+
+
+async def test_a_purge_fails_while_a_failed_lookup_may_hide_a_models_workers(
+    start, answers, tiny_model, tmp_path
+):
+    models = {"small": tiny_model, "large": twin(tiny_model, tmp_path / "large")}
+    answers |= {"small.test": [], "large.test": socket.EAI_AGAIN}
+    system = await start(workers=0, models=models, worker_addresses="small.test:1,large.test:1")
+    answers["small.test"] = [(await system.add_worker("small")).address]
+    await system.serving(1)
+    await ask(client := system.client(), tokens(4 * B, 1))
+    with pytest.raises(Error, match=r"UNAVAILABLE: .*no worker of large .*lookup of large\.test"):
+        await client.purge()
+    assert (await client.cache_status()).held_tokens == 0
+
+    answers["large.test"] = socket.EAI_NONAME
+    await eventually(lambda: not system.gateway.inner.roster.blind_spot())
+    assert await client.purge() == 0
 
 
 async def test_a_gateway_stops_asking_the_cache_services_of_an_emptied_name(start, answers):

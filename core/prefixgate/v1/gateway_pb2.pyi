@@ -506,7 +506,7 @@ class WarmRequest(google.protobuf.message.Message):
     """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
-        """The first messages of later chats."""
+        """The first messages of later chats. The input is the tokens that such chats would share."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

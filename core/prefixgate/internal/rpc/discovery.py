@@ -15,12 +15,18 @@ from prefixgate.internal.config.settings import join_address, split_address
 POLL_SECONDS = 2.0
 # Answers, not failures: the name does not exist, as a headless Service without pods, or is empty.
 _NO_ADDRESSES = (socket.EAI_NONAME, socket.EAI_NODATA)
+_FAILED = "lookup failed"
 
 log = structlog.get_logger()
 
 
-async def discover(addresses: str) -> AsyncIterator[dict[str, str]]:
-    """Yields {replica's address: host it was found under}, at first and after each change."""
+async def discover(
+    addresses: str, unanswered: set[str] | None = None
+) -> AsyncIterator[dict[str, str]]:
+    """Yields {replica's address: host it was found under}, at first and after each change.
+
+    Keeps in `unanswered` the names that have no replicas only as far as a failed lookup can tell.
+    """
     targets = [split_address(address) for address in addresses.split(",")]
     found: dict[tuple[str, int], list[str]] = {target: [] for target in targets}
     logged: dict[tuple[str, int], str] = {}
@@ -34,10 +40,13 @@ async def discover(addresses: str) -> AsyncIterator[dict[str, str]]:
                 if isinstance(error, socket.gaierror) and error.errno in _NO_ADDRESSES:
                     problem, found[target] = "name has no addresses", []
                 else:  # The last answer stands: a DNS outage must not empty the fleet.
-                    problem = "lookup failed"
+                    problem = _FAILED
                 if logged.get(target) != problem:
                     log.warning(problem, host=target[0], error=str(error))
                 logged[target] = problem
+        if unanswered is not None:
+            unanswered.clear()
+            unanswered.update(t[0] for t, why in logged.items() if why == _FAILED and not found[t])
         replicas = {address: host for (host, _), each in found.items() for address in each}
         if replicas != previous:
             previous = replicas
