@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple
 
 from prefixgate import Client, Usage
@@ -38,15 +39,16 @@ def demo(options: DemoOptions) -> None:
     with LocalSystem(local) as system:
         keys = [tenants_editor.add_tenant(system.tenants, name) for name in ("acme", "globex")]
         start_with_progress(system)
+        ask = partial(_ask, as_chat=system.takes_chats())
         with Client(system.address, keys[0]) as acme, Client(system.address, keys[1]) as globex:
             for client in (acme, globex):  # Connecting and first-use costs are not the cache's.
-                _ask(client, "Hello.", bypass_cache=True)
+                ask(client, "Hello.", bypass_cache=True)
             now = datetime.now(UTC).isoformat(timespec="seconds")
             results = {
-                ("cold", "acme"): _ask(acme, SYSTEM_PROMPT),
-                ("warm", "acme"): _ask(acme, SYSTEM_PROMPT),
-                ("another tenant", "globex"): _ask(globex, SYSTEM_PROMPT),
-                ("timestamp first", "acme"): _ask(acme, f"The time is {now}. {SYSTEM_PROMPT}"),
+                ("cold", "acme"): ask(acme, SYSTEM_PROMPT),
+                ("warm", "acme"): ask(acme, SYSTEM_PROMPT),
+                ("another tenant", "globex"): ask(globex, SYSTEM_PROMPT),
+                ("timestamp first", "acme"): ask(acme, f"The time is {now}. {SYSTEM_PROMPT}"),
             }
     print_table(
         ("request", "tenant", "prompt tokens", "cached tokens", "first token", "miss reason"),
@@ -68,14 +70,20 @@ def demo(options: DemoOptions) -> None:
     stdout.print(f"Warm answer: {printable(warm.text)}", soft_wrap=True)
 
 
-def _ask(client: Client, system_prompt: str, *, bypass_cache: bool = False) -> _Result:
+def _ask(
+    client: Client, system_prompt: str, *, as_chat: bool, bypass_cache: bool = False
+) -> _Result:
     messages = [
         {"role": "system", "content": system_prompt},
         {"role": "user", "content": _QUESTION},
     ]
     started = time.perf_counter()
     stream = client.stream(
-        messages=messages, max_tokens=24, temperature=0, bypass_cache=bypass_cache
+        None if as_chat else f"{system_prompt}\nQuestion: {_QUESTION}\nAnswer:",
+        messages=messages if as_chat else None,
+        max_tokens=24,
+        temperature=0,
+        bypass_cache=bypass_cache,
     )
     first = next(stream)
     seconds = time.perf_counter() - started

@@ -1,6 +1,7 @@
 """The whole system on this machine: Redis and the three services, as child processes."""
 
 import http.client
+import json
 import os
 import secrets
 import ssl
@@ -165,6 +166,17 @@ class LocalSystem:
                 f"after {time.monotonic() - started:.0f} s"
             )
             time.sleep(0.1)
+
+    def logged(self, *events: str) -> list[dict[str, Any]]:
+        """The gateway's recent log records of these events."""
+        marks = [f'"event": "{event}"' for event in events]
+        lines = [line for line in list(self.group.children["gateway"].output) if line[:1] == "{"]
+        return [json.loads(line) for line in lines if any(mark in line for mark in marks)]
+
+    def takes_chats(self) -> bool:
+        """Whether the first model does, as far as the log tells. Ask right after `start`."""
+        first = self.options.served()[0].name
+        return all(record["model"] != first for record in self.logged("no chat template"))
 
     def drain(self) -> None:
         """Lets running requests finish. The rest of the system keeps nothing worth saving."""

@@ -1,7 +1,6 @@
 """`prefixgate up`."""
 
 import contextlib
-import json
 import shlex
 import shutil
 import signal
@@ -22,7 +21,13 @@ from prefixgate_cli.local import LocalOptions, LocalSystem
 from prefixgate_cli.output import printable, stderr
 
 _MAX_RESTARTS_PER_MINUTE = 5
-_SHOWN_AT_START = ('"chat template problem"', '"public prefix is empty"')  # the gateway's events
+_SHOWN_AT_START = ("chat template problem", "template option unused", "public prefix is empty")
+_QUESTION = '"Name three rivers in Europe."'
+# With no template around it, the text must fill a block by itself.
+_OPENING = (
+    '--raw "Europe has many rivers, from the short streams of the Alps to the slow waters of the '
+    'plains. The longest is"'
+)
 
 
 def up(options: LocalOptions) -> None:
@@ -58,10 +63,8 @@ def start_with_progress(system: LocalSystem) -> None:
         Checkpoint.find(model.source, model.revision, weights=not options.model_free)
     with _progress() as report:
         system.start(report)
-    for line in list(system.group.children["gateway"].output):
-        if line.startswith("{") and any(f'"event": {event}' in line for event in _SHOWN_AT_START):
-            record = json.loads(line)
-            stderr.print(printable(f"warning: {record['model']}: {record['error']}"))
+    for record in system.logged(*_SHOWN_AT_START):
+        stderr.print(printable(f"warning: {record['model']}: {record['error']}"))
 
 
 @contextlib.contextmanager
@@ -97,6 +100,7 @@ def _greet(system: LocalSystem, keys: tuple[str, str] | None) -> None:
     if keys:
         program = "prefixgate" if shutil.which("prefixgate") else shlex.quote(sys.argv[0])
         where = "" if system.address == DEFAULT_ADDRESS else f" --address {system.address}"
+        text = _QUESTION if system.takes_chats() else _OPENING
         lines += [
             "",
             'There is no tenants file, so the tenant "dev" and these keys last until you stop.',
@@ -104,7 +108,7 @@ def _greet(system: LocalSystem, keys: tuple[str, str] | None) -> None:
             f"  admin key  {keys[1]}",
             "",
             "Run this twice in another terminal; the second time it hits the cache:",
-            f'  {program} generate{where} --api-key {keys[0]} "Name three rivers in Europe."',
+            f"  {program} generate{where} --api-key {keys[0]} {text}",
         ]
     print("\n".join(lines), flush=True)
 

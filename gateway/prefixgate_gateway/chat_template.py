@@ -1,6 +1,5 @@
 """The program that turns a chat into text: where it comes from, and how it is run."""
 
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -30,8 +29,6 @@ _RESERVED = {
     "chat_template",
     "tokenize",
 }
-
-log = logging.getLogger(__name__)  # Not structlog's, which `explain` does not set up.
 
 
 class ChatMessage(Protocol):
@@ -83,8 +80,10 @@ class ChatTemplate:
         if clashes := sorted(options.keys() & (_RESERVED | functions)):
             raise ConfigError(f"--template-option cannot set {clashes[0]}: the name is reserved")
         # Not an error, since one option may be given for several models.
-        for name in sorted(options.keys() - (self._program.names if self._program else set())):
-            log.warning("--template-option %s: the chat template has no such variable", name)
+        self.option_warnings = [
+            f"--template-option {name}: the chat template has no such variable"
+            for name in sorted(options.keys() - (self._program.names if self._program else set()))
+        ]
         self._fixed_time = _parse_time(options[CLOCK]) if CLOCK in options else None
         self._variables = {**tokenizer.special_tokens_map, **options}
         self._takes_parts = not self._prints_content(False) and self._prints_content(True)

@@ -34,6 +34,10 @@ def load_model(spec: ModelSpec) -> LoadedModel:
     tokenizer = Tokenizer(checkpoint, spec.chat_template, spec.template_options)
     for each in tokenizer.template_problems:
         log.warning("chat template problem", model=spec.name, cause=each.cause, error=each.message)
+    for warning in tokenizer.template.option_warnings:
+        log.warning("template option unused", model=spec.name, error=warning)
+    if not tokenizer.template.exists:
+        log.info("no chat template", model=spec.name)
     if spec.sampling_defaults == "model":
         return LoadedModel(spec, tokenizer, sampling.defaults_of(checkpoint))
     return LoadedModel(spec, tokenizer, sampling.OPENAI_DEFAULTS)

@@ -119,7 +119,8 @@ def test_it_renders_with_the_given_template_and_options_and_warns_of_them(tiny_m
     )
     log = logs.write(tmp_path / "log.jsonl", [chat("Be brief.", "Why?")])
     options = ("--model", tiny_model, "--chat-template", file, "--template-option", "padding=100")
-    result = run(log, "--json", *options, text=True)
+    result = run(log, "--json", *options, "--template-option", "pading=1", text=True)
+    assert "warning: --template-option pading: the chat template has no" in result.stderr
     report = json.loads(result.stdout)
     assert report["prompt_tokens"] == 100 + 1 + len("[Q] Be brief.\n\nWhy? [A]")
     assert [problem["cause"] for problem in report["template_problems"]] == ["system_prompt_moves"]

@@ -18,6 +18,7 @@ from tests.support.cli import COMMAND, run
 from tests.support.models import twin
 from tests.support.ports import PICKS_OWN_PORTS
 from tests.support.system import eventually
+from tests.support.templates import copy_with
 
 FREE_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
 
@@ -96,6 +97,16 @@ def test_it_serves_several_models_and_shows_what_is_wrong_with_a_template(tmp_pa
 
 
 @pytest.mark.slow
+def test_without_a_template_its_suggestion_hits_and_an_unused_option_is_shown(tmp_path, tiny_model):
+    bare = copy_with(tiny_model, tmp_path / "bare")
+    arguments = ["--model", bare, "--model-name", "bare", "--template-option", "thinkng=1"]
+    with up(tmp_path, *arguments) as (_, suggested):
+        usages = [run(*suggested, "--max-tokens", 2).stderr for _ in range(2)]
+    assert [re.search(r"cached_tokens=(\d+)", u)[1] != "0" for u in usages] == [False, True]
+    assert "warning: bare: --template-option thinkng: " in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
 async def test_a_service_that_dies_is_restarted(tmp_path, tiny_model):
     with up(tmp_path, "--model", tiny_model) as (process, suggested):
         [worker] = [
@@ -142,8 +153,11 @@ def test_a_start_that_fails_says_why(tmp_path, tiny_model):
 
 
 @pytest.mark.slow
-def test_the_demo_shows_a_hit_for_the_warm_request_only(tiny_model):
-    result = run("demo", "--model", tiny_model)
+@pytest.mark.parametrize("has_template", [True, False])
+def test_the_demo_shows_a_hit_for_the_warm_request_only(tiny_model, tmp_path, has_template):
+    bare = copy_with(tiny_model, tmp_path / "bare")
+    (bare / "model.safetensors").symlink_to(tiny_model / "model.safetensors")
+    result = run("demo", "--model", tiny_model if has_template else bare)
     rows = re.findall(
         r"(cold|warm|another tenant|timestamp first) +\w+ +[\d,]+ +([\d,]+) ", result.stdout
     )

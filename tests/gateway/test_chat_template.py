@@ -143,10 +143,10 @@ def test_an_option_fixes_the_date_and_ends_the_warning(own, template, options, o
     assert (render(tokenizer), causes(tokenizer)) == (f"{opening}\n{RENDERED}", [])
 
 
-def test_an_option_sets_a_variable_and_a_misspelt_one_gets_a_warning(own, caplog):
+def test_an_option_sets_a_variable_and_a_misspelt_one_gets_a_warning(own):
     tokenizer = own(templates.MARKS_LAST_ANSWER, {"enable_thinking": False, "enable_thinkng": 1})
     assert render(tokenizer) == RENDERED + "<think></think>"
-    assert caplog.messages == [
+    assert tokenizer.template.option_warnings == [
         "--template-option enable_thinkng: the chat template has no such variable"
     ]
 

@@ -68,6 +68,8 @@ def explain(options: ExplainOptions) -> None:
     checkpoint = Checkpoint.find(options.model, options.revision, weights=False)
     spec = options.served()
     tokenizer = Tokenizer(checkpoint, spec.chat_template, spec.template_options)
+    for warning in tokenizer.template.option_warnings:
+        stderr.print(printable(f"warning: {warning}"))
     report = explain_file(options.file, tokenizer, options.block_size, options.repaired)
     _print_notes(report)
     if options.json_:
