@@ -24,8 +24,7 @@ from benchmarks.harness import (
 from prefixgate import Client
 from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate_cli.output import print_table
-
-GRANITE = "ibm-granite/granite-4.0-350m"
+from tests.support.checkpoints import GRANITE
 
 _MODELS = {"granite": GRANITE, "native": DEFAULT_MODEL, "transformers": DEFAULT_MODEL}
 _STREAM_TOKENS = 32

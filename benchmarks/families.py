@@ -35,7 +35,7 @@ def try_family(family: str) -> tuple[str, str]:
         except Exception as error:
             return UNTRIED, f"no tiny checkpoint could be made: {error!r}"
         try:
-            runner = poisoned_runner(folder, decoder="transformers", num_blocks=64)
+            runner = poisoned_runner(folder, decoder="transformers", num_blocks=64, threads=1)
         except ConfigError as error:
             return REFUSED, str(error).split("cannot be served: ")[-1]
         try:

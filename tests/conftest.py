@@ -37,6 +37,7 @@ settings.load_profile("seeded")
 
 # Parallel runs start with these files, so that none of them is left to run alone at the end.
 LONGEST = [
+    "tests/test_families.py",
     "tests/system/test_keepalive.py",
     "tests/cli/test_replay.py",
     "tests/test_packaging.py",

@@ -1,10 +1,11 @@
-"""Tiny random checkpoints of every supported family, made without a download."""
+"""Tiny random checkpoints of any family, made without a download."""
 
 import copy
 import re
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE, GPT2 = "ibm-granite/granite-4.0-350m", "openai-community/gpt2"
 
 BOS, IM_START, IM_END = "<|bos|>", "<|im_start|>", "<|im_end|>"
 CHAT_TEMPLATE = (
@@ -47,6 +48,11 @@ _FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 32}),
 }
 FAMILIES = tuple(_FAMILIES)  # those of the native decoder
+# Model types for `make_tiny`. The first two are multimodal.
+CURRENT_FAMILIES = (
+    *("gemma3", "gemma4", "gemma2", "gpt_oss", "qwen3_moe"),
+    *("phi3", "granite", "smollm3", "gpt2", "mistral"),
+)
 _MAX_PARAMETERS = 50_000_000
 # These do not shrink by rule. Their default config.json is refused before any weight is looked for.
 _CONFIG_ALONE = ("dots3_note", "musicgen")

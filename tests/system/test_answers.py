@@ -7,7 +7,15 @@ import random
 import pytest
 import torch
 
-from tests.support.checkpoints import FAMILIES, make_checkpoint
+from tests.support.checkpoints import (
+    CURRENT_FAMILIES,
+    FAMILIES,
+    GPT2,
+    GRANITE,
+    REAL_MODEL,
+    make_checkpoint,
+    make_tiny,
+)
 from tests.support.reference import Reference
 from tests.support.system import GREEDY, B, eventually, tokens
 
@@ -55,6 +63,49 @@ async def test_each_family_matches_transformers(start, tmp_path, family):
     system = await start(model=model, model_free=False, threads=1)
     prompts = [tokens(70, 0) + tokens(n, n) for n in (1, 9, 26, 40)]
     await check_cold_warm_and_bypassed(system, model, prompts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CURRENT_FAMILIES)
+async def test_the_transformers_decoder_matches_too_and_when_preempted(start, tmp_path, family):
+    """Every prompt is longer than the models' window, and than a step."""
+    model, options = make_tiny(tmp_path, family), {"threads": 1, "kv_blocks": 24, "step_tokens": 32}
+    system = await start(model=model, model_free=False, decoder="transformers", **options)
+    prompts = [tokens(40, 0) + tokens(n, n) for n in (1, 9, 26)]
+    await check_cold_warm_and_bypassed(system, model, prompts)
+
+    # Each fits beside the others at first, and together they outgrow the pool.
+    reference, prompts = Reference(model), [tokens(40, n) for n in range(10, 16)]
+    before = system.engine.stats.preemptions
+    answers = await asyncio.gather(*(ask(system.client(), prompt, 50) for prompt in prompts))
+    assert system.engine.stats.preemptions > before
+    for prompt, answer in zip(prompts, answers, strict=True):
+        expected = reference.logprobs(prompt + answer.token_ids[:-1])[-50:]
+        for theirs in (expected[range(50), answer.token_ids], expected.amax(dim=1)):
+            assert answer.logprobs == pytest.approx(theirs.tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)  # It may have 1.2 GB to download.
+async def test_three_real_models_answer_behind_one_gateway(start):
+    models = {"granite": GRANITE, "gpt2": GPT2, "smollm2": REAL_MODEL}
+    system = await start(models=models, model_free=False, kv_blocks=32, threads=1)
+    client, text = (
+        system.client(),
+        "The harbour town keeps three ferries, and each leaves hourly. " * 4,
+    )
+    same_tokens = [1000 + 7 * n for n in range(3 * B + 1)]
+    for name, model in models.items():
+        reference = await asyncio.to_thread(Reference, model)
+        own_tokens = system.gateway.inner.models.find(name).tokenizer.backend.encode(text).ids
+        for prompt in (own_tokens, same_tokens):
+            expected = await asyncio.to_thread(reference.generate, prompt, 8)
+            for cached in (0, (len(prompt) - 1) // B * B):
+                answer = await ask(client, prompt, model=name)
+                assert answer.usage.cached_tokens == cached
+                assert_same(answer, expected)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in (await client.generate(messages=chat, temperature=0, max_tokens=20)).text
 
 
 @pytest.mark.gpu

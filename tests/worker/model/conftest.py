@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import prefixgate_worker.model  # noqa: F401
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import make_checkpoint, make_tiny
 
 
 def pytest_runtest_setup(item):
@@ -19,6 +19,12 @@ def pytest_runtest_setup(item):
 def folder_of(tmp_path_factory):
     """Returns a family's checkpoint, which tests must not change."""
     return functools.cache(lambda family: make_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny_of(tmp_path_factory):
+    """The same for any model type."""
+    return functools.cache(lambda family: make_tiny(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

@@ -13,7 +13,10 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.model.native.config import parse_config
+from prefixgate_worker.model.native.decoder import NativeDecoder
 from tests.support.checkpoints import make_checkpoint
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
 
 def load(folder, **settings):
@@ -38,17 +41,18 @@ def edit_weights(folder, edit):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "gemma2"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "own.*never run"),
+        ({"model_type": "qwen3_moe"}, "no weight model.layers.0.mlp.experts"),
+        ({"model_type": "t5"}, "not a decoder-only"),
+        ({"model_type": "granite", "intermediate_size": 100}, "proj.weight has shape"),
+        ({"model_type": "granite", "hidden_size": "wide"}, "hidden_size"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*total length"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope.*total length"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": LONGROPE}, "longrope.*total length"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "spiral is unknown"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"intermediate_size": 100}, "gate_proj.weight has shape"),
@@ -69,6 +73,7 @@ def test_an_unsupported_config_is_refused_by_name(own_folder, changes, cause):
         ({"device": "cuda:x"}, "cuda:x"),
         ({"device": "cuda:99"}, "CUDA device"),
         ({"dtype": "int8"}, "int8"),
+        ({"decoder": "other"}, "decoder other"),
         ({"block_size": 0}, "block size"),
         ({"threads": 0}, "thread count"),
         ({"num_blocks": 0}, "KV blocks"),
@@ -96,28 +101,41 @@ def test_missing_and_truncated_weights_are_refused(tmp_path):
         load(tmp_path)
 
 
-def test_integer_weights_are_refused(own_folder):
+@pytest.mark.parametrize("decoder", ["native", "transformers"])
+def test_integer_weights_are_refused(own_folder, decoder):
     edit_weights(own_folder, lambda w: w.update({"lm_head.weight": w["lm_head.weight"].char()}))
     with pytest.raises(ConfigError, match="int8; quantised"):
-        load(own_folder)
+        load(own_folder, decoder=decoder)
+
+
+def test_what_the_native_decoder_lacks_goes_to_transformers_unless_native_is_asked_for(own_folder):
+    assert isinstance(load(own_folder).decoder, NativeDecoder)
+    edit_config(own_folder, hidden_act="gelu")
+    assert not isinstance(load(own_folder).decoder, NativeDecoder)
+    with pytest.raises(ConfigError, match="--decoder native: activation gelu"):
+        load(own_folder, decoder="native")
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "context_tokens"),
+    ("family", "changes", "windows"),
     [
-        ("llama", {"sliding_window": 100}, 4096),
-        ("mistral", {"sliding_window": None}, 4096),
-        ("mistral", {"sliding_window": 100}, 100),
-        ("mistral", {"sliding_window": 9999}, 4096),
-        ("qwen2", {"sliding_window": 100, "max_window_layers": 0}, 4096),
-        ("qwen2", {"sliding_window": 100, "use_sliding_window": True}, 4096),
-        ("qwen3", {"sliding_window": 100, "use_sliding_window": True, "max_window_layers": 1}, 100),
+        ("llama", {"sliding_window": 100}, ()),
+        ("mistral", {"sliding_window": None}, ()),
+        ("mistral", {"sliding_window": 100}, (100, 100)),
+        ("mistral", {"sliding_window": 9999}, ()),
+        ("qwen2", {"sliding_window": 100, "max_window_layers": 0}, ()),
+        ("qwen2", {"sliding_window": 100, "use_sliding_window": True}, ()),
+        (
+            "qwen3",
+            {"sliding_window": 100, "use_sliding_window": True, "max_window_layers": 1},
+            (None, 100),
+        ),
     ],
     ids=str,
 )
-def test_a_sliding_window_caps_the_context(folder_of, family, changes, context_tokens):
+def test_a_window_is_read_for_each_layer(folder_of, family, changes, windows):
     raw = config_of(folder_of(family)) | {"layer_types": None} | changes
-    assert parse_config(raw).context_tokens == context_tokens
+    assert (parse_config(raw).windows, parse_config(raw).context_tokens) == (windows, 4096)
 
 
 def test_a_transformers_4_config_means_the_same(folder_of):
@@ -138,21 +156,27 @@ def test_omitted_keys_take_the_defaults_of_transformers(family):
     assert parse_config({"model_type": family, **sizes}) == parse_config(complete)
 
 
-def test_the_fingerprint_follows_weights_config_and_dtype(own_folder):
+@pytest.mark.parametrize("decoder", ["native", "transformers"])
+def test_the_fingerprint_follows_weights_config_and_dtype(own_folder, decoder):
+    def fingerprint(**settings):
+        return load(own_folder, decoder=decoder, **settings).fingerprint
+
     def flip_one_bit(weights):
         weights["model.layers.1.mlp.up_proj.weight"].view(torch.int16)[57, 31] ^= 1
 
-    fingerprints = [load(own_folder).fingerprint, load(own_folder, dtype="bfloat16").fingerprint]
+    fingerprints = [fingerprint(), fingerprint(dtype="bfloat16")]
     edit_weights(own_folder, flip_one_bit)
-    fingerprints.append(load(own_folder).fingerprint)
+    fingerprints.append(fingerprint())
     edit_config(own_folder, rms_norm_eps=1e-3)
-    fingerprints.append(load(own_folder).fingerprint)
+    fingerprints.append(fingerprint())
     assert len(set(fingerprints)) == 4
 
 
-def test_the_fingerprint_ignores_sharding_and_kv_memory_size(folder_of, tmp_path):
+def test_the_fingerprint_ignores_sharding_and_kv_memory_size(folder_of, tmp_path, monkeypatch):
+    whole = load(folder_of("llama"))
+    monkeypatch.setattr("prefixgate_worker.model.weights._DIGEST_BYTES", 1000)
     sharded = load(make_checkpoint(tmp_path, sharded=True), num_blocks=9)
-    assert sharded.fingerprint == load(folder_of("llama")).fingerprint
+    assert sharded.fingerprint == whole.fingerprint
 
 
 def test_the_kv_memory_takes_its_fraction_of_free_memory(folder_of, monkeypatch):

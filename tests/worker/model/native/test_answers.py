@@ -15,6 +15,7 @@ from tests.worker.model.driver import (
     poisoned_runner,
     random_tokens,
     run,
+    varied_requests,
 )
 
 
@@ -95,6 +96,16 @@ def test_random_trees_of_prefixes_on_partly_consecutive_blocks(folder_of, block_
 def test_variants_of_a_checkpoint(tmp_path, family, overrides):
     folder = make_checkpoint(tmp_path, family, **overrides)
     requests = run(poisoned_runner(folder), Request(random_tokens(90), range(6)))
+    assert_answers_match(Reference(folder), requests)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+@pytest.mark.parametrize("window", [12, 150])
+def test_prompts_longer_than_a_window(tmp_path, family, window):
+    """Qwen's is in its second layer only."""
+    mixed = {"use_sliding_window": True, "max_window_layers": 1} if family == "qwen3" else {}
+    folder = make_checkpoint(tmp_path, family, sliding_window=window, **mixed)
+    requests = varied_requests(poisoned_runner(folder, decoder="native"))
     assert_answers_match(Reference(folder), requests)
 
 

@@ -191,7 +191,10 @@ def _swap_rotation(attention: Any) -> None:
     q, k, cos, sin = (
         torch.randn(shape, generator=generator) for shape in [(1, 2, 3, 8)] * 2 + [(1, 3, 8)] * 2
     )
-    pairs = zip(rotate(slot, q, k, cos, sin), theirs(q, k, cos, sin), strict=True)
+    try:
+        pairs = zip(rotate(slot, q, k, cos, sin), theirs(q, k, cos, sin), strict=True)
+    except RuntimeError:  # It takes other shapes.
+        return
     if all(torch.allclose(a, b, atol=1e-5) for a, b in pairs):
         slot.forward = MethodType(rotate, slot)
         _shorten_calls(slot)

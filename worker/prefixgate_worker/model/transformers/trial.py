@@ -93,7 +93,7 @@ def _eager(model: Any, context_tokens: int) -> Iterator[None]:
     eager_mask = registry["eager"]
 
     def shrunk(**arguments: Any) -> Any:
-        window = window_of(arguments, context_tokens)
+        window = window_of(arguments, context_tokens) if arguments.get("local_size") else None
         if window and window.slides:
             arguments["mask_function"] = masking_utils.sliding_window_causal_mask_function(_WINDOW)
         elif window:

@@ -1,5 +1,6 @@
 """Checks of the Triton path that run both on a GPU and, in a process of their own, interpreted."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -39,20 +40,38 @@ def check_varieties(shape, dtype, device, steps=STEPS):
         check.check_attention(backend, layer, shape[3], steps, rotates=False)
 
 
+def interpreted_answers(folder):
+    """Requests longer than the tiny window, through the transformers decoder."""
+    with _on_triton():
+        runner = poisoned_runner(folder, decoder="transformers")
+    assert runner.backend.name == "triton"
+    prefix = random_tokens(35)
+    cold = run(runner, Request(prefix, [0, 9, 4], max_tokens=1), chunk_tokens=20)
+    warm = Request([*prefix, 7], [0, 9, 5], cached=32, max_tokens=2)
+    return [*cold, *run(runner, warm, Request([5, 6], [2], max_tokens=2))]
+
+
+@contextlib.contextmanager
+def _on_triton():
+    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
+
+    eager = CudaBackend(torch.float32, torch.device("cpu"), graphs=False)
+    with (
+        mock.patch.object(pick, "CpuBackend", lambda: eager),
+        mock.patch.dict(pick._TRIAL_STEPS, cpu=[[(20, 2)]]),  # The interpreter is slow.
+    ):
+        yield
+
+
 def padded_answers(folder):
     """Runs requests through the whole forward pass, padded as it is for a graph."""
-    from prefixgate_worker.model.backends.cuda import attention, backend, plan
+    from prefixgate_worker.model.backends.cuda import attention, plan
 
     def padded_shape(heads, batch, exact_shape=attention.exact_shape):
         shape = exact_shape(heads, batch)
         return plan.Shape(shape.rows + 3, shape.tiles + 2, shape.tile_rows)
 
-    eager = backend.CudaBackend(torch.float32, torch.device("cpu"), graphs=False)
-    with (
-        mock.patch.object(pick, "CpuBackend", lambda: eager),
-        mock.patch.dict(pick._TRIAL_STEPS, cpu=[[(20, 2)]]),  # The interpreter is slow.
-        mock.patch.object(attention, "exact_shape", padded_shape),
-    ):
+    with _on_triton(), mock.patch.object(attention, "exact_shape", padded_shape):
         runner = poisoned_runner(folder)
         assert runner.backend.name == "triton"
         return run(

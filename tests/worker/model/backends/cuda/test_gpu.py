@@ -10,16 +10,18 @@ from structlog.testing import capture_logs
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import CURRENT_FAMILIES, FAMILIES
 from tests.support.reference import Reference
 from tests.worker.model.backends.cuda import kernel_checks
 from tests.worker.model.driver import (
     GREEDY,
     Request,
     assert_answers_match,
+    largest_error,
     poisoned_runner,
     random_tokens,
     run,
+    varied_requests,
 )
 
 pytestmark = pytest.mark.gpu
@@ -62,6 +64,21 @@ def test_float32_answers_match_transformers(folder_of, family):
         requests = thread.submit(mixed_requests, load.result()).result()
     assert load.result().backend.name == "triton"
     assert_answers_match(Reference(folder_of(family)), requests)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_windows_caps_and_sinks_match_torch(dtype):
+    kernel_checks.check_varieties(kernel_checks.SHAPES[0], dtype, "cuda")
+
+
+@pytest.mark.parametrize("family", CURRENT_FAMILIES)
+def test_the_transformers_decoder_matches_transformers(tiny_of, family):
+    runner = poisoned_runner(
+        tiny_of(family), device="cuda", dtype="float32", decoder="transformers"
+    )
+    assert runner.backend.name == "triton"
+    assert largest_error(Reference(tiny_of(family)), varied_requests(runner)) <= 1e-3
+    assert poisoned_runner(tiny_of(family), device="cuda").backend.name == "triton"
 
 
 def test_the_defaults_are_cuda_bfloat16_and_a_kv_memory_from_free_memory(folder_of):

@@ -1,0 +1,92 @@
+"""A model that the cache would make wrong is refused at load, with the reason."""
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate_worker.model.transformers import config, survey, swaps
+from tests.support.checkpoints import make_tiny
+from tests.worker.model.driver import poisoned_runner
+
+RECURRENT = "recurrent or convolutional state"
+PHIMOE_ROPE = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 200}
+
+
+def assert_refused(folder, reason, **settings):
+    with pytest.raises(ConfigError, match=reason):
+        poisoned_runner(folder, decoder="transformers", num_blocks=1, **settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "reason"),
+    [
+        ("qwen3_next", {}, f"its linear_attention layers keep a {RECURRENT}"),
+        ("lfm2", {}, f"its conv layers keep a {RECURRENT}"),
+        ("deepseek_v32", {}, "its indexed_attention layers are of an unknown kind"),
+        ("bloom", {}, "no attention that goes through transformers' AttentionInterface"),
+        ("doge", {}, "an attention mask of its own"),
+        ("falcon", {"alibi": True}, "an attention mask of its own"),
+        ("bert", {"is_decoder": False}, "mask"),
+        # It rescales every rotation once a request passes that length.
+        (
+            "phimoe",
+            {"rope_parameters": PHIMOE_ROPE | {"short_mscale": 1.0, "long_mscale": 1.2}},
+            "depend on a request's total length",
+        ),
+    ],
+    ids=str,
+)
+def test_a_family_is_refused_by_name(tmp_path, family, overrides, reason):
+    folder = make_tiny(tmp_path, family, **overrides)
+    assert_refused(folder, f"^model type {family} cannot be served: .*{reason}")
+
+
+def test_a_state_that_config_json_does_not_show_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "_check_layers", lambda text: None)
+    assert_refused(make_tiny(tmp_path, "lfm2"), f"by another way than attention.*{RECURRENT}")
+
+
+def test_an_unknown_argument_of_attention_is_refused(folder_of, monkeypatch):
+    forward = modeling_llama.LlamaAttention.forward
+    monkeypatch.setattr(
+        modeling_llama.LlamaAttention, "forward", lambda *a, **k: forward(*a, **k, slopes=1)
+    )
+    assert_refused(folder_of("llama"), "its attention takes an unknown slopes")
+
+
+@pytest.mark.parametrize(
+    "mask", [lambda q, k: (k <= q) & (k > q - 1000), lambda q, k: (k <= q) | (k == q + 1)]
+)
+def test_an_unknown_mask_is_refused_even_if_it_shows_only_in_long_prompts(
+    folder_of, monkeypatch, mask
+):
+    monkeypatch.setattr(
+        "transformers.masking_utils.causal_mask_function", lambda batch, head, q, k: mask(q, k)
+    )
+    assert_refused(folder_of("llama"), "neither causal nor a window")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_trial_finds_what_only_eager_attention_does(folder_of, monkeypatch, dtype):
+    """The fault is below bfloat16's rounding."""
+    eager = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_llama,
+        "eager_attention_forward",
+        lambda *a, scaling, **k: eager(*a, scaling=scaling * 1.004, **k),
+    )
+    assert_refused(folder_of("llama"), "in a trial in float32, its logits differed", dtype=dtype)
+
+
+def test_the_trial_outgrows_a_window_of_any_size(tmp_path, monkeypatch):
+    folder, window_of = make_tiny(tmp_path, "mistral", sliding_window=200), survey.window_of
+    monkeypatch.setattr(survey, "window_of", lambda *a: window_of(*a)._replace(slides=False))
+    assert_refused(folder, "in a trial")
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_the_trial_covers_the_swapped_operations(tiny_of, monkeypatch, factor):
+    right = swaps.Experts.__call__
+    monkeypatch.setattr(swaps.Experts, "__call__", lambda *a, **k: right(*a, **k) * factor)
+    assert_refused(tiny_of("qwen3_moe"), "in a trial")
