@@ -16,7 +16,7 @@ class Reference:
         )
 
     def generate(self, token_ids, max_tokens) -> tuple[list[int], list[float]]:
-        """Returns `max_tokens` greedy token ids and their log-probabilities. EOS does not stop it."""
+        """Returns `max_tokens` greedy tokens and their log-probabilities, even past EOS."""
         import torch
 
         generated, logprobs = [], []

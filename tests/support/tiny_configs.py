@@ -33,8 +33,13 @@ _SIZES = [
 _SHRUNK = {name: value for value, names in _SIZES for name in names.split()}
 # Latent attention has as many KV heads as heads, and values narrower than its keys.
 _LATENT = {
-    **{"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16},
-    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12, "head_dim": 8},
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "head_dim": 8,
 }
 # What the names above do not settle. It also turns on what published models have, and the
 # family's defaults lack.
@@ -100,9 +105,9 @@ def _settings(kind, default):
     names = {field.name for field in dataclasses.fields(kind)}
     shrunk = _SHRUNK | (_LATENT if "kv_lora_rank" in names else {})
     settings = {name: value for name, value in shrunk.items() if name in names}
-    if "layer_types" in names and (kinds := sorted(set(getattr(default, "layer_types", 0) or ()))):
-        if len(kinds) > 1:
-            settings["layer_types"] = (kinds[::-1] * LAYERS)[:LAYERS]
+    kinds = sorted(set(getattr(default, "layer_types", None) or ()), reverse=True)
+    if "layer_types" in names and len(kinds) > 1:
+        settings["layer_types"] = (kinds * LAYERS)[:LAYERS]
     for name in kind.sub_configs.keys() - _OWN.get(kind.model_type, {}).keys():
         if isinstance(part := getattr(default, name, None), PreTrainedConfig):
             named = {"model_type": part.model_type} if part.model_type in CONFIG_MAPPING else {}

@@ -174,7 +174,7 @@ def test_the_fingerprint_follows_weights_config_and_dtype(own_folder, decoder):
 
 def test_the_fingerprint_ignores_sharding_and_kv_memory_size(folder_of, tmp_path, monkeypatch):
     whole = load(folder_of("llama"))
-    monkeypatch.setattr("prefixgate_worker.model.weights._DIGEST_BYTES", 1000)
+    monkeypatch.setattr("prefixgate_worker.model.weights._PIECE_BYTES", 1000)
     sharded = load(make_checkpoint(tmp_path, sharded=True), num_blocks=9)
     assert sharded.fingerprint == whole.fingerprint
 

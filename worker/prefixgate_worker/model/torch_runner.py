@@ -1,5 +1,6 @@
 """The scheduler's `Runner`, on torch."""
 
+import math
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -79,6 +80,8 @@ class TorchRunner:
             return {}
         positions = [end_of(batch.chunks[i]) for i in samplings]
         tokens = sample(self.decoder.logits(x), list(samplings.values()), positions)
+        if not all(math.isfinite(token.logprob) for token in tokens):
+            raise ArithmeticError("the model's logits are not finite, as when float16 overflows")
         return {batch.order[i]: token for i, token in zip(samplings, tokens, strict=True)}
 
 

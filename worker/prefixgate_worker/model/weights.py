@@ -17,7 +17,7 @@ from prefixgate.internal.config.errors import ConfigError
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DIGEST_BYTES = 1 << 26  # read through one mapping
+_PIECE_BYTES = 1 << 26
 
 
 class Weights(Protocol):
@@ -64,14 +64,19 @@ class CheckpointWeights:
             digests = executor.map(self._tensor_digest, sorted(self._paths))
             return hashlib.sha256(b"".join(digests)).digest()
 
+    def pieces(self, name: str) -> Iterator[Tensor]:
+        """The tensor's bytes, of which only one piece at a time takes memory."""
+        tensor = self.view(name)
+        for start in range(0, tensor.nbytes, _PIECE_BYTES):
+            tensor = self.view(name) if start else tensor
+            yield tensor.reshape(-1).view(torch.uint8)[start : start + _PIECE_BYTES]
+
     def _tensor_digest(self, name: str) -> bytes:
         tensor = self.view(name)
         # SHA-256 has its own instructions on current processors, and runs outside the GIL.
         digest = hashlib.sha256(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        for start in range(0, tensor.nbytes, _DIGEST_BYTES):
-            tensor = self.view(name) if start else tensor
-            data = tensor.reshape(-1).view(torch.uint8)[start : start + _DIGEST_BYTES]
-            digest.update(data.numpy().data)
+        for piece in self.pieces(name):
+            digest.update(piece.numpy().data)
         return digest.digest()
 
     def view(self, name: str) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prefixgate_worker.model.layers import Window
+from prefixgate_worker.model.transformers import pages, swaps
 from prefixgate_worker.model.transformers.decoder import TransformersDecoder
 from tests.support.checkpoints import CURRENT_FAMILIES, make_checkpoint, make_tiny
 from tests.support.reference import Reference
@@ -72,6 +73,10 @@ def test_a_block_holds_shared_kv_once_and_is_erased_in_every_shape(tiny_of):
         ("qwen2_moe", {}),  # Only its mask has the window.
         ("deepseek_v3", {}),  # Its values are narrower than its keys.
         ("mixtral", {"output_router_logits": True}),
+        (
+            "hunyuan_v1_dense",
+            {"rope_parameters": {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0}},
+        ),
         ("roberta", {}),  # Its positions start at 1.
         ("mistral3", {}),  # transformers does not list it as causal.
     ],
@@ -140,6 +145,18 @@ def test_the_files_are_not_needed_once_loaded(tiny_of, tmp_path, family):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert_right(runner, tiny_of(family))
+
+
+def test_a_large_table_keeps_its_type_though_it_has_fewer_rows_than_the_vocabulary(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(swaps, "_SMALL_TABLE_BYTES", 10_000)
+    monkeypatch.setattr(pages, "_PIECE_BYTES", 10_000)
+    runner = load(
+        make_tiny(tmp_path, "gemma3n_text", vocab_size=270, vocab_size_per_layer_input=269)
+    )
+    assert not any(runner.decoder._caller.model.model.embed_tokens_per_layer.weight.stride())
+    assert_right(runner, tmp_path)
 
 
 def test_no_matrix_is_kept_in_float32_and_the_vision_tower_is_freed(tiny_of):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama
 
 from prefixgate.internal.config.errors import ConfigError
@@ -25,6 +26,7 @@ def assert_refused(folder, reason, **settings):
         ("lfm2", {}, f"its conv layers keep a {RECURRENT}"),
         ("deepseek_v32", {}, "its indexed_attention layers are of an unknown kind"),
         ("bloom", {}, "no attention that goes through transformers' AttentionInterface"),
+        ("paligemma", {}, "attend in both directions"),
         ("doge", {}, "an attention mask of its own"),
         ("falcon", {"alibi": True}, "an attention mask of its own"),
         ("bert", {"is_decoder": False}, "mask"),
@@ -77,6 +79,16 @@ def test_the_trial_finds_what_only_eager_attention_does(folder_of, monkeypatch, 
         lambda *a, scaling, **k: eager(*a, scaling=scaling * 1.004, **k),
     )
     assert_refused(folder_of("llama"), "in a trial in float32, its logits differed", dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("weight", "reason"), [(6e4, "overflows float16; use --dtype"), (1e6, "too large for --dtype")]
+)
+def test_a_model_that_float16_cannot_hold_is_refused(own_folder, weight, reason):
+    tensors = {k: v.clone() for k, v in load_file(own_folder / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.down_proj.weight"].fill_(weight)
+    save_file(tensors, own_folder / "model.safetensors")
+    assert_refused(own_folder, reason, dtype="float16")
 
 
 def test_the_trial_outgrows_a_window_of_any_size(tmp_path, monkeypatch):

@@ -81,6 +81,8 @@ def _model_class(config: Any) -> Any:
     kinds = [each[type(config)] for each in mappings if type(config) in each]
     if not kinds or config.is_encoder_decoder:
         raise Unservable("it is not a decoder-only language model")
+    if config.model_type == "paligemma":  # Only its processor, which we do not run, says so.
+        raise Unservable("its prompts attend in both directions, so no prefix can be reused")
     named = config.architectures or [kinds[0].__name__]
     # The class that saved the weights is the one that knows their names.
     kind = next((each for each in kinds if each.__name__ in named), None)
@@ -108,7 +110,10 @@ def _check_layers(text: Any) -> None:
 
 
 def _check_rotations(text: Any) -> None:
-    for name in {rope.get("rope_type", "default") for rope in _rotations(text)}:
+    for rope in _rotations(text):
+        name = rope.get("rope_type", "default")
+        if name == "dynamic" and rope.get("alpha"):  # Hunyuan's name for a fixed, larger base.
+            continue
         if name in ("dynamic", "longrope"):
             raise Unservable(
                 f"the rotations of RoPE type {name} depend on a request's total length, "

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prefixgate_worker.model.operations import Backend, Linear
+from prefixgate_worker.model.transformers import pages
 
 
 def is_experts(module: Any) -> bool:
@@ -38,12 +39,11 @@ class Experts:
 
 
 def _products(module: Any, name: str, backend: Backend) -> list[Linear]:
-    weights = getattr(module, name).mT if module.is_transposed else getattr(module, name)
+    """Takes the module's weights, one expert at a time."""
+    weights, products = getattr(module, name).data, []
     biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
-    return [
-        backend.linear(
-            weight.clone(memory_format=torch.contiguous_format),
-            None if bias is None else bias.to(backend.dtype, copy=True),
-        )
-        for weight, bias in zip(weights, biases, strict=True)
-    ]
+    for stored, bias in zip(weights, biases, strict=True):
+        weight = pages.moved(stored).T.contiguous() if module.is_transposed else pages.moved(stored)
+        bias = None if bias is None else bias.to(backend.dtype, copy=True)
+        products.append(backend.linear(weight, bias))
+    return products

@@ -66,10 +66,10 @@ class Caller:
         hooks: Hooks,
         token_ids: Tensor,
         positions: Tensor | None,
-        style: Positions = Positions(),  # noqa: B008
+        style: Positions = Positions(),
         wanted: list[int] | None = None,
     ) -> Tensor:
-        """[rows] -> [wanted rows, vocabulary]. Without `positions`, the model counts from its first."""
+        """[rows] -> [wanted rows, vocabulary]. Without `positions`, the model counts."""
         # Without a padding mask, transformers would search the positions for each chunk's start.
         unpadded = torch.ones(1, len(token_ids), dtype=torch.bool, device=token_ids.device)
         arguments = {

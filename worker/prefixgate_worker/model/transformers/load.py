@@ -49,7 +49,7 @@ def load_decoder(
     except Unservable as reason:
         raise ConfigError(f"model type {family} cannot be served: {reason}") from None
     except Exception as error:  # Two hundred families' code can raise anything.
-        said = " ".join(str(error).split())[:_MAX_QUOTED_CHARS]
+        said = " ".join(str(error).split())[:_MAX_QUOTED_CHARS].rstrip(".")
         raise ConfigError(
             f"model type {family} cannot be served: transformers raised "
             f"{type(error).__name__}: {said}"

@@ -3,6 +3,7 @@
 Left to itself, transformers would widen bfloat16 weights to float32, and keep whole files mapped.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,14 +54,31 @@ class Reader:
         """Maps the matrices anew, so that the pages which were read leave the process."""
         for parameter in model.parameters():
             name = self._views.get((parameter.data_ptr(), parameter.shape))
-            if name and torch.equal(parameter, self._weights.view(name)):  # Some edit theirs.
+            if name and self._is_unchanged(parameter, name):
                 parameter.data = self._weights.view(name)
+
+    def _is_unchanged(self, parameter: Tensor, name: str) -> bool:
+        """Some families edit a weight as they load it."""
+        rest = parameter.data.reshape(-1).view(torch.uint8)
+        for piece in self._weights.pieces(name):
+            if not torch.equal(rest[: len(piece)], piece):
+                return False
+            rest = rest[len(piece) :]
+        return True
+
+    def _expand_mxfp4(self, name: str) -> Tensor:
+        """One expert at a time, into bfloat16, which holds each of its numbers exactly."""
+        blocks, scales = (self._weights.view(f"{name}_{part}") for part in ("blocks", "scales"))
+        experts, outputs, *inputs = blocks.shape
+        shape = experts, 2 * math.prod(inputs), outputs
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        for target, *parts in zip(tensor.split(1), blocks.split(1), scales.split(1), strict=True):
+            target.copy_(convert_moe_packed_tensors(*(part.to(self._device) for part in parts)))
+        return tensor
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         if name not in self._weights:
-            parts = (self._weights.view(f"{name}_{part}") for part in ("blocks", "scales"))
-            # bfloat16 holds each of MXFP4's numbers exactly.
-            tensor: Tensor = convert_moe_packed_tensors(*parts, rows_per_chunk=1 << 18)
+            tensor = self._expand_mxfp4(name)
             return tensor if self.leaves_matrices else tensor.to(self._device, dtype)
         tensor = self._weights.view(name)
         if dtype.is_floating_point:

@@ -81,6 +81,9 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
     if own[-1].dim() != 2 or own[-1].shape[0] != len(ids):
         raise Unservable("it does not give one row of logits for each token")
 
+    if not own[-1].isfinite().all():
+        raise Unservable("its logits are not finite: a weight is NaN, or too large for --dtype")
+
     padding = getattr(caller.model.config.get_text_config(), "pad_token_id", None) or 0
     styles = [Positions(offset) for offset in (0, padding + 1) if offset < context_tokens // 2]
     style = next((s for s in styles if _agree(traces(ids, near, s), own, slice(None))), None)

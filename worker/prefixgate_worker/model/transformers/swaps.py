@@ -6,6 +6,7 @@ swapped only if its type or a comparison shows that it computes the same.
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from types import MethodType
@@ -17,9 +18,12 @@ from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedModel
 
 from prefixgate_worker.model.operations import Backend, Linear, Lookup
+from prefixgate_worker.model.transformers import pages
 from prefixgate_worker.model.transformers.experts import Experts, is_experts, matrix_names
 from prefixgate_worker.model.transformers.usage import Usage
 from prefixgate_worker.model.transformers.widening import Widening
+
+_SMALL_TABLE_BYTES = 1 << 26
 
 
 def drop_unused_towers(model: Any, usage: Usage) -> None:
@@ -36,10 +40,12 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
     # A module that was never called is read by its parent, which needs the real weights.
     modules = usage.called()
     linears = {module for module in modules if _is_linear(module)}  # Each swap takes its own out.
-    vocab_size = model.config.get_text_config().vocab_size  # A table of positions is smaller.
-    for module in modules:
-        if isinstance(module, nn.Embedding) and module.num_embeddings >= vocab_size:
-            _swap_embedding(module, linears, backend)
+    users = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    vocab_size = model.config.get_text_config().vocab_size
+    for table in (module for module in modules if isinstance(module, nn.Embedding)):
+        # Not a table of positions, which some families index for themselves.
+        if table.num_embeddings >= vocab_size or table.weight.nbytes > _SMALL_TABLE_BYTES:
+            _swap_embedding(table, linears, backend, users[id(table.weight)])
     for module in modules:
         if is_experts(module):
             module.forward = Experts(module, backend)
@@ -55,6 +61,7 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dim() > 1 and tensor.is_floating_point() and any(tensor.stride()):
             tensor.data = tensor.data.to(backend.dtype, copy=True)
+    pages.trim()
 
 
 def _shorten_calls(module: Any) -> None:
@@ -72,11 +79,12 @@ def _drop(module: Any, *names: str) -> None:
         setattr(module, name, nn.Parameter(nothing, requires_grad=False))
 
 
-def _take_matrix(module: Any) -> Tensor:
-    weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+def _take_matrix(module: Any, *, is_last_user: bool = False) -> Tensor:
+    weight: Tensor = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
     _drop(module, "weight")
-    copy: Tensor = weight.clone(memory_format=torch.contiguous_format)
-    return copy
+    return (
+        pages.moved(weight) if is_last_user else weight.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def _is_linear(module: Any) -> bool:
@@ -123,16 +131,20 @@ class _Joined:
         return part.contiguous()
 
 
-def _swap_embedding(embedding: Any, linears: set[Any], backend: Backend) -> None:
+def _swap_embedding(embedding: Any, linears: set[Any], backend: Backend, num_users: int) -> None:
     head = next((each for each in linears if each.weight is embedding.weight), None)
-    table = _take_matrix(embedding)
+    table = _take_matrix(embedding, is_last_user=num_users == 1 + (head is not None))
     if head is None:
         embedding.look_up = lambda ids: F.embedding(ids, table).to(backend.dtype)
     else:
         linears.remove(head)
         _drop(head, "weight")
         embedding.look_up, head.forward = backend.tied(table, head.bias)
-    embedding.__class__ = _looking_up(type(embedding))
+    # A family's subclass, which may scale the embeddings, then finds ours with `super()`.
+    kind = type(embedding)
+    embedding.__class__ = type(
+        kind.__name__, (_LookingUp,) if kind is nn.Embedding else (kind, _LookingUp), {}
+    )
 
 
 class _LookingUp(nn.Embedding):
@@ -140,12 +152,6 @@ class _LookingUp(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.look_up(input)
-
-
-@cache
-def _looking_up(kind: type) -> type:
-    """A family's subclass, which may scale the embeddings, then finds ours with `super()`."""
-    return _LookingUp if kind is nn.Embedding else type(kind.__name__, (kind, _LookingUp), {})
 
 
 def _swap_swiglu(module: Any, linears: set[Any], backend: Backend) -> None:

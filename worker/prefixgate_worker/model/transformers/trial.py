@@ -47,6 +47,8 @@ class Trial:
             error, tolerance = errors.amax(dim=1).min(), _TOLERANCE
         else:
             error, tolerance = errors.median(), _HALF_PRECISION_TOLERANCE
+        if backend.dtype == torch.float16 and not errors.isfinite().all():
+            raise Unservable("it overflows float16; use --dtype bfloat16 or float32")
         if not error <= tolerance:
             name = str(backend.dtype).removeprefix("torch.")
             raise Unservable(

@@ -112,7 +112,11 @@ def test_products_are_right_and_write_nothing_else(guarded, outputs, inputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_tied_embeddings_are_the_rows_of_the_product(dtype):
+@pytest.mark.parametrize("copied_bytes", [0, 10**6])
+def test_tied_embeddings_are_the_rows_of_the_product(dtype, copied_bytes, monkeypatch):
+    package = "prefixgate_worker.model.backends.torch"
+    monkeypatch.setattr(f"{package}.backend._MAX_COPIED_TABLE_BYTES", copied_bytes)
+    monkeypatch.setattr(f"{package}.products._WIDENED_WEIGHTS", 1000)
     weight, ids = torch.randn(203, 31).to(dtype), torch.randperm(203)[None]
     look_up, linear = OURS.tied(weight, None)
     assert torch.equal(look_up(ids), weight[ids].float())

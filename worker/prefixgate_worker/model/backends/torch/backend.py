@@ -5,10 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixgate_worker.model.backends.torch.attention import SdpaAttention
-from prefixgate_worker.model.backends.torch.products import make_product, packs
+from prefixgate_worker.model.backends.torch.products import (
+    Product,
+    make_product,
+    packs,
+    unpacked_product,
+)
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.operations import Attention, Decoder, Forward, Linear, Lookup, Norm
+
+_MAX_COPIED_TABLE_BYTES = 1 << 28
 
 
 class TorchBackend:
@@ -18,17 +25,14 @@ class TorchBackend:
         self.dtype, self.device = dtype, device
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        product = make_product(weight, bias, self.dtype)
-
-        def linear(x: Tensor, add_to: Tensor | None = None) -> Tensor:
-            return product(x) if add_to is None else add_to.add_(product(x))
-
-        return linear
+        return _adding(make_product(weight, bias, self.dtype))
 
     def tied(self, weight: Tensor, bias: Tensor | None) -> tuple[Lookup, Linear]:
-        # Where the product is packed, and so cannot be read, the table keeps its smaller type.
+        # A packed product is faster, but cannot be read as a table, and so is a second copy.
         table = weight if packs(weight, self.dtype) else weight.to(self.dtype)
-        return lambda ids: F.embedding(ids, table).to(self.dtype), self.linear(table, bias)
+        is_large = packs(weight, self.dtype) and table.nbytes > _MAX_COPIED_TABLE_BYTES
+        linear = _adding(unpacked_product(table, bias)) if is_large else self.linear(table, bias)
+        return lambda ids: F.embedding(ids, table).to(self.dtype), linear
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         weight = weight.to(self.dtype)
@@ -49,3 +53,10 @@ class TorchBackend:
             return decoder.forward(inputs[0], inputs[1], attention, wanted)
 
         return forward
+
+
+def _adding(product: Product) -> Linear:
+    def linear(x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return product(x) if add_to is None else add_to.add_(product(x))
+
+    return linear

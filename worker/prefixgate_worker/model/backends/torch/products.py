@@ -18,6 +18,7 @@ _Packer = Callable[[Tensor, Tensor | None], Product]
 _MAX_FLOAT16_ERROR = 1e-6
 # Packing needs float32 copies, so a large matrix is packed in parts of this many weights.
 _PART_WEIGHTS = 1 << 25
+_WIDENED_WEIGHTS = 1 << 20
 _TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a kernel of its own.
 
 
@@ -31,6 +32,17 @@ def make_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Pro
     if len(parts) == 1:
         return parts[0]
     return lambda x: torch.cat([part(x) for part in parts], dim=-1)
+
+
+def unpacked_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """float32 arithmetic on `weight` where it lies, widened in parts that stay in the cache."""
+    parts = weight.split(max(1, _WIDENED_WEIGHTS // weight.shape[1]))
+
+    def product(x: Tensor) -> Tensor:
+        out = torch.cat([F.linear(x, part.float()) for part in parts], dim=-1)
+        return out if bias is None else out.add_(bias)
+
+    return product
 
 
 def packs(weight: Tensor, dtype: torch.dtype) -> bool:
