@@ -39,6 +39,7 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
     """Afterwards no parameter lies in a file, or has another type than the backend's."""
     # A module that was never called is read by its parent, which needs the real weights.
     modules = usage.called()
+    pages.trim()
     linears = {module for module in modules if _is_linear(module)}  # Each swap takes its own out.
     users = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     vocab_size = model.config.get_text_config().vocab_size
@@ -50,6 +51,7 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
         if is_experts(module):
             module.forward = Experts(module, backend)
             _drop(module, *matrix_names(module))
+            pages.trim()
         elif type(module).__name__.endswith("RMSNorm"):
             _swap_norm(module, backend)
         else:
