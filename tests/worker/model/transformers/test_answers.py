@@ -159,6 +159,15 @@ def test_a_large_table_keeps_its_type_though_it_has_fewer_rows_than_the_vocabula
     assert_right(runner, tmp_path)
 
 
+def test_a_llamas_small_operations_are_swapped(folder_of):
+    """A swap that no longer applies would only be slower, and so fail no other test."""
+    runner = load(folder_of("llama"))
+    with torch.profiler.profile() as profile:
+        run(runner, Request([5], [0], max_tokens=1))
+    ran = {event.name.removeprefix("aten::") for event in profile.events()}
+    assert "roll" in ran and ran.isdisjoint({"linear", "rsqrt", "silu", "neg"})
+
+
 def test_no_matrix_is_kept_in_float32_and_the_vision_tower_is_freed(tiny_of):
     model = load(tiny_of("gemma3")).decoder._caller.model
     held = [name for name, p in model.named_parameters() if p.dim() > 1 and any(p.stride())]

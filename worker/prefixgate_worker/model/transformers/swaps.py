@@ -8,8 +8,7 @@ swapped only if its type or a comparison shows that it computes the same.
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from functools import cache, partial
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from transformers import Conv1D, PreTrainedModel
 from prefixgate_worker.model.operations import Backend, Linear, Lookup
 from prefixgate_worker.model.transformers import pages
 from prefixgate_worker.model.transformers.experts import Experts, is_experts, matrix_names
+from prefixgate_worker.model.transformers.rotation import swap_rotation
 from prefixgate_worker.model.transformers.usage import Usage
 from prefixgate_worker.model.transformers.widening import Widening
 
@@ -39,7 +39,6 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
     """Afterwards no parameter lies in a file, or has another type than the backend's."""
     # A module that was never called is read by its parent, which needs the real weights.
     modules = usage.called()
-    pages.trim()
     linears = {module for module in modules if _is_linear(module)}  # Each swap takes its own out.
     users = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     vocab_size = model.config.get_text_config().vocab_size
@@ -51,13 +50,12 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
         if is_experts(module):
             module.forward = Experts(module, backend)
             _drop(module, *matrix_names(module))
-            pages.trim()
         elif type(module).__name__.endswith("RMSNorm"):
             _swap_norm(module, backend)
         else:
             _swap_swiglu(module, linears, backend)
             _swap_linears(module, linears, backend, usage)
-            _swap_rotation(module)
+            swap_rotation(module)
     for module in modules:
         _shorten_calls(module)
     for tensor in (*model.parameters(), *model.buffers()):
@@ -172,45 +170,6 @@ def _swap_swiglu(module: Any, linears: set[Any], backend: Backend) -> None:
         gate_up = backend.linear(torch.cat([_take_matrix(up) for up in ups]), None)
         gate, output = backend.gate, backend.linear(_take_matrix(down), None)
         module.forward = lambda x: output(gate(gate_up(x)))
-
-
-def _swap_rotation(attention: Any) -> None:
-    """The usual rotation in 7 operations for 16, in the slot that transformers has for a kernel."""
-    slot = getattr(attention, "_kernel_funcs", {}).get("rotary_pos_emb")
-    if slot is None or [*inspect.signature(slot.forward).parameters][:4] != [
-        "q",
-        "k",
-        "cos",
-        "sin",
-    ]:
-        return
-    theirs = slot.forward
-
-    def rotate(
-        _: object, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
-    ) -> Any:
-        size = q.shape[-1]
-        if more or named or cos.shape != (1, q.shape[2], size):
-            return theirs(q, k, cos, sin, *more, **named)
-        sin = sin * _signs(size)
-        return [x.roll(size // 2, -1).mul_(sin).addcmul_(x, cos) for x in (q, k)]
-
-    generator = torch.Generator().manual_seed(0)
-    q, k, cos, sin = (
-        torch.randn(shape, generator=generator) for shape in [(1, 2, 3, 8)] * 2 + [(1, 3, 8)] * 2
-    )
-    try:
-        pairs = zip(rotate(slot, q, k, cos, sin), theirs(q, k, cos, sin), strict=True)
-    except RuntimeError:  # It takes other shapes.
-        return
-    if all(torch.allclose(a, b, atol=1e-5) for a, b in pairs):
-        slot.forward = MethodType(rotate, slot)
-        _shorten_calls(slot)
-
-
-@cache
-def _signs(size: int) -> Tensor:
-    return torch.tensor([-1.0, 1.0]).repeat_interleave(size // 2)
 
 
 def _swap_norm(module: Any, backend: Backend) -> None:
