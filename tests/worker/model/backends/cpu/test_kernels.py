@@ -1,5 +1,6 @@
 """The C kernels against torch, on awkward shapes, for each vector width that can run here."""
 
+import math
 import os
 import platform
 import random
@@ -41,10 +42,10 @@ def guarded(monkeypatch):
     """Puts a row of sevens after each new tensor, and checks that no kernel wrote to it."""
     guards = []
 
-    def empty(_, rows, size):
-        tensor = torch.full((rows.numel() + 1, size), 7.0)
+    def empty(_, shape):
+        tensor = torch.full((math.prod(shape[:-1]) + 1, shape[-1]), 7.0)
         guards.append(tensor[-1])
-        return tensor[:-1].view(*rows, size)
+        return tensor[:-1].view(shape)
 
     monkeypatch.setattr(Buffers, "empty", empty)
     yield

@@ -33,10 +33,10 @@ class CpuAttention:
         self._steps: dict[tuple[Heads, Window | None], _Step] = {}
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
-        step, heads = self._step(layer), layer.heads
+        step = self._step(layer)
         arguments = step.arguments(qkv, rotations, self._memory.layers[layer.kv_index])
-        out = self._empty(qkv.shape[:1], heads.num_q * heads.size)
-        sinks = 0 if layer.sinks is None else address(layer.sinks, (heads.num_q,))
+        out = self._empty(step.out_shape)
+        sinks = 0 if layer.sinks is None else address(layer.sinks, (layer.heads.num_q,))
         step.library.attend(*arguments, out.data_ptr(), layer.scale, layer.softcap or 0, sinks)
         return out
 
@@ -65,6 +65,7 @@ class _Step:
         self._kv_shape = 2, heads.num_kv, slots, heads.size
         self._qkv_shape = rows, heads.num_qkv, heads.size
         self._rotations_shape = rows, heads.size
+        self.out_shape = rows, heads.num_q * heads.size
         self._parts = torch.empty(plan.first_parts[-1], heads.num_q, 2 + heads.size)
         starts = map(window.start, batch.positions) if window else [0] * rows
         by_row = starts, batch.positions, batch.slots, plan.first_parts

@@ -4,6 +4,7 @@ New ones would cost a few percent of a step: torch's allocator runs with cold ca
 kernels, and malloc may hand large ones back to the system, to be faulted in again.
 """
 
+import math
 import sys
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 
 class _Buffer:
-    def __init__(self, rows: torch.Size, size: int) -> None:
-        self.tensor = torch.empty(*rows, size, dtype=torch.float32)
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.tensor = torch.empty(shape, dtype=torch.float32)
         self._storage = self.tensor.untyped_storage()._cdata
         self._when_free = self._count_users()
 
@@ -29,16 +30,16 @@ class Buffers:
 
     def __init__(self) -> None:
         self._num_rows = 0
-        self._by_shape: dict[tuple[torch.Size, int], list[_Buffer]] = {}
+        self._by_shape: dict[tuple[int, ...], list[_Buffer]] = {}
 
-    def empty(self, rows: torch.Size, size: int) -> Tensor:
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
         """A float32 tensor that is reused only when it and all its views are gone."""
-        if (buffers := self._by_shape.get((rows, size))) is None:
-            if rows.numel() != self._num_rows:
-                self._num_rows, self._by_shape = rows.numel(), {}
-            buffers = self._by_shape[rows, size] = []
+        if (buffers := self._by_shape.get(shape)) is None:
+            if (num_rows := math.prod(shape[:-1])) != self._num_rows:
+                self._num_rows, self._by_shape = num_rows, {}
+            buffers = self._by_shape[shape] = []
         for buffer in buffers:
             if buffer.is_free():
                 return buffer.tensor
-        buffers.append(buffer := _Buffer(rows, size))
+        buffers.append(buffer := _Buffer(shape))
         return buffer.tensor

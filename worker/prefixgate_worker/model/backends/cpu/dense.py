@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from functools import cache
+from math import prod
 
 import numpy as np
 import torch
@@ -40,24 +41,24 @@ class PackedLinear:
         self._multiply, self._empty = _library().multiply, buffers.empty
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        x, rows = x.contiguous(), x.shape[:-1]
+        x, (*rows, _) = x.contiguous(), x.shape
         source = address(x, (*rows, self._inputs))
         if add_to is None:
-            out = self._empty(rows, self._outputs)
+            out = self._empty((*rows, self._outputs))
             target = out.data_ptr()
         else:
             out, target = add_to, address(add_to, (*rows, self._outputs))
         matrix = self._matrix.buffer_info()[0]
-        self._multiply(torch.get_num_threads(), rows.numel(), matrix, source, target, out is add_to)
+        self._multiply(torch.get_num_threads(), prod(rows), matrix, source, target, out is add_to)
         return out
 
     def look_up(self, outputs: Tensor) -> Tensor:
         """The weights of those outputs, as embeddings."""
-        panels = self._tensors[0]
+        # In NumPy, whose indexing costs less. It has no bfloat16.
+        panels = self._tensors[0].view(torch.int16).numpy()
         *_, pairs, lanes, _ = panels.shape
-        places = np.unravel_index(outputs.numpy(), (len(panels), pairs, 2, lanes))
-        panel, pair, half, lane = map(torch.from_numpy, places)
-        return panels[panel, :, pair, lane, half].float()
+        panel, pair, half, lane = np.unravel_index(outputs.numpy(), (len(panels), pairs, 2, lanes))
+        return torch.from_numpy(panels[panel, :, pair, lane, half]).view(torch.bfloat16).float()
 
 
 class RmsNorm:
@@ -67,16 +68,17 @@ class RmsNorm:
         self._normalize, self._empty = _library().rms_norm, buffers.empty
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, rows, size = x.contiguous(), x.shape[:-1], self._size
-        out = self._empty(rows, size)
+        x, (*rows, _), size = x.contiguous(), x.shape, self._size
+        out = self._empty((*rows, size))
         pointers = address(x, (*rows, size)), self._address, out.data_ptr()
-        self._normalize(torch.get_num_threads(), rows.numel(), size, *pointers, self._eps)
+        self._normalize(torch.get_num_threads(), prod(rows), size, *pointers, self._eps)
         return out
 
 
 def silu_gate(gate_up: Tensor, buffers: Buffers) -> Tensor:
-    gate_up, rows, size = gate_up.contiguous(), gate_up.shape[:-1], gate_up.shape[-1] // 2
-    out = buffers.empty(rows, size)
+    gate_up, (*rows, both) = gate_up.contiguous(), gate_up.shape
+    size = both // 2
+    out = buffers.empty((*rows, size))
     pointers = address(gate_up, (*rows, 2 * size)), out.data_ptr()
-    _library().silu_gate(torch.get_num_threads(), rows.numel(), size, *pointers)
+    _library().silu_gate(torch.get_num_threads(), prod(rows), size, *pointers)
     return out
