@@ -15,7 +15,7 @@ PAGE = (ROOT / "docs/models.md").read_text()
 LISTED = {
     family: (verdict, " ".join(reason.split()))
     for verdict, reason, names in re.findall(
-        r"^- \*\*(\w+) \(\d+\)\*\*(?:, because ([^`]*?))?:\s([^*#]*)", PAGE, re.MULTILINE
+        r"^- \*\*(\w+) \(\d+\)\*\*(?:, because ([^`]*?))?:\s+((?:`\S+`,?\s+)+)", PAGE, re.MULTILINE
     )
     for family in re.findall(r"`(\S+)`", names)
 }
