@@ -107,7 +107,8 @@ async def test_a_draining_gateway_finishes_its_streams_and_takes_no_new_ones(sta
 
     async def is_refused():
         try:
-            await client.cache_status()
+            # A call that arrives just as the server begins to stop may get no answer.
+            await client.cache_status(timeout=1)
         except Error as error:
             return error.code == grpc.StatusCode.UNAVAILABLE
 
