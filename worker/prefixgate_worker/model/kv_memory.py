@@ -27,6 +27,7 @@ class KVMemory:
         device: torch.device,
     ) -> None:
         self.num_blocks, self.block_size, self.device = num_blocks, block_size, device
+        self.dtype = dtype
         by_shape: dict[tuple[int, int], list[int]] = {}
         for index, heads in stored_heads(layers).items():
             by_shape.setdefault((heads.num_kv, heads.size), []).append(index)

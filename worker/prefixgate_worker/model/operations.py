@@ -16,6 +16,7 @@ from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer
 
 Norm = Callable[[Tensor], Tensor]  # [rows, size] -> [rows, size]
+HeadNorm = Callable[[Tensor], object]  # changes [rows, heads, head_size] in place
 Lookup = Callable[[Tensor], Tensor]  # token ids -> [rows, size], in the type of the activations
 # A step's forward pass. It returns the decoder's output for the batch's sampled rows, which
 # the next call may overwrite.
@@ -70,8 +71,11 @@ class Decoder(Protocol):
 
 class Backend(Protocol):
     name: str
-    dtype: torch.dtype  # of activations and KV
+    dtype: torch.dtype  # of activations; the KV memory may have another
     device: torch.device
+    # Whether a row's bits depend only on its own inputs and context: not on the other rows, on
+    # where its context was cut into steps, or on the number of threads.
+    is_exact: bool
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The product with `weight`, [outputs, inputs], in whichever type it was stored."""
@@ -81,6 +85,9 @@ class Backend(Protocol):
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         """RMSNorm."""
+
+    def head_norm(self, scales: Tensor, eps: float) -> HeadNorm:
+        """RMSNorm of each row's first heads, with weights for each: [those heads, head_size]."""
 
     def gate(self, gate_up: Tensor) -> Tensor:
         """SwiGLU: the SiLU of each row's first half, times its second half."""

@@ -37,6 +37,11 @@ def check_dense(backend: Backend) -> None:
         _compare("product", linear(x), product)
         _compare("added product", linear(x, add_to=residual.clone()), residual + product)
         _compare("norm", norm(x), reference.norm(scales, 1e-5)(x))
+        heads = noise(rows, 5, 20)
+        expected = heads.clone()
+        backend.head_norm(scales.view(2, 20), 1e-5)(heads)
+        reference.head_norm(scales.view(2, 20), 1e-5)(expected)
+        _compare("norm of heads", heads, expected)
         _compare("gate", backend.gate(x), reference.gate(x))
 
 
@@ -47,21 +52,22 @@ def check_attention(
     steps: Sequence[TrialStep],
     *,
     rotates: bool = True,
+    kv_dtype: torch.dtype | None = None,
 ) -> None:
     """Raises unless the outputs and the stored KV agree with SDPA's."""
     reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
-    heads = layer.heads
+    heads, kv_dtype = layer.heads, kv_dtype or backend.dtype
     # Scores of the usual size, whatever the layer's scale: larger ones magnify every rounding.
     layer = replace(layer, scale=min(layer.scale, heads.size**-0.5))
     for step in steps:
         batch = Batch.of(list(_trial_chunks(step, block_size)), block_size)
         num_blocks = 1 + max(max(chunk.blocks) for chunk in batch.chunks)
-        memory = KVMemory([layer], num_blocks, block_size, backend.dtype, backend.device)
+        memory = KVMemory([layer], num_blocks, block_size, kv_dtype, backend.device)
         (kv,) = memory.tensors
         before = torch.full_like(kv, torch.nan)
         for chunk in batch.chunks:
             written = memory.slots(chunk.blocks)[: chunk.start]
-            before[:, :, :, written] = noise(before[:, :, :, written].shape)
+            before[:, :, :, written] = noise(before[:, :, :, written].shape).to(kv_dtype)
         qkv = noise(len(batch.slots), heads.num_qkv, heads.size)
         pairs = noise(len(batch.slots), heads.size // 2, 2).float()
         rotations = F.normalize(pairs, dim=2).flatten(1) if rotates else None
@@ -71,7 +77,7 @@ def check_attention(
             out = each.attention(memory, batch)(layer, qkv.clone(), rotations)
             results.append((out, kv.nan_to_num(1.0)))
         for what, actual, expected in zip(("attention", "stored KV"), *results, strict=True):
-            _compare(f"{what} on {step}", actual, expected)
+            _compare(f"{what} on {step}", actual, expected, kv_dtype)
 
 
 def _noise(backend: Backend) -> Callable[..., Tensor]:
@@ -79,9 +85,13 @@ def _noise(backend: Backend) -> Callable[..., Tensor]:
     return partial(torch.randn, generator=generator, dtype=backend.dtype, device=backend.device)
 
 
-def _compare(what: str, actual: Tensor, expected: Tensor) -> None:
+def _compare(
+    what: str, actual: Tensor, expected: Tensor, through: torch.dtype | None = None
+) -> None:
+    """`through` is a type that the numbers were rounded to on their way."""
+    tolerance = max(_TOLERANCES[expected.dtype], _TOLERANCES[through or expected.dtype])
     errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    if not (error := float(errors.max())) <= _TOLERANCES[expected.dtype]:
+    if not (error := float(errors.max())) <= tolerance:
         raise ArithmeticError(f"its {what} differs from torch's by {error:.2g}")
 
 

@@ -3,7 +3,6 @@
 This is the code that runs on every device. Only its operations come from the backend.
 """
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,7 +51,7 @@ class Layer:
     def __init__(
         self, config: ModelConfig, load: Parameters, backend: Backend, layer: AttentionLayer
     ) -> None:
-        self._layer, self._eps = layer, config.norm_eps
+        self._layer = layer
         hidden, head, mlp = config.hidden_size, config.head_size, config.mlp_size
         q_size, kv_size = config.num_heads * head, config.num_kv_heads * head
         self._qkv_shape = -1, config.heads.num_qkv, head
@@ -65,7 +64,7 @@ class Layer:
             hidden,
             config.qkv_bias,
         )
-        self._qk_scales = load.qk_scales(a) if config.qk_norm else None
+        self._qk_norm = load.qk_norm(a) if config.qk_norm else None
         self._output = load.linear({f"{a}.o_proj": hidden}, q_size, config.output_bias)
 
         self._mlp_norm = load.norm(f"{name}.post_attention_layernorm")
@@ -80,9 +79,8 @@ class Layer:
     ) -> Tensor:
         """Returns the output for the wanted rows of x, [rows, hidden_size], which it overwrites."""
         qkv = self._qkv(self._attention_norm(x)).view(self._qkv_shape)
-        if self._qk_scales is not None:
-            qk = qkv[:, : len(self._qk_scales)]
-            torch.mul(F.rms_norm(qk, qk.shape[-1:], eps=self._eps), self._qk_scales, out=qk)
+        if self._qk_norm:
+            self._qk_norm(qkv)
 
         if wanted == []:
             attention.store(self._layer, qkv, rotations)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from prefixgate_worker.model.native.config import ModelConfig
 from prefixgate_worker.model.native.rope import pair_up
-from prefixgate_worker.model.operations import Backend, Linear, Norm
+from prefixgate_worker.model.operations import Backend, HeadNorm, Linear, Norm
 from prefixgate_worker.model.weights import Weights
 
 
@@ -22,12 +22,12 @@ class Parameters:
         weight = self._vector(module, "weight", self._config.hidden_size)
         return self._backend.norm(weight, self._config.norm_eps)
 
-    def qk_scales(self, attention: str) -> Tensor:
-        """The norm's weights for each query head and then each key head, [heads, head_size]."""
+    def qk_norm(self, attention: str) -> HeadNorm:
         config = self._config
         q = self._vector(f"{attention}.q_norm", "weight", config.head_size)
         k = self._vector(f"{attention}.k_norm", "weight", config.head_size)
-        return torch.cat([q.expand(config.num_heads, -1), k.expand(config.num_kv_heads, -1)])
+        scales = torch.cat([q.expand(config.num_heads, -1), k.expand(config.num_kv_heads, -1)])
+        return self._backend.head_norm(scales, config.norm_eps)
 
     def linear(self, outputs: dict[str, int], inputs: int, biased: bool) -> Linear:
         """Joins the projections of one input, given with their sizes, into one product."""

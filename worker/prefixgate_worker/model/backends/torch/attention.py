@@ -34,21 +34,21 @@ class SdpaAttention:
     def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
         if rotations is not None:
             _rotate(qkv[:, : -layer.heads.num_kv], rotations)
-        kv = qkv[:, layer.heads.num_q :].transpose(0, 1)
+        kv = qkv[:, layer.heads.num_q :].transpose(0, 1).to(self._memory.dtype)
         self._memory.layers[layer.kv_index].flatten(0, 1).index_copy_(1, self._new_slots, kv)
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
         self.store(layer, qkv, rotations)
         stored, heads = self._memory.layers[layer.kv_index], layer.heads
         if (kind := (heads.group_size, layer.window)) not in self._reads:
-            self._reads[kind] = self._plan(*kind, stored)
+            self._reads[kind] = self._plan(*kind, qkv)
         # A KV head's queries go in as one matrix. Expanding the KV over them instead makes torch
         # 2.11's CUDA kernel mask wrongly in a chunk of 65 rows.
         q = qkv[:, : heads.num_q].unflatten(1, (heads.num_kv, -1)).transpose(0, 1)
         out: Tensor = q.new_empty(q.shape)  # [kv_heads, rows, group, head_size]
         with sdpa_kernel(_BACKENDS):
             for rows, slots, mask in self._reads[kind]:
-                k, v = stored.index_select(2, slots).split(1)
+                k, v = stored.index_select(2, slots).to(q.dtype).split(1)
                 attended = _attend(layer, q[None, :, rows].flatten(2, 3), k, v, mask)
                 out[:, rows] = attended[0].unflatten(1, (-1, heads.group_size))
         return out.transpose(0, 1).flatten(1)

@@ -13,13 +13,22 @@ from prefixgate_worker.model.backends.torch.products import (
 )
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.operations import Attention, Decoder, Forward, Linear, Lookup, Norm
+from prefixgate_worker.model.operations import (
+    Attention,
+    Decoder,
+    Forward,
+    HeadNorm,
+    Linear,
+    Lookup,
+    Norm,
+)
 
 _MAX_COPIED_TABLE_BYTES = 1 << 28
 
 
 class TorchBackend:
     name = "sdpa"
+    is_exact = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
@@ -37,6 +46,13 @@ class TorchBackend:
     def norm(self, weight: Tensor, eps: float) -> Norm:
         weight = weight.to(self.dtype)
         return lambda x: F.rms_norm(x, weight.shape, weight, eps)
+
+    def head_norm(self, scales: Tensor, eps: float) -> HeadNorm:
+        def normalize(heads: Tensor) -> None:
+            first = heads[:, : len(scales)]
+            torch.mul(F.rms_norm(first, first.shape[-1:], eps=eps), scales, out=first)
+
+        return normalize
 
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
