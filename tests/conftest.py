@@ -44,6 +44,7 @@ settings.load_profile("seeded")
 LONGEST = [
     "tests/test_families.py",
     "tests/agents/test_granite.py",
+    "tests/system/test_identical.py",
     "tests/system/test_schemas.py",
     "tests/system/test_keepalive.py",
     "tests/cli/test_replay.py",

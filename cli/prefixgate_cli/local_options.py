@@ -43,6 +43,8 @@ class LocalOptions(
     workers: Repeated = _of_each_group("workers")
     device: Repeated = _of_each_group("device")
     dtype: Repeated = _of_each_group("dtype")
+    kv_dtype: Repeated = _of_each_group("kv_dtype")
+    speculative_tokens: Repeated = _of_each_group("speculative_tokens")
     decoder: Repeated = _of_each_group("decoder")
     kv_blocks: Repeated = _of_each_group("kv_blocks")
     kv_host_bytes: Repeated = _of_each_group("kv_host_bytes")

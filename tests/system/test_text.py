@@ -22,7 +22,7 @@ def script(system, token_ids):
     filler = itertools.repeat(unpack_tokens(tokenizer_of(system).encode("x"))[0])
     answer, step = itertools.chain(token_ids, filler), system.engine.runner.step
     system.engine.runner.step = lambda chunks: [
-        sampled and Sampled(next(answer), 0.0) for sampled in step(chunks)
+        [Sampled(next(answer), 0.0) for _ in tokens] for tokens in step(chunks)
     ]
 
 

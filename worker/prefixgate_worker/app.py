@@ -99,7 +99,12 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
         await _until(lambda: outbox.connected, _FIRST_SYNC_SECONDS)
         loading.set_result(Loaded(engine, outbox, fingerprint))
         await health.set(True)
-        log.info("ready", worker_id=worker_id, kv_blocks=runner.num_blocks)
+        log.info(
+            "ready",
+            worker_id=worker_id,
+            kv_blocks=runner.num_blocks,
+            speculative_tokens=engine.max_drafted,
+        )
 
         yield loading.result()
 
@@ -136,6 +141,8 @@ def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
             host_bytes=settings.kv_host_bytes or 0,
             device=settings.device,
             dtype=settings.dtype,
+            kv_dtype=settings.kv_dtype,
+            exact=settings.exact,
             decoder=settings.decoder,
             memory_fraction=settings.kv_memory_fraction,
             threads=settings.threads,

@@ -13,12 +13,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
-from prefixgate_worker.runner import Chunk, Moves, Sampled, can_sample
+from prefixgate_worker.runner import Chunk, Moves, Sampled
+from prefixgate_worker.verification import Draw, verify
 
 
 class ModelFreeRunner:
     context_tokens = 1 << 20
     step_tokens = 8192
+    is_exact = False  # So it drafts only if told to. Checksums seldom repeat.
     fingerprint = layout = "model-free"
 
     def __init__(
@@ -36,10 +38,12 @@ class ModelFreeRunner:
         self.blocks = [b""] * (num_blocks + self.num_host_blocks)  # by frame
         self._step_seconds = step_seconds
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    def step(self, chunks: Sequence[Chunk]) -> list[list[Sampled]]:
         if self._step_seconds:
             time.sleep(self._step_seconds)
-        return list(map(self._compute, chunks, can_sample(chunks)))
+        for chunk in chunks:
+            self._store(chunk)
+        return verify(chunks, lambda draws: [self._sample(chunks[d.chunk], d) for d in draws])
 
     def zero(self, frames: Sequence[int]) -> None:
         for frame in frames:
@@ -62,21 +66,23 @@ class ModelFreeRunner:
         for target, block in under_way:
             self.blocks[target] = block
 
-    def _compute(self, chunk: Chunk, samples: bool) -> Sampled | None:
+    def _store(self, chunk: Chunk) -> None:
         depth, offset = divmod(chunk.start * TOKEN_BYTES, self.block_bytes)
         data = self.blocks[chunk.blocks[depth]][:offset] + pack_tokens(chunk.token_ids)
         for start in range(0, len(data), self.block_bytes):
             self.blocks[chunk.blocks[depth]] = data[start : start + self.block_bytes]
             depth += 1
-        if chunk.sampling is None or not samples:
-            return None
-        seed = chunk.sampling.seed & 0xFFFFFFFF if chunk.sampling.temperature else 0
-        context = b"".join([self.blocks[block] for block in chunk.blocks[:depth]])
-        if chunk.steering and (allowed := chunk.steering.allowed(self.vocab_size)) is not None:
+
+    def _sample(self, chunk: Chunk, draw: Draw) -> Sampled:
+        seed = draw.sampling.seed & 0xFFFFFFFF if draw.sampling.temperature else 0
+        size = draw.position * TOKEN_BYTES
+        table = chunk.blocks[: -(-size // self.block_bytes)]
+        context = b"".join([self.blocks[block] for block in table])[:size]
+        if draw.steering and (allowed := draw.steering.allowed(self.vocab_size)) is not None:
             token_id = int(np.flatnonzero(allowed)[next_token(context, int(allowed.sum()), seed)])
         else:
             token_id = next_token(context, self.vocab_size, seed)
-        ranks = range(min(chunk.sampling.top_logprobs, self.vocab_size))
+        ranks = range(min(draw.sampling.top_logprobs, self.vocab_size))
         top = tuple(((token_id + rank) % self.vocab_size, -20.0 * rank) for rank in ranks)
         return Sampled(token_id, 0.0, top)
 

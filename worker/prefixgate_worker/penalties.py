@@ -1,5 +1,6 @@
 """The tokens whose logits a request moves: those that it biases, and those that it has seen."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +31,13 @@ class Penalties:
         shifts["repetition"][token_ids.searchsorted(seen)] = repetition
         shifts["count"][token_ids.searchsorted(said)] = counts
         self.shifts: NDArray[np.void] = shifts  # in order of token id
+
+    def after(self, token_id: int) -> "Penalties":
+        """A copy that has noted the token."""
+        following = copy.copy(self)
+        following.shifts = self.shifts.copy()
+        following.add(token_id)
+        return following
 
     def add(self, token_id: int) -> None:
         """Notes the answer's next token. No step may be reading `shifts`."""

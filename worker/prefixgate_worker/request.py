@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import Future
 from enum import Enum, auto
 
 from prefixgate.internal.cache import hashing
@@ -13,7 +14,7 @@ from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.grammars.constraint import Constraint
 from prefixgate_worker.penalties import Penalties, moves_logits
-from prefixgate_worker.runner import Sampled, Steering
+from prefixgate_worker.runner import Mask, Sampled, Steering
 
 
 class State(Enum):
@@ -104,14 +105,23 @@ class Request:
 
     def steering(self) -> Steering | None:
         """For the next token."""
-        is_early = len(self.tokens) - self.num_prompt < self.sampling.min_tokens
-        if not (self._penalties or self.constraint or is_early):
+        mask = self.constraint.mask if self.constraint else None
+        return self._steering(0, self._penalties, mask)
+
+    def _steering(
+        self, depth: int, penalties: Penalties | None, mask: Future[Mask] | None
+    ) -> Steering | None:
+        """For the token that follows `depth` verified drafts. The model's thread asks for those."""
+        is_early = len(self.tokens) + depth - self.num_prompt < self.sampling.min_tokens
+        if not (penalties or mask or is_early):
             return None
-        return Steering(
-            shifts=self._penalties.shifts if self._penalties else None,
-            too_early=self.stop_token_ids if is_early else frozenset(),
-            mask=self.constraint.mask if self.constraint else None,
-        )
+
+        def after(token_id: int) -> Steering | None:
+            mask = self.constraint.ahead(depth, token_id) if self.constraint else None
+            return self._steering(depth + 1, penalties and penalties.after(token_id), mask)
+
+        too_early = self.stop_token_ids if is_early else frozenset()
+        return Steering(penalties.shifts if penalties else None, too_early, mask, after)
 
     async def ended(self) -> None:
         while not self.done:

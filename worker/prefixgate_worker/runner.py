@@ -1,6 +1,6 @@
 """What the scheduler asks of a model. Nothing here needs torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ Mask = NDArray[np.bool_]  # by token id, whether it may come next; one at least 
 # How one token's logit is moved. `count` is of the answer's tokens.
 SHIFT = np.dtype([("token_id", "i8"), ("bias", "f8"), ("repetition", "f8"), ("count", "i8")])
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-# Masks are made during the forward pass. Beyond it, a whole batch waits this long for one.
-_MASK_WAIT_SECONDS = 0.005
 
 
 class DeviceLost(Exception):
@@ -25,11 +23,13 @@ class DeviceLost(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Steering:
-    """What moves or masks the logits of a request's next token. Reading it changes nothing."""
+    """What moves or masks the logits of a request's next token."""
 
     shifts: NDArray[np.void] | None = None  # of SHIFT, with no token twice
     too_early: frozenset[int] = frozenset()  # stop tokens, until the answer has `min_tokens`
     mask: futures.Future[Mask] | None = None
+    # Gives the next position's. It is called only with a drafted token that has been verified.
+    after: Callable[[int], "Steering | None"] = lambda token_id: None
 
     def allowed(self, vocab_size: int) -> Mask | None:
         """None allows all."""
@@ -48,8 +48,9 @@ class Chunk:
     token_ids: Sequence[int]  # never empty
     start: int  # position of the first; the KV of all earlier positions is already in `blocks`
     blocks: Sequence[int]  # the frames of the request's blocks; it may go on past this chunk
-    sampling: Sampling | None  # set when the token after this chunk is wanted
+    sampling: Sampling | None  # set when the token after those that are known is wanted
     steering: Steering | None = None
+    num_drafted: int = 0  # the last of `token_ids`, which are guesses at what will be sampled
 
 
 class Sampled(NamedTuple):
@@ -63,17 +64,6 @@ class Moves(NamedTuple):
 
     to_host: list[tuple[int, int]]
     to_device: list[tuple[int, int]]
-
-
-def can_sample(chunks: Sequence[Chunk]) -> list[bool]:
-    """Waits briefly for masks. A chunk whose mask is late or has failed gets no token."""
-    masks = [chunk.steering.mask if chunk.steering else None for chunk in chunks]
-    if pending := [mask for mask in masks if mask and not mask.done()]:
-        futures.wait(pending, _MASK_WAIT_SECONDS)
-    return [
-        chunk.sampling is not None and (mask is None or (mask.done() and not mask.exception()))
-        for chunk, mask in zip(chunks, masks, strict=True)
-    ]
 
 
 class Runner(Protocol):
@@ -108,11 +98,15 @@ class Runner(Protocol):
         """A token budget per step that suits the device."""
 
     @property
-    def fingerprint(self) -> str:
-        """Changes with the weights and the dtype."""
+    def is_exact(self) -> bool:
+        """Whether an answer has the same bits, however its tokens are cached, cut and batched."""
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
-        """Writes each chunk's KV into its blocks, and samples those that `can_sample`.
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the weights and the dtypes."""
+
+    def step(self, chunks: Sequence[Chunk]) -> list[list[Sampled]]:
+        """Writes each chunk's KV into its blocks, and returns its tokens, as `verify` does.
 
         Chunks may share blocks that earlier steps filled. Positions not yet written may hold
         anything, NaN included. After any exception but DeviceLost, each chunk can be run again.

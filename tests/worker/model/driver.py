@@ -9,7 +9,8 @@ import torch
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model.backends.cpu import attention, dense
+from prefixgate_worker.model.backends.cpu import attention, calls, products, rowwise
+from prefixgate_worker.model.backends.cpu.compiler import compile_library
 from prefixgate_worker.model.layers import AttentionLayer, Window
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
@@ -33,8 +34,9 @@ def recompiled(**environment):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)
-        for module in (attention, dense):
-            patch.setattr(module, "_library", functools.cache(module._library.__wrapped__))
+        anew = functools.cache(compile_library.__wrapped__)
+        for module in (attention, calls, products, rowwise):
+            patch.setattr(module, "compile_library", anew)
         yield
 
 
@@ -82,9 +84,9 @@ def run(runner, *requests, chunk_tokens=10_000):
     """Steps the requests together until each has its tokens."""
     while active := [r for r in requests if len(r.token_ids) < r.max_tokens]:
         chunks = [request.next_chunk(chunk_tokens) for request in active]
-        for request, chunk, sampled in zip(active, chunks, runner.step(chunks), strict=True):
-            assert (sampled is None) == (chunk.sampling is None)
-            if sampled is not None:
+        for request, chunk, tokens in zip(active, chunks, runner.step(chunks), strict=True):
+            assert len(tokens) == (chunk.sampling is not None)
+            for sampled in tokens:
                 request.token_ids.append(sampled.token_id)
                 request.logprobs.append(sampled.logprob)
     return requests

@@ -57,4 +57,4 @@ def test_triton_is_tried_only_on_the_cards_that_it_supports(card, monkeypatch, c
 def test_the_compiler_says_to_set_tmpdir(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/dev/null/folder")
     with pytest.raises(RuntimeError, match="set TMPDIR"):
-        compile_library("dense.c")
+        compile_library.__wrapped__("threads.c")

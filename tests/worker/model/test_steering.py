@@ -123,7 +123,7 @@ def test_a_chunk_whose_mask_is_late_or_failed_gets_no_token_and_holds_up_no_othe
         None,
     ]
     chunks = [Chunk([5, 6], 0, [n], GREEDY, each) for n, each in enumerate(steerings)]
-    (free,) = runner.step(chunks[3:])
-    tokens = [token and token.token_id for token in runner.step(chunks)]
-    assert tokens == [None, 77, None, free.token_id]
-    assert runner.step(chunks[:1]) == [None]
+    ((free,),) = runner.step(chunks[3:])
+    tokens = [[token.token_id for token in tokens] for tokens in runner.step(chunks)]
+    assert tokens == [[], [77], [], [free.token_id]]
+    assert runner.step(chunks[:1]) == [[]]

@@ -64,13 +64,13 @@ def test_an_index_out_of_range_never_reaches_the_device(runner, token_id, block,
     with pytest.raises(IndexError, match=f"a {cause} lies outside"):
         runner.step([CHUNK, Chunk([token_id], 0, [block], GREEDY)])
     assert runner.block(0).isnan().all()
-    assert runner.step([CHUNK])[0].logprob < 0
+    assert runner.step([CHUNK])[0][0].logprob < 0
 
 
 def test_logits_that_are_not_finite_are_an_error_and_not_an_answer(runner):
     with pytest.raises(ArithmeticError, match="not finite"):
         runner.step([CHUNK, Chunk([5], 16, [1, 2], GREEDY)])  # Block 1 holds NaN.
-    assert runner.step([CHUNK])[0].logprob < 0
+    assert runner.step([CHUNK])[0][0].logprob < 0
 
 
 def test_an_error_does_not_hold_the_steps_tensors_during_a_retry(runner, monkeypatch):

@@ -47,6 +47,11 @@ class EngineCollector(Collector):
             now.reserved_ratio,
         )
         yield GaugeMetricFamily(
+            "prefixgate_worker_exact",
+            "1 if the worker's answers are identical to the last bit.",
+            self._engine.runner.is_exact,
+        )
+        yield GaugeMetricFamily(
             "prefixgate_worker_index_away",
             "1 while the worker cannot keep the index up to date.",
             self._outbox.away,
@@ -57,6 +62,8 @@ class EngineCollector(Collector):
         for name, description, value in [
             ("computed_tokens", "Tokens run through the model.", stats.computed_tokens),
             ("generated_tokens", "Tokens sampled.", stats.generated_tokens),
+            ("drafted_tokens", "Tokens guessed from a request's context.", stats.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that saved a step.", stats.accepted_tokens),
             ("steps", "Model steps.", stats.steps),
             ("busy_seconds", "Time spent in model steps.", stats.step_seconds),
             ("stale_plans", "Plans that named a block which had gone.", stats.stale_plans),

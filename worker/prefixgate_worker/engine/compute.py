@@ -7,7 +7,7 @@ from prefixgate_worker.kv.frames import Frames
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Chunk, DeviceLost, Moves, Runner, Sampled
 
-Outcome = Sampled | Exception | None
+Outcome = Sequence[Sampled] | Exception
 
 
 class Transfer(NamedTuple):
@@ -33,13 +33,15 @@ def wants_token(request: Request, num_tokens: int) -> bool:
     return num_tokens == request.num_uncomputed and request.spec.max_tokens > 0
 
 
-def chunk_of(request: Request, num_tokens: int, frames: Frames) -> Chunk:
+def chunk_of(request: Request, num_tokens: int, frames: Frames, draft: Sequence[int] = ()) -> Chunk:
     start, end = request.num_computed, request.num_computed + num_tokens
     token_ids = request.tokens[start:end].tolist()
     table = frames.table(request, -(-end // request.block_size))
     if not wants_token(request, num_tokens):
         return Chunk(token_ids, start, table, None)
-    return Chunk(token_ids, start, table, request.sampling, request.steering())
+    return Chunk(
+        [*token_ids, *draft], start, table, request.sampling, request.steering(), len(draft)
+    )
 
 
 def compute(runner: Runner, work: Work) -> Sequence[Outcome]:

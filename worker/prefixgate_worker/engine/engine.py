@@ -22,6 +22,7 @@ from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.engine.compiling import Compiling, refusal_for
 from prefixgate_worker.engine.compute import Outcome, Work, chunk_of, compute, wants_token
 from prefixgate_worker.engine.copies import Arrival, Copies
+from prefixgate_worker.engine.drafts import draft_step
 from prefixgate_worker.engine.preemption import could_ever_fit
 from prefixgate_worker.engine.queues import Queues
 from prefixgate_worker.engine.scheduler import Scheduler, Step
@@ -36,6 +37,8 @@ from prefixgate_worker.runner import Mask, Runner, Sampled
 from prefixgate_worker.store.tier import Storage, StoreTier
 
 _MIN_PREFILL_TOKENS = 32  # Fewer tell more of a step's overhead than of the speed of prefill.
+_SPECULATIVE_TOKENS = 7
+_DRAFTING_PART = 16  # Below about this part of a full step, rows cost less than their weights do.
 
 log = structlog.get_logger()
 
@@ -72,6 +75,9 @@ class Engine:
             kv, self.pins, self.queues, step_tokens, options.max_running_requests, will_load
         )
         self._copies = Copies(kv, self.store, step_tokens, runner.block_bytes)
+        usual = _SPECULATIVE_TOKENS if runner.is_exact else 0
+        self.max_drafted = usual if (asked := options.speculative_tokens) is None else asked
+        self._drafting_rows = max(1 + self.max_drafted, runner.step_tokens // _DRAFTING_PART)
         self._max_waiting = options.max_waiting_requests
         self._executor = executor
         self._events = kv.events.subscribe()
@@ -145,7 +151,8 @@ class Engine:
         self._record(step)
         freed, waiters = frames.vacate(self.kv.pool.take_unerased()), self._erase_waiters
         self._erase_waiters = []
-        chunks = {each: chunk_of(each, n, frames) for each, n in step.tokens.items() if n}
+        drafts = draft_step(step.tokens, self.max_drafted, self._drafting_rows)
+        chunks = {r: chunk_of(r, n, frames, drafts.get(r, ())) for r, n in step.tokens.items() if n}
         self._copies.bring_in(copies, sum(step.tokens.values()))
         work = Work(copies.saves, freed, frames.take_moves(), copies.fills, [*chunks.values()])
         outcomes = dict(zip(chunks, await self._compute(work), strict=True))
@@ -157,13 +164,13 @@ class Engine:
         for request, count in step.tokens.items():
             if request.done:
                 continue
-            if isinstance(outcome := outcomes.get(request), Exception):
+            if isinstance(outcome := outcomes.get(request, ()), Exception):
                 self._fail(request, outcome)
             elif not outcome and request.constraint and wants_token(request, count):
                 self._advance(request, count - 1, None)  # The last is computed again.
                 self._await_mask(request, request.constraint.mask)
             else:
-                self._advance(request, count, outcome)
+                self._accept(request, count, outcome)
         if step.tokens or step.admitted or work.fills or work.moves.to_device:
             self._work.set()
         await asyncio.sleep(0)  # Lets the handlers send this step's tokens.
@@ -213,14 +220,23 @@ class Engine:
             done = await loop.run_in_executor(self._executor, compute, self.runner, work)
         else:
             done = compute(self.runner, work)
-        if sizes := [len(chunk.token_ids) for chunk in work.chunks]:
+        if sizes := [len(chunk.token_ids) - chunk.num_drafted for chunk in work.chunks]:
             seconds = time.perf_counter() - started
             self.stats.steps += 1
             self.stats.step_seconds += seconds
             self.stats.computed_tokens += sum(sizes)
+            self.stats.drafted_tokens += sum(chunk.num_drafted for chunk in work.chunks)
             if self.store and max(sizes) >= _MIN_PREFILL_TOKENS:
                 self.store.speeds.prefilled(sum(sizes), seconds)
         return done
+
+    def _accept(self, request: Request, num_tokens: int, tokens: Sequence[Sampled]) -> None:
+        """Each token after the first follows a draft that was right, and counts as a step would."""
+        self._advance(request, num_tokens, tokens[0] if tokens else None)
+        for sampled in tokens[1:]:
+            self.stats.computed_tokens += 1
+            self.stats.accepted_tokens += 1
+            self._advance(request, 1, sampled)
 
     def _advance(self, request: Request, num_tokens: int, sampled: Sampled | None) -> None:
         request.num_computed += num_tokens

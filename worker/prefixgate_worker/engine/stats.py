@@ -15,6 +15,8 @@ class Stats:
     def __init__(self, max_tenant_labels: int) -> None:
         self.computed_tokens = 0
         self.generated_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
         self.steps = 0
         self.step_seconds = 0.0
         self.stale_plans = 0

@@ -1,6 +1,7 @@
 """One answer's place in its grammar."""
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -28,10 +29,21 @@ class Constraint:
         self._vocab_size = vocab_size
         self._stops = np.array([each for each in stop_token_ids if each < vocab_size], np.int64)
         self.mask = lane.submit(partial(self._mask_after, answer))
+        self._ahead: list[tuple[int, Future[Mask]]] = []
+
+    def ahead(self, depth: int, token_id: int) -> Future[Mask]:
+        """The mask after a step's verified draft, for which `add` will be called after the step."""
+        if depth == len(self._ahead):  # Otherwise the step is being run again.
+            self._ahead.append((token_id, self._lane.submit(partial(self._mask_after, [token_id]))))
+        return self._ahead[depth][1]
 
     def add(self, token_id: int) -> None:
         """Notes the token that was chosen under `mask`."""
-        self.mask = self._lane.submit(partial(self._mask_after, [token_id]))
+        self.ahead(0, token_id)
+        consumed, self.mask = self._ahead.pop(0)
+        if consumed != token_id:  # It can be only where answers are not identical.
+            self.mask = Future()
+            self.mask.set_exception(_failed("a step that was run again chose another token"))
 
     def close(self) -> None:
         """A mask that has not begun is not made."""

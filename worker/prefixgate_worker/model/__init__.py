@@ -9,8 +9,8 @@ os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 # transformers would read every tensor ahead of its use, and hold twice the experts' weights.
 os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
-# An idle OpenMP thread spins 300,000 times by default, which takes milliseconds from the other
-# services. This many still bridges the gaps in a step, also when they interrupt its main thread.
+# An idle OpenMP thread spins 300,000 times by default, which takes milliseconds from the C kernels'
+# own threads and from the other services. This many bridges the gap between two of torch's calls.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
-    os.environ.setdefault("KMP_BLOCKTIME", "1")  # The same for Clang's runtime, in milliseconds.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")  # The same for Clang's runtime.

@@ -12,7 +12,7 @@ class Batch:
     chunks: list[Chunk]  # ordered by block table, so that chunks which share a prefix are adjacent
     order: list[int]  # each chunk's index among those given
     first_rows: list[int]  # of each chunk, and then the number of rows
-    sampled_rows: list[int]  # the last row of each chunk that wants a token
+    sampled_rows: list[int]  # of each chunk that wants tokens, its last known row and its drafts
     token_ids: list[int]  # per row, like the next two
     positions: list[int]
     slots: list[int]  # where the row's KV goes in the KV memory
@@ -26,7 +26,11 @@ class Batch:
             chunks,
             order,
             first_rows=[0, *ends],
-            sampled_rows=[end - 1 for end, c in zip(ends, chunks, strict=True) if c.sampling],
+            sampled_rows=[
+                row
+                for end, chunk in zip(ends, chunks, strict=True)
+                for row in range(end - num_sampled(chunk), end)
+            ],
             token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
             positions=[p for chunk in chunks for p in range(chunk.start, end_of(chunk))],
             slots=[
@@ -35,6 +39,10 @@ class Batch:
                 for p in range(chunk.start, end_of(chunk))
             ],
         )
+
+
+def num_sampled(chunk: Chunk) -> int:
+    return 1 + chunk.num_drafted if chunk.sampling else 0
 
 
 def end_of(chunk: Chunk) -> int:

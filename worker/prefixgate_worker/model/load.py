@@ -12,10 +12,11 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.backends.pick import pick_backend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
+from prefixgate_worker.model.exactness import why_not_exact
 from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
 from prefixgate_worker.model.native.config import ModelConfig, NotNative, parse_config
 from prefixgate_worker.model.native.decoder import NativeDecoder
-from prefixgate_worker.model.operations import Backend, Decoder
+from prefixgate_worker.model.operations import Decoder
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.model.weights import CheckpointWeights
 
@@ -36,6 +37,8 @@ def load_runner(
     host_bytes: int = 0,
     device: str = "auto",
     dtype: str = "auto",
+    kv_dtype: str = "auto",
+    exact: bool = False,
     decoder: str = "auto",
     memory_fraction: float | None = None,
     threads: int | None = None,
@@ -49,11 +52,19 @@ def load_runner(
     _check_settings(block_size, num_blocks, memory_fraction, threads)
     torch_device = _pick_device(device)
     torch_dtype = _pick_dtype(dtype, torch_device)
+    kv_type = _pick_kv_dtype(kv_dtype, torch_dtype)
     threads = threads or max(1, host.usable_cores() // colocated)
     fraction = (memory_fraction or _MEMORY_FRACTIONS[torch_device.type]) / colocated
     torch.set_num_threads(threads)
     config = _native_config(checkpoint, decoder)
-    pick = partial(pick_backend, block_size=block_size, dtype=torch_dtype, device=torch_device)
+    pick = partial(
+        pick_backend,
+        block_size=block_size,
+        dtype=torch_dtype,
+        device=torch_device,
+        kv_dtype=kv_type,
+        exact=exact,
+    )
     model: Decoder
     try:
         if config:
@@ -67,9 +78,12 @@ def load_runner(
             model, backend, weights, described = load_decoder(
                 checkpoint, torch_dtype, plain, partial(pick, rotates=False)
             )
-        memory = _allocate_memory(model, backend, block_size, num_blocks, fraction)
-        fingerprint = _fingerprint(described, torch_dtype, weights, threads)
-        runner = TorchRunner(model, memory, backend, fingerprint, _host_blocks(memory, host_bytes))
+        if (inexact := why_not_exact(model, backend)) and exact:
+            raise ConfigError(f"--exact: answers cannot be identical, because {inexact}")
+        memory = _allocate_memory(model, kv_type, torch_device, block_size, num_blocks, fraction)
+        fingerprint = _fingerprint(described, torch_dtype, kv_type, weights, threads)
+        host_blocks = _host_blocks(memory, host_bytes)
+        runner = TorchRunner(model, memory, backend, fingerprint, host_blocks, is_exact=not inexact)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
@@ -77,6 +91,7 @@ def load_runner(
         "model loaded",
         device=str(torch_device),
         dtype=str(torch_dtype).removeprefix("torch."),
+        kv_dtype=str(kv_type).removeprefix("torch."),
         decoder="native" if config else "transformers",
         attention=backend.name,
         threads=threads,
@@ -86,6 +101,10 @@ def load_runner(
         pool_gib=round(memory.num_bytes / _GIB, 2),
         seconds=round(time.monotonic() - started, 1),
     )
+    if inexact:
+        log.info("answers may differ in their last bits", reason=inexact)
+    else:
+        log.info("answers are identical to the last bit")
     return runner
 
 
@@ -148,10 +167,20 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return _DTYPES[name]
 
 
+def _pick_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    if name not in ("auto", "float16"):
+        raise ConfigError(f"KV dtype {name} is not one of auto, float16")
+    return _DTYPES.get(name, dtype)
+
+
 def _allocate_memory(
-    decoder: Decoder, backend: Backend, block_size: int, num_blocks: int | None, fraction: float
+    decoder: Decoder,
+    dtype: torch.dtype,
+    device: torch.device,
+    block_size: int,
+    num_blocks: int | None,
+    fraction: float,
 ) -> KVMemory:
-    dtype, device = backend.dtype, backend.device
     free = _free_bytes(device)
     per_block = block_bytes(decoder.layers, block_size, dtype)
     if num_blocks is None:
@@ -193,6 +222,9 @@ def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _fingerprint(config: str, dtype: torch.dtype, weights: CheckpointWeights, threads: int) -> str:
-    described = f"{config} {dtype}".encode() + weights.digest(threads)
+def _fingerprint(
+    config: str, dtype: torch.dtype, kv_dtype: torch.dtype, weights: CheckpointWeights, threads: int
+) -> str:
+    types = f"{dtype}" if kv_dtype == dtype else f"{dtype} {kv_dtype}"
+    described = f"{config} {types}".encode() + weights.digest(threads)
     return hashlib.blake2b(described, digest_size=8).hexdigest()

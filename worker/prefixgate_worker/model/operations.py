@@ -43,6 +43,10 @@ class Attention(Protocol):
         """Only rotates the queries and keys, and writes the keys and values to their slots."""
 
 
+# Layers that change their input in place: it, the rotations, and the step's attention.
+Stack = Callable[[Tensor, Tensor, Attention], None]
+
+
 class Decoder(Protocol):
     @property
     def layers(self) -> Sequence[AttentionLayer]: ...
@@ -76,6 +80,7 @@ class Backend(Protocol):
     # Whether a row's bits depend only on its own inputs and context: not on the other rows, on
     # where its context was cut into steps, or on the number of threads.
     is_exact: bool
+    arithmetic: int  # Raise it when its bits change, so that KV stored before is a miss.
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The product with `weight`, [outputs, inputs], in whichever type it was stored."""
@@ -93,6 +98,12 @@ class Backend(Protocol):
         """SwiGLU: the SiLU of each row's first half, times its second half."""
 
     def attention(self, memory: KVMemory, batch: Batch) -> Attention: ...
+
+    def stack(self, layers: Stack) -> Stack:
+        """Returns what does the same, perhaps faster.
+
+        `layers` may use only this backend's operations and views, and the same ones in each step.
+        """
 
     def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
         """Returns what hands each batch to `decoder.forward`."""

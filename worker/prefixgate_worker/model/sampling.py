@@ -25,13 +25,13 @@ def sample(
 ) -> list[Sampled]:
     """Picks a token from each row of `logits`, [rows, vocab], for the given position."""
     scores = logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    token_ids = logits.max(-1).indices
+    token_ids = _argmax(logits)
     if steered := {row: steering for row, steering in enumerate(steerings) if steering}:
         scores = logprobs.clone()
         for row, steering in steered.items():
             steer(scores[row].copy_(logits[row]), samplings[row], steering)
             if _is_greedy(samplings[row]):
-                token_ids[row] = scores[row].max(-1).indices
+                token_ids[row] = _argmax(scores[row : row + 1])[0]
     drawn = [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]
     rows_at_once = max(1, _MAX_DRAW_ELEMENTS // logits.shape[1])
     for first in range(0, len(drawn), rows_at_once):
@@ -46,6 +46,12 @@ def sample(
             token_ids.tolist(), chosen, _likeliest(logprobs, samplings), strict=True
         )
     ]
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    if scores.is_cuda:
+        return scores.argmax(-1)
+    return torch.from_numpy(scores.float().numpy().argmax(-1))  # NumPy's is vectorised.
 
 
 def _likeliest(

@@ -4,16 +4,18 @@ import math
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.batch import Batch, end_of
+from prefixgate_worker.model.batch import Batch, num_sampled
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.sampling import sample
 from prefixgate_worker.model.tiers import Tiers
-from prefixgate_worker.runner import Chunk, DeviceLost, Sampled, can_sample
+from prefixgate_worker.runner import Chunk, DeviceLost, Sampled
+from prefixgate_worker.verification import Draw, verify
 
 
 class TorchRunner:
@@ -24,6 +26,8 @@ class TorchRunner:
         backend: Backend,
         fingerprint: str,
         num_host_blocks: int = 0,
+        *,
+        is_exact: bool = False,
     ) -> None:
         self.decoder, self.memory = decoder, memory
         self.tiers = tiers = Tiers(memory, num_host_blocks)
@@ -33,15 +37,17 @@ class TorchRunner:
         self.num_blocks = memory.num_blocks
         self.num_host_blocks = num_host_blocks
         self.block_bytes = memory.num_bytes // memory.num_blocks
-        self.layout = f"{backend.name} {backend.device.type} {tiers.layout}"
+        self.is_exact = is_exact
+        kernels = f"{backend.name} {backend.arithmetic} {'exact' if is_exact else 'inexact'}"
+        self.layout = f"{kernels} {type(decoder).__name__} {backend.device.type} {tiers.layout}"
         self.context_tokens = decoder.context_tokens
         self.vocab_size = decoder.vocab_size
         self.step_tokens = _step_tokens(backend.device)
         self.fingerprint = fingerprint
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    def step(self, chunks: Sequence[Chunk]) -> list[list[Sampled]]:
         groups = [chunks] if self.decoder.joins_chunks else [[chunk] for chunk in chunks]
-        return [token for group in groups if group for token in self._run(group)]
+        return [tokens for group in groups if group for tokens in self._run(group)]
 
     def zero(self, frames: Sequence[int]) -> None:
         with self._using_device():
@@ -51,13 +57,13 @@ class TorchRunner:
         """A writable view of one block, in the layers that have the first one's shape."""
         return self.tiers.block(frame)[0]
 
-    def _run(self, chunks: Sequence[Chunk]) -> list[Sampled | None]:
+    def _run(self, chunks: Sequence[Chunk]) -> list[list[Sampled]]:
         batch = Batch.of(chunks, self.memory.block_size)
         self._check_ranges(batch)
-        # Looking for __torch_function__ on a packed weight throws a C++ exception per product.
-        with self._using_device(), torch.inference_mode(), torch._C.DisableTorchFunction():
-            tokens = self._sample(batch, self._forward(batch))
-        return [tokens.get(index) for index in range(len(chunks))]
+        with self._using_device(), torch.inference_mode():
+            x = self._forward(batch)
+            answers = self._sample(batch, x) if batch.sampled_rows else [[] for _ in chunks]
+        return [tokens for _, tokens in sorted(zip(batch.order, answers, strict=True))]
 
     def _check_ranges(self, batch: Batch) -> None:
         """On CUDA an index out of range would cost every request the device."""
@@ -84,23 +90,25 @@ class TorchRunner:
                 raise DeviceLost(f"{self.backend.device}: {lasting}") from error
             raise
 
-    def _sample(self, batch: Batch, x: Tensor) -> dict[int, Sampled]:
-        """Returns a token for each chunk that wants one, by the caller's index."""
-        samplings = {i: chunk.sampling for i, chunk in enumerate(batch.chunks) if chunk.sampling}
-        if not samplings:
-            return {}
-        logits, is_ready = self.decoder.logits(x), can_sample(batch.chunks)
-        rows = [row for row, i in enumerate(samplings) if is_ready[i]]
-        if not rows:
-            return {}
-        if len(rows) < len(samplings):
-            logits, samplings = logits[rows], {i: s for i, s in samplings.items() if is_ready[i]}
-        positions = [end_of(batch.chunks[i]) for i in samplings]
-        steerings = [batch.chunks[i].steering for i in samplings]
-        tokens = sample(logits, list(samplings.values()), positions, steerings)
-        if not all(math.isfinite(token.logprob) for token in tokens):
-            raise ArithmeticError("the model's logits are not finite, as when float16 overflows")
-        return {batch.order[i]: token for i, token in zip(samplings, tokens, strict=True)}
+    def _sample(self, batch: Batch, x: Tensor) -> list[list[Sampled]]:
+        logits = self.decoder.logits(x)
+        if self.is_exact:  # On CUDA, the order of a row's sums depends on the other rows.
+            logits = logits.cpu()
+        first_rows = [0, *accumulate(map(num_sampled, batch.chunks))]
+
+        def draw(draws: list[Draw]) -> list[Sampled]:
+            rows = [first_rows[each.chunk] + each.depth for each in draws]
+            is_run = rows[-1] - rows[0] + 1 == len(rows)
+            _, _, positions, samplings, steerings = zip(*draws, strict=True)
+            wanted = logits[rows[0] : rows[-1] + 1] if is_run else logits[rows]
+            tokens = sample(wanted, samplings, positions, steerings)
+            if not all(math.isfinite(token.logprob) for token in tokens):
+                raise ArithmeticError(
+                    "the model's logits are not finite, as when float16 overflows"
+                )
+            return tokens
+
+        return verify(batch.chunks, draw)
 
 
 def _step_tokens(device: torch.device) -> int:

@@ -151,6 +151,16 @@ class DeviceOptions(Options):
         "auto",
         description="auto is float32 on a CPU; on CUDA bfloat16, or float16 if the card lacks it.",
     )
+    kv_dtype: Literal["auto", "float16"] = Field(
+        "auto", description="Type of the cached KV. auto is --dtype; float16 halves float32's size."
+    )
+    speculative_tokens: int | None = Field(
+        None,
+        ge=0,
+        le=64,
+        description="Most tokens that a step guesses from a request's own context; 0 is off. "
+        "By default 7 where answers are identical, and otherwise 0.",
+    )
     decoder: Literal["auto", "native", "transformers"] = Field(
         "auto", description="Whose code runs the model. auto takes native wherever it can serve."
     )
@@ -206,6 +216,11 @@ class SharedComputeOptions(Options):
 
     kv_memory_fraction: float | None = Field(
         None, gt=0, le=1, description="Part of free memory for the pool, without --kv-blocks."
+    )
+    exact: bool = Field(
+        False,
+        description="Demands answers that are identical to the last bit. On CUDA it picks slower "
+        "kernels. A worker that cannot give them does not start.",
     )
     threads: Positive | None = Field(
         None, description="CPU threads for the model. By default, the cores available."

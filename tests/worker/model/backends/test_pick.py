@@ -5,7 +5,7 @@ import torch
 from structlog.testing import capture_logs
 
 from prefixgate_worker.model.backends import pick
-from prefixgate_worker.model.backends.cpu import dense
+from prefixgate_worker.model.backends.cpu import products, rowwise
 from prefixgate_worker.model.backends.cpu.attention import CpuAttention
 from prefixgate_worker.model.native.decoder import Layer
 from tests.support.reference import Reference
@@ -22,7 +22,7 @@ from tests.worker.model.driver import (
 def assert_falls_back(folder, reason):
     with capture_logs() as logs:
         runner = poisoned_runner(folder)
-    assert runner.backend.name == "sdpa"
+    assert runner.backend.name == "sdpa" and not runner.is_exact
     (error,) = [log for log in logs if log["log_level"] == "error"]
     assert reason in error["reason"]
     requests = Request(random_tokens(70), [9, 2, 3, 7, 0]), Request(random_tokens(5), [1])
@@ -35,8 +35,13 @@ def test_the_cpu_path_passes_its_own_check(folder_of, block_size):
     assert runner.backend.name == "cpu"
 
 
-@pytest.mark.parametrize(("dtype", "backend"), [("float32", "cpu"), ("bfloat16", "sdpa")])
-def test_each_backend_runs_the_decoders_own_layers(folder_of, monkeypatch, dtype, backend):
+@pytest.mark.parametrize(
+    ("dtype", "backend", "expected"),
+    [("float32", "cpu", [10, 0, 1]), ("bfloat16", "sdpa", [10, 0, 5, 1])],
+)
+def test_each_backend_runs_the_decoders_own_layers(
+    folder_of, monkeypatch, dtype, backend, expected
+):
     runner, forward, rows = poisoned_runner(folder_of("llama"), dtype=dtype), Layer.forward, []
 
     def counted(*args):
@@ -45,8 +50,9 @@ def test_each_backend_runs_the_decoders_own_layers(folder_of, monkeypatch, dtype
 
     monkeypatch.setattr(Layer, "forward", counted)
     run(runner, Request(random_tokens(15), [0], max_tokens=1), chunk_tokens=10)
-    # The last of the two layers computes only the row that is sampled.
-    assert (runner.backend.name, rows) == (backend, [10, 0, 5, 1])
+    # The last of the two layers computes only the row that is sampled. The C backend replays
+    # what it recorded of the first.
+    assert (runner.backend.name, rows) == (backend, expected)
 
 
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
@@ -59,9 +65,9 @@ def test_attention_that_is_wrong_is_replaced(folder_of, monkeypatch, factor):
 @pytest.mark.parametrize(
     ("owner", "name", "operation"),
     [
-        (dense, "silu_gate", "gate"),
-        (dense.RmsNorm, "__call__", "norm"),
-        (dense.PackedLinear, "__call__", "product"),
+        (rowwise.SiluGate, "__call__", "gate"),
+        (rowwise.RmsNorm, "__call__", "norm"),
+        (products.PackedLinear, "__call__", "product"),
     ],
 )
 def test_any_other_operation_that_is_wrong_is_replaced(

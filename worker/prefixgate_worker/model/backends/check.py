@@ -20,22 +20,19 @@ TrialStep = list[tuple[int, int]]  # for each chunk, the tokens before it and th
 
 # The largest error of any row, relative to that row.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-_MIN_TRIAL_SHARED_TOKENS = 160
+_MIN_TRIAL_SHARED_TOKENS = 288
 _TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a product kernel of its own.
 
 
 def check_dense(backend: Backend) -> None:
     """Raises unless linear, norm and gate agree with torch."""
     reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
-    weight, bias, scales = noise(72, 40).bfloat16(), noise(72), noise(40)
-    linear, norm = backend.linear(weight, bias), backend.norm(scales, 1e-5)
-    ids = torch.arange(72, device=backend.device).flip(0)
-    _compare("lookup", backend.tied(weight, None)[0](ids), weight[ids].to(backend.dtype))
+    for stored in _TOLERANCES:
+        _check_products(backend, noise(72, 40).to(stored), noise)
+    scales = noise(40)
+    norm = backend.norm(scales, 1e-5)
     for rows in _TRIAL_ROWS:
-        x, residual = noise(rows, 40), noise(rows, 72)
-        product = F.linear(x, weight.to(backend.dtype), bias)
-        _compare("product", linear(x), product)
-        _compare("added product", linear(x, add_to=residual.clone()), residual + product)
+        x = noise(rows, 40)
         _compare("norm", norm(x), reference.norm(scales, 1e-5)(x))
         heads = noise(rows, 5, 20)
         expected = heads.clone()
@@ -43,6 +40,18 @@ def check_dense(backend: Backend) -> None:
         reference.head_norm(scales.view(2, 20), 1e-5)(expected)
         _compare("norm of heads", heads, expected)
         _compare("gate", backend.gate(x), reference.gate(x))
+
+
+def _check_products(backend: Backend, weight: Tensor, noise: Callable[..., Tensor]) -> None:
+    (outputs, inputs), bias = weight.shape, noise(len(weight))
+    linear = backend.linear(weight, bias)
+    ids = torch.arange(outputs, device=backend.device).flip(0)
+    _compare("lookup", backend.tied(weight, None)[0](ids), weight[ids].to(backend.dtype))
+    for rows in _TRIAL_ROWS:
+        x, residual = noise(rows, inputs), noise(rows, outputs)
+        product = F.linear(x, weight.to(backend.dtype), bias)
+        _compare("product", linear(x), product)
+        _compare("added product", linear(x, add_to=residual.clone()), residual + product)
 
 
 def check_attention(

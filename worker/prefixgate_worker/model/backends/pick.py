@@ -28,6 +28,8 @@ def pick_backend(
     dtype: torch.dtype,
     device: torch.device,
     *,
+    kv_dtype: torch.dtype | None = None,
+    exact: bool = False,
     rotates: bool = True,
 ) -> Backend:
     """`rotates` says whether the decoder leaves rotations to the attention."""
@@ -35,14 +37,21 @@ def pick_backend(
     if device.type == "cpu" and dtype != torch.float32:  # The C kernels have no other type.
         return TorchBackend(dtype, device)
     try:
-        backend = _cuda_backend(dtype, device) if device.type == "cuda" else CpuBackend()
+        backend = _cuda_backend(dtype, device, exact) if device.type == "cuda" else CpuBackend()
         for layer in kinds.values():
             layer = layer.narrowed(_TRIAL_WINDOW)
-            check_attention(backend, layer, block_size, _TRIAL_STEPS[device.type], rotates=rotates)
+            check_attention(
+                backend,
+                layer,
+                block_size,
+                _TRIAL_STEPS[device.type],
+                rotates=rotates,
+                kv_dtype=kv_dtype,
+            )
         check_dense(backend)
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Compilers and private operators fail in every way.
+    except Exception as error:  # Compilers fail in every way.
         log.error(
             "FAST ATTENTION IS OFF: falling back to SDPA, which is correct but much slower",
             reason=f"{type(error).__name__}: {error}",
@@ -51,7 +60,7 @@ def pick_backend(
     return backend
 
 
-def _cuda_backend(dtype: torch.dtype, device: torch.device) -> Backend:
+def _cuda_backend(dtype: torch.dtype, device: torch.device, exact: bool) -> Backend:
     # Older cards get no tensor cores from it, and kernels that take minutes to compile and can
     # overflow their shared memory.
     if torch.cuda.get_device_capability(device) < (8, 0):
@@ -59,4 +68,4 @@ def _cuda_backend(dtype: torch.dtype, device: torch.device) -> Backend:
     # Imported here because CPU builds of torch come without Triton.
     from prefixgate_worker.model.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(dtype, device)
+    return CudaBackend(dtype, device, exact=exact)

@@ -30,7 +30,13 @@ class NativeDecoder:
             self._embed = lambda token_ids: F.embedding(token_ids, table).to(backend.dtype)
             self._head = load.linear({"lm_head": config.vocab_size}, config.hidden_size, False)
         self._rope = Rope(config, backend.device)
-        self._layers = [Layer(config, load, backend, each) for each in self.layers]
+        *first, self._last_layer = [Layer(config, load, backend, each) for each in self.layers]
+
+        def first_layers(x: Tensor, rotations: Tensor, attention: Attention) -> None:
+            for layer in first:
+                layer.forward(x, rotations, attention)
+
+        self._first_layers = backend.stack(first_layers)
         self._norm = load.norm("model.norm")
 
     def forward(
@@ -38,10 +44,9 @@ class NativeDecoder:
     ) -> Tensor:
         x = self._embed(token_ids)
         rotations = self._rope.rotations(positions)
-        for layer in self._layers[:-1]:
-            x = layer.forward(x, rotations, attention)
+        self._first_layers(x, rotations, attention)
         # No layer follows, so a row that is not wanted has only to leave its KV.
-        return self._layers[-1].forward(x, rotations, attention, wanted)
+        return self._last_layer.forward(x, rotations, attention, wanted)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._head(self._norm(x))
@@ -77,7 +82,7 @@ class Layer:
     def forward(
         self, x: Tensor, rotations: Tensor, attention: Attention, wanted: list[int] | None = None
     ) -> Tensor:
-        """Returns the output for the wanted rows of x, [rows, hidden_size], which it overwrites."""
+        """Returns the output for the wanted rows of x. If all are wanted, it is x itself."""
         qkv = self._qkv(self._attention_norm(x)).view(self._qkv_shape)
         if self._qk_norm:
             self._qk_norm(qkv)

@@ -19,8 +19,9 @@ class Rope:
 
     def rotations(self, positions: Tensor) -> Tensor:
         """The cosine and sine of each pair's angle, [rows, head_size]."""
-        angles = positions[:, None] * self._frequencies
-        return torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1)
+        # In float64, since libraries and processors differ in the last bit of a float32 cosine.
+        angles = (positions[:, None] * self._frequencies).double()
+        return torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1).float()
 
 
 def pair_up(parameter: Tensor, head_size: int) -> Tensor:

@@ -5,7 +5,13 @@ from itertools import pairwise
 
 import pytest
 
-from prefixgate_worker.model.backends.cpu.reads import Read, plan_reads, plan_tasks
+from prefixgate_worker.model.backends.cpu.reads import (
+    SEGMENT,
+    TASK_QUERIES,
+    Read,
+    plan_reads,
+    plan_tasks,
+)
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.runner import Chunk
 from tests.support.reference import Reference
@@ -26,14 +32,14 @@ def slots_of(blocks, start, stop, block_size):
     return [blocks[p // block_size] * block_size + p % block_size for p in range(start, stop)]
 
 
-def test_a_shared_prefix_is_read_once_for_all_its_rows():
+def test_the_whole_segments_of_a_shared_prefix_are_read_once_for_all_its_rows():
     prefix = list(range(100, 200))
     reads = plan_of((1605, 1, [*prefix, 7]), (3, 1, [500]), (1600, 20, [*prefix, 9, 3]))
     assert reads == [
-        Read(range(1, 3), 0, 1600),
+        Read(range(1, 3), 0, 1536),
         Read(range(1), 0, 4),
-        Read(range(1, 2), 1600, 1606),
-        Read(range(2, 3), 1600, 1620),
+        Read(range(1, 2), 1536, 1606),
+        Read(range(2, 3), 1536, 1620),
     ]
 
 
@@ -41,12 +47,12 @@ def test_nested_prefixes_are_each_read_once():
     system, chat = list(range(20)), list(range(40, 60))
     tables = [[*system, *chat, 90], [*system, 91], [*system, *chat, 92]]
     reads = plan_of(*[((len(table) - 1) * 16, 1, table) for table in tables])
-    assert reads[:-3] == [Read(range(3), 0, 320), Read(range(1, 3), 320, 640)]
+    assert reads[:-3] == [Read(range(3), 0, 256), Read(range(1, 3), 256, 512)]
 
 
 def test_one_row_with_a_long_context_has_work_for_every_thread():
     batch = Batch.of([Chunk([0], 4095, range(256), None)], 16)
-    tasks = plan_tasks(batch, 16, group_size=3, task_queries=48, threads_per_head=8).tasks
+    tasks = plan_tasks(batch, 16, group_size=3, most_segments=100).tasks
     assert len(tasks) >= 8 and len({task.stop - task.start for task in tasks}) == 1
 
 
@@ -67,16 +73,19 @@ def test_every_row_reads_exactly_its_context(block_size):
                 next_block += count + rng.randint(0, 1)
             chunks.append(Chunk([0] * length, start, blocks, None))
         batch = Batch.of(rng.sample(chunks, len(chunks)), block_size)
-        group, task_queries = rng.choice([1, 3, 7]), rng.choice([12, 48])
-        plan = plan_tasks(batch, block_size, group, task_queries, rng.choice([0.25, 1, 16]))
-        assert max(task.num_queries for task in plan.tasks) <= task_queries
+        group = rng.choice([1, 3, 7])
+        plan = plan_tasks(batch, block_size, group, rng.choice([1, 3, 100]))
+        assert max(task.num_queries for task in plan.tasks) <= TASK_QUERIES
+        for wave, (first, end) in enumerate(pairwise(plan.first_tasks)):
+            assert {t.start // SEGMENT // plan.wave_segments for t in plan.tasks[first:end]} == {
+                wave
+            }
         for chunk, (first, end) in zip(batch.chunks, pairwise(batch.first_rows), strict=True):
             query = rng.randrange(first * group, end * group)
             row = query // group
             seen = batch.positions[row] + 1
             tasks = [t for t in plan.tasks if 0 <= query - t.first_query < t.num_queries]
-            num_parts = plan.first_parts[row + 1] - plan.first_parts[row]
-            assert [task.part for task in tasks] == list(range(num_parts))
+            assert [t.start for t in tasks if t.start < seen] == list(range(0, seen, SEGMENT))
             read = [
                 slot
                 for t in tasks

@@ -1,112 +1,164 @@
-/* Paged attention in float32. HEADS, KV_HEADS and HEAD_SIZE are given to the compiler.
+/* Paged attention in float32. The compiler is given HEADS, KV_HEADS, HEAD_SIZE, KV_BYTES, SEGMENT
+ * and TASK_QUERIES.
  *
- * Each lane of a vector is one query. Keys and values are then needed only a number at a time, so
- * they are read where they lie in the KV memory, and softmax never works across lanes.
+ * A context is cut at the multiples of SEGMENT. Each query has a softmax of its own over each
+ * segment, and those parts are folded in order. So a query's arithmetic is the same in a prefill
+ * and in a decode, alone or beside others, and on whichever thread.
+ *
+ * Lanes run over keys for the scores and over dimensions for the output, so one query fills them.
  */
 
 #include <float.h>
 #include <math.h>
-#include <string.h>
 
 #include "simd.h"
+#include "threads.h"
 
 #define GROUP (HEADS / KV_HEADS)
 #define QKV_HEADS (HEADS + 2 * KV_HEADS)
-#define MAX_VECTORS 3          /* of queries, in one task */
-#define SUMS (REGISTERS / 4)   /* per vector of queries, that a product keeps in registers */
-#define KEYS 32                /* taken at a time: their KV and scores stay in the first cache */
-#define LINE 16                /* floats in a cache line */
+#define HEAD_VECTORS ((HEAD_SIZE + LANES - 1) / LANES)
+#define KEYS (WIDE * LANES) /* taken at a time, so that their KV stays in the first cache */
+#define STORED_ROWS 8       /* in a task that stores KV */
 
-const int64_t task_queries = MAX_VECTORS * LANES;
+#if KV_BYTES == 2
+typedef half Stored;
+#define LOAD_STORED load_halves
+#define STORE_STORED store_halves
+#else
+typedef float Stored;
+#define LOAD_STORED load
+#define STORE_STORED store
+#endif
 
-/* Some of one KV head's queries, numbered row * GROUP + head in the group, over some positions. */
+/* Some of one KV head's queries, numbered row * GROUP + head in the group, over positions that lie
+ * in one segment. */
 typedef struct {
     int64_t first_query, num_queries;
     int64_t table; /* where the block table starts in Step.blocks */
     int64_t start, stop;
-    int64_t part; /* which of each row's parts this is */
 } Task;
 
-/* One query's softmax over one task's positions, not yet divided by the total. */
+/* One query's softmax over some positions, not yet divided by the total. */
 typedef struct {
     float peak, total;
     float out[HEAD_SIZE];
 } Part;
 
+/* A wave is as many segments as there is room for the parts of. */
 typedef struct {
-    int64_t num_rows, num_tasks, num_slots, block_size, threads;
+    int64_t num_slots, block_size, num_waves, wave_segments;
+    Part *parts; /* [rows, 1 + wave_segments, HEADS]; the first has all earlier waves */
     const Task *tasks;
+    const int64_t *first_tasks; /* [num_waves + 1] */
     const int64_t *blocks;
     const int64_t *starts;            /* [rows]: the earliest position that each sees */
     const int64_t *positions, *slots; /* [rows] */
-    const int64_t *first_parts;       /* [rows + 1] */
-    Part *parts;                      /* [first_parts[rows], HEADS] */
 } Step;
 
-/* How a layer turns products of queries and keys into scores. */
 typedef struct {
-    float scale, softcap; /* A cap of 0 is none. */
-} Scoring;
+    Stored *kv;            /* [2, KV_HEADS, slots, HEAD_SIZE] */
+    const float *sinks;    /* [HEADS], or NULL */
+    double scale, softcap; /* A cap of 0 is none. */
+} Layer;
 
-typedef floats Row[MAX_VECTORS]; /* a number for each of a task's queries */
+typedef struct {
+    const Step *step;
+    const Layer *layer;
+    float *qkv, *out; /* [rows, QKV_HEADS, HEAD_SIZE] and [rows, HEADS, HEAD_SIZE] */
+    const float *rotations; /* [rows, HEAD_SIZE / 2, cosine and sine], or NULL */
+    int64_t rows, wave;
+} Job;
 
-/* Rotates a row's queries and keys in place, and copies its keys and values to the KV memory. */
-static void rotate_and_store(const Step *step, int64_t row, float *qkv, const float *rotations,
-                             float *kv) {
-    float *restrict heads = qkv + row * QKV_HEADS * HEAD_SIZE;
-    for (int head = 0; rotations && head < HEADS + KV_HEADS; head++) {
-        const float *restrict turn = rotations + row * HEAD_SIZE;
-        float *x = heads + head * HEAD_SIZE;
-        for (int d = 0; d < HEAD_SIZE; d += 2) {
-            float real = x[d], imaginary = x[d + 1];
-            x[d] = real * turn[d] - imaginary * turn[d + 1];
-            x[d + 1] = real * turn[d + 1] + imaginary * turn[d];
+/* What a thread holds during a task. Positions are counted from the segment's first. */
+typedef struct {
+    floats keys[HEAD_SIZE][WIDE]; /* KEYS of them, transposed */
+    floats out[TASK_QUERIES][HEAD_VECTORS];
+    floats scores[TASK_QUERIES][(SEGMENT + STRANDS) / LANES]; /* padded, to spread over the cache */
+    float q[TASK_QUERIES][HEAD_VECTORS * LANES];
+    int32_t starts[TASK_QUERIES], stops[TASK_QUERIES]; /* what each query sees */
+    const Stored *found[SEGMENT + 2 * KEYS];           /* each position's key */
+} Scratch;
+
+/* The numbers that a head has from its vector `v` on, as a constant if it has only whole ones. */
+INLINE int64_t from_vector(int v) { return HEAD_SIZE % LANES ? HEAD_SIZE - v * LANES : LANES; }
+
+INLINE floats stored_vector(const Stored *head, int v) {
+    return LOAD_STORED(head + v * LANES, from_vector(v));
+}
+
+static void rotate(float *head, const float *turns) {
+    const ints lane = lane_numbers();
+    for (int v = 0; v < HEAD_VECTORS; v++) {
+        floats x = load(head + v * LANES, from_vector(v)), swapped = shuffle(x, x, lane ^ 1);
+        floats turn = load(turns + v * LANES, from_vector(v));
+        floats cosine = shuffle(turn, turn, lane & ~1), sine = shuffle(turn, turn, lane | 1);
+        floats crossed = where((lane & 1) == 0, -swapped, swapped) * sine;
+        store(head + v * LANES, from_vector(v), fused(x, cosine, crossed));
+    }
+}
+
+/* Rotates queries and keys in place, and copies keys and values to the KV memory. */
+static void rotate_and_store(const void *argument, int64_t task) {
+    const Job *job = argument;
+    const Step *step = job->step;
+    for (int64_t row = task * STORED_ROWS; row < least((task + 1) * STORED_ROWS, job->rows); row++) {
+        float *heads = job->qkv + row * QKV_HEADS * HEAD_SIZE;
+        for (int head = 0; job->rotations && head < HEADS + KV_HEADS; head++)
+            rotate(heads + head * HEAD_SIZE, job->rotations + row * HEAD_SIZE);
+        for (int plane = 0; plane < 2 * KV_HEADS; plane++) {
+            const float *from = heads + (HEADS + plane) * HEAD_SIZE;
+            Stored *to = job->layer->kv + (plane * step->num_slots + step->slots[row]) * HEAD_SIZE;
+            for (int v = 0; v < HEAD_VECTORS; v++)
+                STORE_STORED(to + v * LANES, from_vector(v), load(from + v * LANES, from_vector(v)));
         }
     }
-    for (int plane = 0; plane < 2 * KV_HEADS; plane++)
-        memcpy(kv + (plane * step->num_slots + step->slots[row]) * HEAD_SIZE,
-               heads + (HEADS + plane) * HEAD_SIZE, HEAD_SIZE * sizeof(float));
 }
 
-/* Finds KEYS positions in a plane of the KV memory. Past the task's end they repeat its last one,
- * because an unwritten slot may hold a NaN, which no mask hides. */
-static void locate(const Step *step, const Task *task, int64_t position, int64_t offsets[KEYS]) {
-    if (position >= task->stop) position = task->stop - 1;
+/* Finds `count` keys from `position` on. Past the task's end they repeat its last one, because the
+ * table may end there. */
+static void locate(const Step *step, const Task *task, const Stored *keys, int64_t position,
+                   int64_t count, const Stored **found) {
     const int64_t *block = step->blocks + task->table + position / step->block_size;
-    int64_t within = position % step->block_size;
-    for (int k = 0; k < KEYS; k++) {
-        offsets[k] = (*block * step->block_size + within) * HEAD_SIZE;
-        if (++position < task->stop && ++within == step->block_size) block++, within = 0;
+    const Stored **end = found + count, **last = found + least(count, task->stop - position);
+    for (int64_t within = position % step->block_size; found < last; block++, within = 0) {
+        const Stored *key = keys + (*block * step->block_size + within) * HEAD_SIZE;
+        for (int64_t n = least(step->block_size - within, last - found); n--; key += HEAD_SIZE)
+            *found++ = key;
     }
+    for (; found < end; found++) *found = found[-1];
 }
 
-/* Scores SUMS keys, and meanwhile fetches as many `coming` ones from memory. */
-INLINE void score(int vectors, const Row *q, const float *keys, const int64_t *offsets,
-                  const int64_t *coming, Row *scores) {
-    Row sums[SUMS] = {0};
-    for (int k = 0; k < SUMS; k++)
-        for (int d = 0; d < HEAD_SIZE; d += LINE) __builtin_prefetch(keys + coming[k] + d, 0, 2);
-    for (int d = 0; d < HEAD_SIZE; d++)
-        UNROLL for (int k = 0; k < SUMS; k++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[k][v] += keys[offsets[k] + d] * q[d][v];
-    UNROLL for (int k = 0; k < SUMS; k++)
-        UNROLL for (int v = 0; v < vectors; v++) scores[k][v] = sums[k][v];
+/* Transposes KEYS keys, and meanwhile fetches the next as many from memory. */
+static void transpose_keys(Scratch *s, const Stored *const *found) {
+    for (int k = 0; k < KEYS; k += LANES)
+        for (int v = 0; v < HEAD_VECTORS; v++) {
+            floats square[LANES];
+            const char *coming = (const char *)found[KEYS + k + v * LANES / HEAD_VECTORS];
+            UNROLL for (int i = 0; i < LANES * LANES * KV_BYTES; i += LINE)
+                __builtin_prefetch(coming + i, 0, 2);
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = stored_vector(found[k + i], v);
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++)
+                if (i < from_vector(v)) s->keys[v * LANES + i][k / LANES] = square[i];
+        }
 }
 
-/* out = out * decay + the weighted values, in `width` dimensions from those that are given. */
-INLINE void weigh(int vectors, int width, const Row *weights, const Row decay, const float *values,
-                  const int64_t *offsets, const int64_t *coming, Row *out) {
-    Row sums[SUMS];
-    UNROLL for (int d = 0; d < width; d++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[d][v] = out[d][v] * decay[v];
-    for (int k = 0; k < KEYS; k++) {
-        __builtin_prefetch(values + coming[k], 0, 2);
-        UNROLL for (int d = 0; d < width; d++)
+/* Scores the transposed keys, which start at `first`, for `rows` queries from `query` on. */
+INLINE void score(int rows, int vectors, Scratch *s, int query, int first, int64_t to_values) {
+    for (int column = 0; column < WIDE; column += vectors) {
+        Tile sums = {0};
+        for (int d = 0; d < HEAD_SIZE; d++) {
+            if (rows <= 3) {
+                const Stored *value = s->found[first + d * KEYS / HEAD_SIZE] + to_values;
+                UNROLL for (int i = 0; i < KEYS * KV_BYTES; i += LINE)
+                    __builtin_prefetch((const char *)(value + d * KEYS % HEAD_SIZE) + i, 0, 2);
+            }
+            ADD_PRODUCTS(sums, rows, vectors, s->q[query + r][d], s->keys[d][column + v]);
+        }
+        UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < vectors; v++)
-                sums[d][v] += values[offsets[k] + d] * weights[k][v];
+                s->scores[query + r][first / LANES + column + v] = sums[r][v];
     }
-    UNROLL for (int d = 0; d < width; d++)
-        UNROLL for (int v = 0; v < vectors; v++) out[d][v] = sums[d][v];
 }
 
 /* cap * tanh(x / cap) */
@@ -115,126 +167,161 @@ INLINE floats soften(floats x, float cap) {
     return where(x < 0, splat(-cap), splat(cap)) * (1 - small) / (1 + small);
 }
 
-INLINE void run_task(int vectors, const Step *step, const Scoring *scoring, const Task *task,
-                     int kv_head, const float *qkv, const float *kv) {
-    const float *keys = kv + kv_head * step->num_slots * HEAD_SIZE;
-    const float *values = keys + KV_HEADS * step->num_slots * HEAD_SIZE;
+/* Turns a query's scores into weights. What it does not see gets 0, which changes no sum. */
+static void soften_scores(Scratch *s, int query, int start, int stop, float cap, Part *part) {
+    floats *scores = s->scores[query];
+    const int from = s->starts[query], to = s->stops[query];
+    const int first = start / LANES, end = stop / LANES;
+    for (int v = from / LANES; cap && v * LANES < to; v++) scores[v] = soften(scores[v], cap);
+    for (int v = first; (from > start || to < stop) && v < end; v++) {
+        ints positions = lane_numbers() + v * LANES;
+        scores[v] = where((positions < from) | (positions >= to), splat(-INFINITY), scores[v]);
+    }
+    floats peaks = splat(-FLT_MAX);
+    for (const floats *x = scores + first; x < scores + end; x += WIDE)
+        peaks = larger(peaks, larger(larger(x[0], x[1]), larger(x[2], x[3])));
+    const float peak = largest(peaks);
+    Strands totals = {0};
+    for (floats *x = scores + first; x < scores + end; x += STRANDS / LANES)
+        UNROLL for (int v = 0; v < STRANDS / LANES; v++)
+            totals[v] += x[v] = exp2_negative(x[v] - peak);
+    part->peak = peak, part->total = join(totals);
+}
+
+INLINE void weigh_columns(int rows, int vectors, Scratch *s, int query, int column, int first,
+                          int stop, int64_t to_values) {
+    Tile sums;
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = s->out[query + r][column + v];
+    for (int k = first; k < stop; k++) {
+        const Stored *value = s->found[k] + to_values;
+        ADD_PRODUCTS(sums, rows, vectors, ((const float *)s->scores[query + r])[k],
+                     stored_vector(value, column + v));
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) s->out[query + r][column + v] = sums[r][v];
+}
+
+/* Adds the weighted values of positions `first` to `stop`, for `rows` queries from `query` on. */
+INLINE void weigh(int rows, int vectors, Scratch *s, int query, int first, int stop,
+                  int64_t to_values) {
+    const int rest = HEAD_VECTORS % vectors;
+    for (int column = 0; column < HEAD_VECTORS - rest; column += vectors)
+        weigh_columns(rows, vectors, s, query, column, first, stop, to_values);
+    if (rest) weigh_columns(rows, rest, s, query, HEAD_VECTORS - rest, first, stop, to_values);
+}
+
+/* Runs a function on each tile of the queries that may see position `first` or a later one. With
+ * constant sizes, its sums stay in registers. */
+#define FOR_TILES(function, s, count, seeing, ...)                                           \
+    for (int query = seeing, left; (left = count - query) > 0;) {                            \
+        if (left >= TILE_ROWS)                                                               \
+            function(TILE_ROWS, TILE_VECTORS, s, query, __VA_ARGS__), query += TILE_ROWS;    \
+        else if (left >= 3) function(3, WIDE, s, query, __VA_ARGS__), query += 3;            \
+        else if (left == 2) function(2, WIDE, s, query, __VA_ARGS__), query += 2;            \
+        else function(1, WIDE, s, query, __VA_ARGS__), query += 1;                           \
+    }
+
+static int first_seeing(const Scratch *s, int count, int position) {
+    int query = 0;
+    while (query + TILE_ROWS < count && s->stops[query + TILE_ROWS - 1] <= position)
+        query += TILE_ROWS;
+    return query;
+}
+
+static Part *part_of(const Step *step, int64_t row, int64_t index, int head) {
+    return step->parts + (row * (1 + step->wave_segments) + index) * HEADS + head;
+}
+
+static void attend_segment(const void *argument, int64_t number) {
+    static _Thread_local Scratch scratch;
+    Scratch *s = &scratch;
+    __asm__("" : "+r"(s)); /* Or the compiler asks the loader for the address again and again. */
+    const Job *job = argument;
+    const Step *step = job->step;
+    const int64_t *first_tasks = step->first_tasks + job->wave;
+    const int64_t num_tasks = first_tasks[1] - first_tasks[0];
+    const Task *task = step->tasks + first_tasks[0] + number % num_tasks;
+    const int kv_head = number / num_tasks, count = task->num_queries;
+    const int64_t segment = task->start / SEGMENT, base = segment * SEGMENT;
+    const int64_t plane = step->num_slots * HEAD_SIZE, to_values = KV_HEADS * plane;
+    const int start = (task->start - base) / KEYS * KEYS, stop = task->stop - base;
+    const int padded = (stop + KEYS - 1) / KEYS * KEYS;
     /* Scores are in base 2. */
-    const float scale = scoring->scale * M_LOG2E, cap = scoring->softcap * M_LOG2E;
+    const float scale = job->layer->scale * M_LOG2E, cap = job->layer->softcap * M_LOG2E;
 
-    Row q[HEAD_SIZE] = {0}, out[HEAD_SIZE] = {0}, peak, total = {0};
-    /* The positions that each query sees, those that all see, and the first that any sees. */
-    ints earliest[MAX_VECTORS] = {0}, last[MAX_VECTORS] = {0};
-    int64_t common_start = 0, common_last = task->stop - 1, start = task->stop;
-    for (int i = 0; i < task->num_queries; i++) {
-        int64_t query = task->first_query + i, row = query / GROUP;
-        const float *x = qkv + (row * QKV_HEADS + kv_head * GROUP + query % GROUP) * HEAD_SIZE;
-        for (int d = 0; d < HEAD_SIZE; d++) q[d][i / LANES][i % LANES] = x[d] * scale;
-        int64_t position = step->positions[row], from = step->starts[row];
-        if (from < task->start) from = task->start;
-        earliest[i / LANES][i % LANES] = from;
-        last[i / LANES][i % LANES] = position < task->stop ? position : task->stop - 1;
-        if (position < common_last) common_last = position;
-        if (from > common_start) common_start = from;
-        if (from < start) start = from;
-    }
-    for (int v = 0; v < vectors; v++) peak[v] = splat(-FLT_MAX);
-
-    int64_t offsets[KEYS], coming[KEYS];
-    locate(step, task, start, coming);
-    for (int64_t first = start; first < task->stop; first += KEYS) {
-        memcpy(offsets, coming, sizeof offsets);
-        locate(step, task, first + KEYS, coming);
-        Row scores[KEYS], decay;
-        for (int k = 0; k < KEYS; k += SUMS)
-            score(vectors, q, keys, offsets + k, coming + k, scores + k);
-        if (cap)
-            for (int k = 0; k < KEYS; k++)
-                for (int v = 0; v < vectors; v++) scores[k][v] = soften(scores[k][v], cap);
-        if (first < common_start || first + KEYS - 1 > common_last)
-            for (int k = 0; k < KEYS; k++)
-                for (int v = 0; v < vectors; v++) {
-                    int32_t position = first + k;
-                    ints unseen = (earliest[v] > position) | (last[v] < position);
-                    scores[k][v] = where(unseen, splat(-INFINITY), scores[k][v]);
-                }
-
-        Row before;
-        UNROLL for (int v = 0; v < vectors; v++) before[v] = peak[v];
-        for (int k = 0; k < KEYS; k++)
-            UNROLL for (int v = 0; v < vectors; v++) peak[v] = larger(peak[v], scores[k][v]);
-        UNROLL for (int v = 0; v < vectors; v++) {
-            decay[v] = exp2_negative(before[v] - peak[v]);
-            total[v] *= decay[v];
+    locate(step, task, job->layer->kv + kv_head * plane, base + start, padded + KEYS - start,
+           s->found + start);
+    for (int i = 0; i < count; i++) {
+        const int64_t query = task->first_query + i, row = query / GROUP;
+        const float *x = job->qkv + (row * QKV_HEADS + kv_head * GROUP + query % GROUP) * HEAD_SIZE;
+        for (int v = 0; v < HEAD_VECTORS; v++) {
+            store(s->q[i] + v * LANES, LANES, load(x + v * LANES, from_vector(v)) * scale);
+            s->out[i][v] = splat(0);
         }
-        for (int k = 0; k < KEYS; k++)
-            UNROLL for (int v = 0; v < vectors; v++)
-                total[v] += scores[k][v] = exp2_negative(scores[k][v] - peak[v]);
-
-        int d = 0;
-        for (; d + SUMS <= HEAD_SIZE; d += SUMS)
-            weigh(vectors, SUMS, scores, decay, values + d, offsets, coming, out + d);
-        if (HEAD_SIZE % SUMS)
-            weigh(vectors, HEAD_SIZE % SUMS, scores, decay, values + d, offsets, coming, out + d);
+        s->starts[i] = most(step->starts[row] - base, start);
+        s->stops[i] = least(step->positions[row] + 1 - base, stop);
     }
 
-    for (int i = 0; i < task->num_queries; i++) {
-        int64_t query = task->first_query + i;
-        int64_t index = step->first_parts[query / GROUP] + task->part;
-        Part *part = step->parts + index * HEADS + kv_head * GROUP + query % GROUP;
-        part->peak = peak[i / LANES][i % LANES];
-        part->total = total[i / LANES][i % LANES];
-        for (int d = 0; d < HEAD_SIZE; d++) part->out[d] = out[d][i / LANES][i % LANES];
+    for (int first = start; first < stop; first += KEYS) {
+        transpose_keys(s, s->found + first);
+        FOR_TILES(score, s, count, first_seeing(s, count, first), first, to_values)
+    }
+    Part *parts[TASK_QUERIES];
+    for (int i = 0; i < count; i++) {
+        const int64_t query = task->first_query + i, index = 1 + segment % step->wave_segments;
+        parts[i] = part_of(step, query / GROUP, index, kv_head * GROUP + query % GROUP);
+        soften_scores(s, i, start, padded, cap, parts[i]);
+    }
+    for (int first = start; first < stop; first += KEYS)
+        FOR_TILES(weigh, s, count, first_seeing(s, count, first), first,
+                  least(first + KEYS, stop), to_values)
+    for (int i = 0; i < count; i++) memcpy(parts[i]->out, s->out[i], sizeof parts[i]->out);
+}
+
+static void fold(Part *restrict sum, const Part *restrict part) {
+    const float peak = part->peak > sum->peak ? part->peak : sum->peak;
+    const floats fades = exp2_negative((floats){sum->peak, part->peak} - peak);
+    sum->peak = peak, sum->total = sum->total * fades[0] + part->total * fades[1];
+    for (int v = 0; v < HEAD_VECTORS; v++) {
+        floats old = load(sum->out + v * LANES, from_vector(v)) * fades[0];
+        floats new = load(part->out + v * LANES, from_vector(v));
+        store(sum->out + v * LANES, from_vector(v), fused(new, splat(fades[1]), old));
     }
 }
 
-static void merge(const Step *step, const float *sinks, int64_t row, int head, float *outs) {
-    const Part *parts = step->parts + step->first_parts[row] * HEADS + head;
-    int64_t end = (step->first_parts[row + 1] - step->first_parts[row]) * HEADS;
-    const float sink = sinks ? sinks[head] * (float)M_LOG2E : -FLT_MAX;
-    float peak = sink, sum[HEAD_SIZE] = {0};
-    for (int64_t i = 0; i < end; i += HEADS) peak = parts[i].peak > peak ? parts[i].peak : peak;
-    float total = exp2_negative(splat(sink - peak))[0];
-    for (int64_t i = 0; i < end; i += HEADS) {
-        float weight = exp2_negative(splat(parts[i].peak - peak))[0];
-        total += weight * parts[i].total;
-        for (int d = 0; d < HEAD_SIZE; d++) sum[d] += weight * parts[i].out[d];
+/* Folds a wave's parts of one row and KV head into those of the waves before. */
+static void fold_wave(const void *argument, int64_t number) {
+    const Job *job = argument;
+    const Step *step = job->step;
+    const int64_t row = number % job->rows, kv_head = number / job->rows;
+    const int64_t base = job->wave * step->wave_segments;
+    const int64_t first = most(step->starts[row] / SEGMENT - base, 0);
+    const int64_t end = least(step->positions[row] / SEGMENT + 1 - base, step->wave_segments);
+    const float *sinks = job->layer->sinks;
+    for (int head = kv_head * GROUP; head < (kv_head + 1) * GROUP; head++) {
+        Part *sum = part_of(step, row, 0, head);
+        if (job->wave == 0) /* A sink is as a key with no value. */
+            *sum = (Part){sinks ? sinks[head] * (float)M_LOG2E : -FLT_MAX, sinks ? 1 : 0, {0}};
+        for (int64_t i = first; i < end; i++) fold(sum, part_of(step, row, 1 + i, head));
+        float *out = job->out + (row * HEADS + head) * HEAD_SIZE;
+        for (int v = 0; job->wave == step->num_waves - 1 && v < HEAD_VECTORS; v++)
+            store(out + v * LANES, from_vector(v),
+                  load(sum->out + v * LANES, from_vector(v)) / sum->total);
     }
-    float *out = outs + (row * HEADS + head) * HEAD_SIZE;
-    for (int d = 0; d < HEAD_SIZE; d++) out[d] = sum[d] / total;
 }
 
-/* qkv is [rows, QKV_HEADS, HEAD_SIZE], rotations is [rows, HEAD_SIZE / 2, cosine and sine] or
- * NULL, kv is a layer, [2, KV_HEADS, slots, HEAD_SIZE], and out is [rows, HEADS, HEAD_SIZE].
- * sinks is [HEADS] or NULL. */
-void store_kv(const Step *step, float *qkv, const float *rotations, float *kv) {
-    for (int64_t row = 0; row < step->num_rows; row++)
-        rotate_and_store(step, row, qkv, rotations, kv);
+void store_kv(Threads *threads, int64_t rows, const Operands *operands) {
+    const Job job = {operands->step, operands->fixed, operands->x, NULL, operands->rotations, rows, 0};
+    threads->run(threads, rotate_and_store, &job, (rows + STORED_ROWS - 1) / STORED_ROWS);
 }
 
-void attend(const Step *step, float *qkv, const float *rotations, float *kv, float *out,
-            float scale, float softcap, const float *sinks) {
-    const Scoring scoring = {scale, softcap};
-#pragma omp parallel num_threads(step->threads)
-    {
-#pragma omp for
-        for (int64_t row = 0; row < step->num_rows; row++)
-            rotate_and_store(step, row, qkv, rotations, kv);
-
-#pragma omp for collapse(2) schedule(dynamic)
-        for (int kv_head = 0; kv_head < KV_HEADS; kv_head++)
-            for (int64_t i = 0; i < step->num_tasks; i++) {
-                const Task *task = step->tasks + i;
-                /* With `vectors` a constant, each call is compiled to loops of its own. */
-                switch ((task->num_queries + LANES - 1) / LANES) {
-                case 1: run_task(1, step, &scoring, task, kv_head, qkv, kv); break;
-                case 2: run_task(2, step, &scoring, task, kv_head, qkv, kv); break;
-                default: run_task(3, step, &scoring, task, kv_head, qkv, kv);
-                }
-            }
-
-#pragma omp for collapse(2) nowait
-        for (int64_t row = 0; row < step->num_rows; row++)
-            for (int head = 0; head < HEADS; head++) merge(step, sinks, row, head, out);
+void attend(Threads *threads, int64_t rows, const Operands *operands) {
+    store_kv(threads, rows, operands);
+    Job job = {operands->step, operands->fixed, operands->x, operands->out, NULL, rows, 0};
+    for (; job.wave < job.step->num_waves; job.wave++) {
+        const int64_t *first_tasks = job.step->first_tasks + job.wave;
+        threads->run(threads, attend_segment, &job, (first_tasks[1] - first_tasks[0]) * KV_HEADS);
+        threads->run(threads, fold_wave, &job, rows * KV_HEADS);
     }
 }

@@ -5,15 +5,17 @@ import os
 import shlex
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-# With GCC, -fopenmp finds the runtime that torch has loaded, so both use the same threads.
-_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+# A compiler that may fuse a product with a sum does so in some loops and not in others.
+_FLAGS = ["-O2", "-march=native", "-ffp-contract=off", "-pthread", "-shared", "-fPIC"]
 
 
+@cache
 def compile_library(source: str, **constants: int) -> ctypes.CDLL:
     """`source` is a file beside this one. CC names the compiler.
 
@@ -27,7 +29,8 @@ def compile_library(source: str, **constants: int) -> ctypes.CDLL:
         raise RuntimeError(f"{error.strerror}; set TMPDIR to a writable folder") from None
     with temporary as folder:
         library = Path(folder) / "kernels.so"
-        command = [*compiler, *flags, str(Path(__file__).with_name(source)), "-o", str(library)]
+        files = [str(Path(__file__).with_name(source)), "-o", str(library)]
+        command = [*compiler, *flags, *files, "-lm"]
         try:
             result = subprocess.run(command, capture_output=True)
         except FileNotFoundError:
@@ -42,6 +45,10 @@ def compile_library(source: str, **constants: int) -> ctypes.CDLL:
 
 def constant(library: ctypes.CDLL, name: str) -> int:
     return ctypes.c_int64.in_dll(library, name).value
+
+
+def function(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(library, name))
 
 
 def address(tensor: Tensor, shape: tuple[int, ...]) -> int:

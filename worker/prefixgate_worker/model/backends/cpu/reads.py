@@ -1,20 +1,20 @@
 """Divides a step's attention into reads, and those into tasks for threads. No tensors here.
 
-Softmax over a whole context can be put together from softmaxes over its parts. So a prefix that
-several chunks share is read once for all their rows, and a long read is spread over the threads.
+Every context is cut at the same positions, into segments. Segments that several chunks share are
+read once for all their rows. That decides which rows run together, and never a row's arithmetic.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import accumulate, groupby, pairwise
-from operator import itemgetter
+from itertools import accumulate, groupby
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from prefixgate_worker.model.batch import Batch, end_of, filled_blocks, used_blocks
 from prefixgate_worker.model.layers import Window
 
-# A task has a fixed cost, so fewer positions than this are neither shared nor split off.
-MIN_READ_TOKENS = 128
-_TASKS_PER_THREAD = 4  # so that a thread which is interrupted does not hold up the others
+SEGMENT = 256  # positions. Another size gives other bits: see `CpuBackend.arithmetic`.
+TASK_QUERIES = 192  # the most; their scores stay in the second cache
 
 
 class Read(NamedTuple):
@@ -33,24 +33,22 @@ class Task(NamedTuple):
     table: int
     start: int
     stop: int
-    part: int
 
 
 class Plan(NamedTuple):
-    tasks: list[Task]
+    tasks: list[Task]  # in order of position
+    first_tasks: list[int]  # of each wave, and then the number of tasks
+    wave_segments: int
     blocks: list[int]  # the chunks' tables, one after another
-    first_parts: list[int]  # of each row, and then the number of parts
 
 
 def plan_reads(batch: Batch, block_size: int, window: Window | None = None) -> list[Read]:
     """Covers each row's context exactly once. A read comes after those of its prefixes."""
     tables = [filled_blocks(chunk, block_size) for chunk in batch.chunks]
-    reads, num_shared = [], [0] * len(tables)
-    for chunks, start, stop in _shared_spans(tables, -(-MIN_READ_TOKENS // block_size)):
-        reads.append(Read(chunks, start * block_size, stop * block_size))
-        num_shared[chunks.start : chunks.stop] = [stop * block_size] * len(chunks)
-    own = [Read(range(i, i + 1), num_shared[i], end_of(c)) for i, c in enumerate(batch.chunks)]
-    reads += own
+    reads = list(_shared_reads(tables, block_size))
+    num_shared = {i: read.stop for read in reads for i in read.chunks}
+    for i, chunk in enumerate(batch.chunks):
+        reads.append(Read(range(i, i + 1), num_shared.get(i, 0), end_of(chunk)))
     if window is None:
         return reads
     # The kernel masks what lies before each row's own window.
@@ -63,50 +61,46 @@ def plan_tasks(
     batch: Batch,
     block_size: int,
     group_size: int,
-    task_queries: int,
-    threads_per_head: float,
+    most_segments: int,
     window: Window | None = None,
 ) -> Plan:
-    """Cuts each read into tasks of at most `task_queries`, and long ones by position too."""
-    reads = plan_reads(batch, block_size, window)
-    rows = [range(batch.first_rows[r.chunks.start], batch.first_rows[r.chunks.stop]) for r in reads]
-    firsts = [range(r.start * group_size, r.stop * group_size, task_queries) for r in rows]
-    work = sum(len(each) * (r.stop - r.start) for r, each in zip(reads, firsts, strict=True))
-    task_tokens = max(work / (threads_per_head * _TASKS_PER_THREAD), MIN_READ_TOKENS)
-
+    """Cuts each read by segment and by queries. A wave has at most `most_segments`."""
     tables = [used_blocks(chunk, block_size) for chunk in batch.chunks]
     first_blocks = [0, *accumulate(map(len, tables))]
-    tasks, num_parts = [], [0] * len(batch.slots)
-    for read, read_rows, first_queries in zip(reads, rows, firsts, strict=True):
-        length, table = read.stop - read.start, first_blocks[read.chunks.start]
-        pieces = max(1, round(length / task_tokens))
-        cuts = [read.start + length * i // pieces for i in range(pieces + 1)]
-        first_part = num_parts[read_rows.start]  # Its rows have had the same reads so far.
-        for part, (start, stop) in enumerate(pairwise(cuts), first_part):
-            for first in first_queries:
-                count = min(task_queries, first_queries.stop - first)
-                seen = batch.positions[(first + count - 1) // group_size] + 1
-                tasks.append(Task(first, count, table, start, min(stop, seen), part))
-        num_parts[read_rows.start : read_rows.stop] = [first_part + pieces] * len(read_rows)
+    tasks = []
+    for chunks, start, stop in plan_reads(batch, block_size, window):
+        end = batch.first_rows[chunks.stop] * group_size
+        for first in range(batch.first_rows[chunks.start] * group_size, end, TASK_QUERIES):
+            count, table = min(TASK_QUERIES, end - first), first_blocks[chunks.start]
+            seen = min(stop, batch.positions[(first + count - 1) // group_size] + 1)
+            tasks += [
+                Task(first, count, table, max(start, cut), min(seen, cut + SEGMENT))
+                for cut in range(start - start % SEGMENT, seen, SEGMENT)
+            ]
+    position = attrgetter("start")
+    tasks.sort(key=position)
+    num_segments = max(batch.positions) // SEGMENT + 1
+    wave_segments = min(most_segments, num_segments)
+    waves = range(0, num_segments, wave_segments)
+    first_tasks = [bisect_left(tasks, wave * SEGMENT, key=position) for wave in waves]
     blocks = [block for table in tables for block in table]
-    return Plan(tasks, blocks, [0, *accumulate(num_parts)])
+    return Plan(tasks, [*first_tasks, len(tasks)], wave_segments, blocks)
 
 
-def _shared_spans(tables: list[list[int]], min_blocks: int) -> Iterator[tuple[range, int, int]]:
-    """Walks the prefix tree of sorted tables, parents first: (tables, first block, end block)."""
+def _shared_reads(tables: list[list[int]], block_size: int) -> Iterator[Read]:
+    """Walks the prefix tree of sorted tables, parents first."""
     pending = [(range(len(tables)), 0)]
     while pending:
         group, start = pending.pop()
         if len(group) < 2:
             continue
-        stop = _common_length(tables[group[0]], tables[group[-1]])
-        if stop - start >= min_blocks:
-            yield group, start, stop
-            start = stop
-        next_blocks = [(tables[i][stop], i) for i in group if len(tables[i]) > stop]
+        depth = _common_length(tables[group[0]], tables[group[-1]])
+        if (stop := depth * block_size // SEGMENT * SEGMENT) > start:
+            yield Read(group, start, stop)
+        next_blocks = [(tables[i][depth], i) for i in group if len(tables[i]) > depth]
         for _, members in groupby(next_blocks, key=itemgetter(0)):
             indices = [i for _, i in members]
-            pending.append((range(indices[0], indices[-1] + 1), start))
+            pending.append((range(indices[0], indices[-1] + 1), stop))
 
 
 def _common_length(a: list[int], b: list[int]) -> int:

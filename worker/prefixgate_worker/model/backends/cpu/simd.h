@@ -1,8 +1,13 @@
-/* The processor's widest float32 vector, through the vector extensions of GCC and Clang. */
+/* The processor's widest float32 vector, through the vector extensions of GCC and Clang.
+ *
+ * Identical answers rest on two rules here. The compiler fuses nothing by itself, so each rounding
+ * is in the source. And no sum's order depends on the number of rows, threads or lanes.
+ */
 
 #include <stdint.h>
 #include <string.h>
 
+#ifndef LANES
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
@@ -10,12 +15,20 @@
 #else
 #define LANES 4
 #endif
-
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define REGISTERS 32
-#else
-#define REGISTERS 16
 #endif
+
+/* A product keeps a tile of sums in registers: TILE_ROWS of TILE_VECTORS, or half as many rows of
+ * WIDE vectors. */
+#define TILE_ROWS 6
+#define WIDE 4
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define TILE_VECTORS 4
+#else
+#define TILE_VECTORS 2
+#endif
+
+#define LINE 64     /* bytes in a cache line */
+#define STRANDS 16  /* A sum along a row adds every 16th number, and then joins the strands. */
 
 /* A loop with constant bounds over an array of vectors, unrolled, keeps the array in registers. */
 #define INLINE static inline __attribute__((always_inline))
@@ -28,18 +41,71 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t half; /* the bits of a float16 */
+typedef half halves __attribute__((vector_size(2 * LANES)));
+typedef floats loose_floats __attribute__((aligned(4), may_alias));
+typedef halves loose_halves __attribute__((aligned(2), may_alias));
+typedef floats Strands[STRANDS / LANES];
+typedef floats Tile[TILE_ROWS][WIDE];
 
-/* These two touch at most `count` floats, at any alignment. */
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* Assembly, because the header of x86's intrinsics takes longer to compile than all the kernels. */
+#ifdef __F16C__
+INLINE floats widen(const half *from) {
+    floats x;
+    __asm__("vcvtph2ps %1, %0" : "=v"(x) : "m"(*(const loose_halves *)from));
+    return x;
+}
+
+INLINE void narrow(half *to, floats x) {
+    __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(loose_halves *)to) : "v"(x));
+}
+#else
+typedef _Float16 shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE floats widen(const half *from) {
+    return __builtin_convertvector(*(const shorts *)from, floats);
+}
+
+INLINE void narrow(half *to, floats x) { *(shorts *)to = __builtin_convertvector(x, shorts); }
+#endif
+
+/* a * b + c, rounded once where the processor can. */
+INLINE floats fused(floats a, floats b, floats c) {
+#if defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#elif defined(__ARM_FEATURE_FMA)
+    UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+#else
+    c += a * b;
+#endif
+    return c;
+}
+
+/* These four touch at most `count` numbers, at any alignment. */
 INLINE floats load(const float *from, int64_t count) {
-    floats whole, part = {0};
-    if (count >= LANES) return memcpy(&whole, from, sizeof whole), whole;
-    memcpy(&part, from, count * sizeof(float));
-    return part;
+    if (count >= LANES) return *(const loose_floats *)from;
+    float part[LANES] = {0};
+    return *(const loose_floats *)memcpy(part, from, count * sizeof(float));
+}
+
+INLINE floats load_halves(const half *from, int64_t count) {
+    half part[LANES] = {0};
+    return widen(count >= LANES ? from : memcpy(part, from, count * sizeof(half)));
 }
 
 INLINE void store(float *to, int64_t count, floats x) {
-    if (count >= LANES) memcpy(to, &x, sizeof x);
+    if (count >= LANES) *(loose_floats *)to = x;
     else memcpy(to, (floats[]){x}, count * sizeof(float));
+}
+
+INLINE void store_halves(half *to, int64_t count, floats x) {
+    half part[LANES];
+    narrow(count >= LANES ? to : part, x);
+    if (count < LANES) memcpy(to, part, count * sizeof(half));
 }
 
 INLINE floats splat(float x) { return x - (floats){0}; }
@@ -48,14 +114,95 @@ INLINE floats where(ints condition, floats yes, floats no) {
     return (floats)((condition & (ints)yes) | (~condition & (ints)no));
 }
 
-INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
+INLINE floats larger(floats a, floats b) {
+#ifdef __AVX__
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+#else
+    return where(a > b, a, b);
+#endif
+}
 
-/* 2^x for x <= 0, within 3e-7. It is 0 below -64, so that no product with it is a slow denormal. */
+/* Lane i is lane picks[i] of a and b end to end. With constant picks, it is one instruction. */
+INLINE floats shuffle(floats a, floats b, ints picks) {
+#ifdef __clang__
+    floats picked;
+    UNROLL for (int i = 0; i < LANES; i++) picked[i] = (picks[i] < LANES ? a : b)[picks[i] % LANES];
+    return picked;
+#else
+    return __builtin_shuffle(a, b, picks);
+#endif
+}
+
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    ints lanes;
+    return memcpy(&lanes, numbers, sizeof lanes), lanes;
+}
+
+INLINE float largest(floats x) {
+    UNROLL for (int apart = LANES / 2; apart; apart /= 2)
+        x = larger(x, shuffle(x, x, lane_numbers() ^ apart));
+    return x[0];
+}
+
+INLINE float join(Strands strands) {
+    UNROLL for (int apart = STRANDS / LANES / 2; apart; apart /= 2)
+        UNROLL for (int v = 0; v < apart; v++) strands[v] += strands[v + apart];
+    floats x = strands[0];
+    UNROLL for (int apart = LANES / 2; apart; apart /= 2) x += shuffle(x, x, lane_numbers() ^ apart);
+    return x[0];
+}
+
+INLINE void transpose(floats x[LANES]) {
+    const ints lane = lane_numbers(), four = lane & ~3;
+    /* Squares of four by four first, which is quick, and then those among each other. */
+    const ints ones = four + (lane >> 1 & 1) + (lane & 1) * LANES;
+    const ints twos = four + (lane & 1) + (lane >> 1 & 1) * LANES;
+    UNROLL for (int i = 0; i < LANES; i += 4) {
+        floats a = shuffle(x[i], x[i + 1], ones), b = shuffle(x[i], x[i + 1], ones + 2);
+        floats c = shuffle(x[i + 2], x[i + 3], ones), d = shuffle(x[i + 2], x[i + 3], ones + 2);
+        x[i] = shuffle(a, c, twos), x[i + 1] = shuffle(a, c, twos + 2);
+        x[i + 2] = shuffle(b, d, twos), x[i + 3] = shuffle(b, d, twos + 2);
+    }
+    UNROLL for (int apart = 4; apart < LANES; apart *= 2) {
+        const ints picks = (lane & ~apart) + (((lane & apart) != 0) & LANES);
+        UNROLL for (int i = 0; i < LANES; i++) {
+            if (i & apart) continue;
+            floats a = x[i], b = x[i + apart];
+            x[i] = shuffle(a, b, picks), x[i + apart] = shuffle(a, b, picks + apart);
+        }
+    }
+}
+
+/* sums[r][v] += X * Y, where the number X depends on r and the vector Y on v. Only the shorter
+ * side is held in registers meanwhile. */
+#define ADD_PRODUCTS(sums, rows, vectors, X, Y)                                            \
+    do {                                                                                   \
+        floats held[WIDE];                                                                 \
+        if (rows < vectors) {                                                              \
+            UNROLL for (int r = 0; r < rows; r++) held[r] = splat(X);                      \
+            UNROLL for (int v = 0; v < vectors; v++) {                                     \
+                floats y_ = Y;                                                             \
+                UNROLL for (int r = 0; r < rows; r++) sums[r][v] = fused(held[r], y_, sums[r][v]); \
+            }                                                                              \
+        } else {                                                                           \
+            UNROLL for (int v = 0; v < vectors; v++) held[v] = Y;                          \
+            UNROLL for (int r = 0; r < rows; r++) {                                        \
+                floats x_ = splat(X);                                                      \
+                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fused(x_, held[v], sums[r][v]); \
+            }                                                                              \
+        }                                                                                  \
+    } while (0)
+
+/* 2^x for x <= 0, within 3e-7, and exactly 1 for 0. It is 0 below -64, so that no product with it
+ * is a slow denormal. */
 INLINE floats exp2_negative(floats x) {
     const float rounder = 0x1.8p23f + 127; /* leaves round(x), as an exponent, in the low bits */
     floats rounded = x + rounder;
     floats f = x - (rounded - rounder);
-    floats p = f * 0.00132647271f + 0.00967151286f;
-    p = ((((p * f + 0.0555073375f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f);
-    return where(x < -64.0f, splat(0), p * (floats)((words)rounded << 23));
+    floats p = fused(f, splat(0.00132647271f), splat(0.00967151286f));
+    p = fused(fused(p, f, splat(0.0555073375f)), f, splat(0.240222421f));
+    p = fused(fused(p, f, splat(0.693146978f)), f, splat(1));
+    return (floats)(~(x < -64.0f) & (ints)(p * (floats)((words)rounded << 23)));
 }

@@ -5,12 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixgate_worker.model.backends.torch.attention import SdpaAttention
-from prefixgate_worker.model.backends.torch.products import (
-    Product,
-    make_product,
-    packs,
-    unpacked_product,
-)
+from prefixgate_worker.model.backends.torch.products import Product, held, make_product
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.operations import (
@@ -21,14 +16,14 @@ from prefixgate_worker.model.operations import (
     Linear,
     Lookup,
     Norm,
+    Stack,
 )
-
-_MAX_COPIED_TABLE_BYTES = 1 << 28
 
 
 class TorchBackend:
     name = "sdpa"
     is_exact = False
+    arithmetic = 1
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
@@ -37,11 +32,8 @@ class TorchBackend:
         return _adding(make_product(weight, bias, self.dtype))
 
     def tied(self, weight: Tensor, bias: Tensor | None) -> tuple[Lookup, Linear]:
-        # A packed product is faster, but cannot be read as a table, and so is a second copy.
-        table = weight if packs(weight, self.dtype) else weight.to(self.dtype)
-        is_large = packs(weight, self.dtype) and table.nbytes > _MAX_COPIED_TABLE_BYTES
-        linear = _adding(unpacked_product(table, bias)) if is_large else self.linear(table, bias)
-        return lambda ids: F.embedding(ids, table).to(self.dtype), linear
+        table = held(weight, self.dtype)
+        return lambda ids: F.embedding(ids, table).to(self.dtype), self.linear(table, bias)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         weight = weight.to(self.dtype)
@@ -60,6 +52,9 @@ class TorchBackend:
 
     def attention(self, memory: KVMemory, batch: Batch) -> Attention:
         return SdpaAttention(memory, batch)
+
+    def stack(self, layers: Stack) -> Stack:
+        return layers
 
     def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
         def forward(batch: Batch) -> Tensor:
