@@ -5,16 +5,15 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from benchmarks.harness import GREEDY, Targets, fresh_tokens, milliseconds, serving
+from benchmarks.pairs import Pairs, Ratios, in_turn
 from prefixgate import Client
 from prefixgate.internal.config.settings import DEFAULT_MODEL
 from prefixgate.v1.gateway_pb2 import ResponseFormat
-from prefixgate_cli.output import print_table
 
 _ANSWER_TOKENS = 96
 _NEIGHBOUR_TOKENS = 256
@@ -34,9 +33,6 @@ _PERSON = {
 # It cannot end before max_tokens, so both sides of a pair have as many tokens.
 _PEOPLE = {"type": "array", "items": _PERSON, "minItems": _ANSWER_TOKENS}
 
-T = TypeVar("T")
-Pairs = list[tuple[float, float]]  # seconds without, and with
-
 
 class Watched(NamedTuple):
     arrivals: list[float]  # of the neighbour's tokens
@@ -55,13 +51,6 @@ def _large_format() -> ResponseFormat:
     return _format({"type": "object", "properties": fields, "required": [*fields]})
 
 
-def _in_turn(number: int, without: Callable[[], T], with_it: Callable[[], T]) -> tuple[T, T]:
-    """Who goes first alternates."""
-    if number % 2:
-        return without(), with_it()
-    return (with_it(), without())[::-1]
-
-
 def _answer_seconds(client: Client, n: int, seed: int, **options: Any) -> float:
     started = time.perf_counter()
     answer = client.generate(
@@ -76,7 +65,7 @@ def _streams(client: Client, n: int, rounds: int) -> Pairs:
     for number in range(rounds + 1):
         ask = partial(_answer_seconds, client, n, number)
         held = partial(ask, response_format=_format(_PEOPLE))
-        pairs.append(_in_turn(number, partial(ask, ignore_eos=True), held))
+        pairs.append(in_turn(number, partial(ask, ignore_eos=True), held))
     return pairs[1:]  # The first fills the caches.
 
 
@@ -105,7 +94,7 @@ def _gaps(neighbour: Client, address: str, rounds: int) -> tuple[Pairs, Pairs, l
         # A new tenant, so that the schema is neither cached nor made to wait.
         with Client(address, f"other-{number}") as other:
             watch = partial(_watch, neighbour, other)
-            quiet, busy = _in_turn(number, partial(watch, None), partial(watch, large))
+            quiet, busy = in_turn(number, partial(watch, None), partial(watch, large))
         # The tokens that came while it compiled, and the same ones of the quiet stream.
         count = sum(arrival <= busy.answered for arrival in busy.arrivals) + 1
         without, beside = (
@@ -132,21 +121,14 @@ def main() -> None:
         one, eight = (_streams(client, n, rounds) for n in (1, 8))
         means, longest, waits = _gaps(client, system.address, rounds)
 
-    rows = []
-
-    def ratio(name: str, pairs: Pairs) -> float:
-        times = (milliseconds(statistics.median(each)) for each in zip(*pairs, strict=True))
-        ratios = [with_it / without for without, with_it in pairs]
-        low, median, high = statistics.quantiles(ratios, method="inclusive")
-        rows.append((name, *times, f"{median:.3f}", f"{low:.3f} to {high:.3f}"))
-        return median
-
+    ratios = Ratios("no schema", "a schema")
+    ratio = ratios.add
     targets = Targets()
     targets.at_least("one stream: speed with a schema / without", 1 / ratio("one stream", one), 0.9)
     ratio("8 streams", eight)
     targets.at_most("neighbour's gap: compiling / not", ratio("neighbour's mean gap", means), 1.1)
     ratio("neighbour's longest gap", longest)
-    print_table(("time of", "no schema", "a schema", "median ratio", "quartiles"), rows)
+    ratios.print()
     wait = milliseconds(statistics.median(waits))
     print(f"A schema of {_LARGE_FIELDS:,} fields got its first token after {wait}.\n")
     targets.conclude()

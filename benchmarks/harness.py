@@ -49,7 +49,11 @@ def write_tenants(path: Path, tenants: Mapping[str, Mapping[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def serving(tenants: Mapping[str, Mapping[str, Any]], **options: Any) -> Iterator[LocalSystem]:
-    """Runs what `prefixgate up` runs."""
+    """Runs what `prefixgate up` runs, but drafts only if asked.
+
+    Greedy answers to random tokens repeat themselves, so drafts would flatter every stream.
+    """
+    options.setdefault("speculative_tokens", 0)
     local = LocalOptions(grpc_port=0, http_port=0, metrics_port=0, **options)
     with LocalSystem(local) as system:
         write_tenants(system.tenants, tenants)

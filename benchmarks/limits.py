@@ -1,5 +1,6 @@
-"""The CPU's limits: the time that arithmetic and memory traffic alone allow the default model."""
+"""The CPU's limits: the time that arithmetic and memory traffic alone allow a model."""
 
+import argparse
 import time
 from collections.abc import Callable
 
@@ -26,6 +27,9 @@ def fastest(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    model = parser.parse_args().model
     square, memory = torch.randn(_SIDE, _SIDE), torch.ones(_MEMORY_FLOATS)
     packed = square.to_mkldnn()  # type: ignore[no-untyped-call,unused-ignore]
     ours = CpuBackend().linear(square.bfloat16(), None)
@@ -35,19 +39,20 @@ def main() -> None:
         lambda: ours(square),
     ]
     flops = 2 * _SIDE**3 / min(map(fastest, products))
-    bandwidth = memory.nbytes / fastest(memory.sum)
+    tall, row = CpuBackend().linear(memory.view(torch.bfloat16).view(-1, _SIDE), None), square[:1]
+    bandwidth = memory.nbytes / min(fastest(memory.sum), fastest(lambda: tall(row)))
 
-    c = parse_config(Checkpoint.find(DEFAULT_MODEL, weights=False).read_json("config.json"))
+    c = parse_config(Checkpoint.find(model, weights=False).read_json("config.json"))
     q_size, kv_size = c.num_heads * c.head_size, c.num_kv_heads * c.head_size
     layer_weights = c.num_layers * c.hidden_size * (2 * q_size + 2 * kv_size + 3 * c.mlp_size)
     head_weights = c.vocab_size * c.hidden_size
 
     def step(num_requests: int, start: int, count: int) -> float:
-        """Requests on one prefix, with 2-byte weights and 4-byte KV each read once."""
+        """Requests on one prefix, with 2-byte weights and KV each read once."""
         whole = count - (count - 1) / c.num_layers  # Only the last row needs the last layer.
         attended = (start + count / 2) * 2 * q_size * c.num_layers
         work = 2 * num_requests * (whole * (layer_weights + attended) + head_weights)
-        traffic = 2 * (layer_weights + head_weights) + 4 * start * 2 * kv_size * c.num_layers
+        traffic = 2 * (layer_weights + head_weights) + 2 * start * 2 * kv_size * c.num_layers
         return float(max(work / flops, traffic / bandwidth))
 
     def warm(num_requests: int, num_generated: int) -> float:

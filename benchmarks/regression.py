@@ -63,13 +63,13 @@ _WORKS: dict[str, tuple[Work, int]] = {
 
 @contextlib.contextmanager
 def _up(tree: Path, tenants: Path) -> Iterator[Client]:
-    """Runs the tree's own `prefixgate up`."""
+    """Runs the tree's own `prefixgate up`. An older one ignores variables that it lacks."""
     port = free_port()
     command = [sys.executable, "-P", "-m", "prefixgate_cli", "up", "--device=cpu"]
     command += [f"--tenants={tenants}", f"--kv-blocks={_POOL_BLOCKS}", "--log-level=error"]
     command += [f"--grpc-port={port}", "--http-port=0", "--metrics-port=0"]
     path = os.pathsep.join(str(tree / package) for package in _PACKAGES)
-    env = os.environ | {"PYTHONPATH": path}
+    env = os.environ | {"PYTHONPATH": path, "PREFIXGATE_SPECULATIVE_TOKENS": "0"}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
         try:
             if not (process.stdout and process.stdout.readline()):
