@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.harness import Ask
+from benchmarks.turns import turns
 from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.settings import DEFAULT_MODEL
@@ -23,9 +24,14 @@ _CHATS_PER_TENANT = 4
 _ANSWER_TOKENS = 32
 
 
-def measure(sides: dict[str, Ask], path: Path) -> dict[str, dict[str, list[float]]]:
-    """Returns seconds, by row and side. The tenants chat at once, each starting cold."""
-    tokenizer = Tokenizer(Checkpoint.find(DEFAULT_MODEL, weights=False))
+def measure(
+    sides: dict[str, Ask], path: Path, model: str = DEFAULT_MODEL
+) -> dict[str, dict[str, list[float]]]:
+    """Returns seconds, by row and side, in the same order for every side.
+
+    The tenants chat at once, each starting cold.
+    """
+    tokenizer = Tokenizer(Checkpoint.find(model, weights=False))
     with jsonl.rows(path) as lines:
         every = [row["turns"] for _, row in lines]
     questions = every[:: len(every) // (NUM_TENANTS * _CHATS_PER_TENANT)]  # from every category
@@ -33,22 +39,26 @@ def measure(sides: dict[str, Ask], path: Path) -> dict[str, dict[str, list[float
     shops = random.sample(range(10**6), NUM_TENANTS)  # new to a peer that served an earlier run
     totals = dict.fromkeys(sides, 0.0)
 
-    def chat(side: str, tenant: int, turns: list[str]) -> None:
+    def chat(side: str, tenant: int, asked: list[str]) -> list[float]:
         rules = f"Shop {shops[tenant]}. {SYSTEM_PROMPT}\n{SYSTEM_PROMPT}"
         messages = [Message(role="system", content=rules)]
-        for turn in turns:
-            messages.append(Message(role="user", content=turn))
+        seconds = []
+        for question in asked:
+            messages.append(Message(role="user", content=question))
             text = tokenizer.template.render(messages, for_answer=True)
             prompt = unpack_tokens(tokenizer.encode(text))
             timing = sides[side](prompt.tolist(), _ANSWER_TOKENS, tenant)
-            first_tokens[side].append(timing.first_token)
+            seconds.append(timing.first_token)
             messages.append(Message(role="assistant", content=tokenizer.decode(timing.token_ids)))
+        return seconds
 
     with ThreadPoolExecutor(NUM_TENANTS) as threads:
-        for first in range(0, NUM_TENANTS * _CHATS_PER_TENANT, NUM_TENANTS):
-            for side in sides:
+        for number in range(_CHATS_PER_TENANT):
+            asked = questions[number * NUM_TENANTS :]
+            for side in turns(sides, number):
                 started = time.perf_counter()
-                list(threads.map(chat, [side] * NUM_TENANTS, range(NUM_TENANTS), questions[first:]))
+                for seconds in threads.map(chat, [side] * NUM_TENANTS, range(NUM_TENANTS), asked):
+                    first_tokens[side] += seconds
                 totals[side] += time.perf_counter() - started
     return {
         "MT-bench first token": first_tokens,
