@@ -7,7 +7,11 @@ from unittest import mock
 import torch
 
 from prefixgate_worker.model.backends import check, pick
+from prefixgate_worker.model.backends.cuda import inputs
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
+from prefixgate_worker.runner import Chunk
 from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run, varieties
 
 # (heads, KV heads, head size, block size)
@@ -25,19 +29,67 @@ def use_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def check_attention(shape, dtype, device, steps=STEPS):
+def backend_of(dtype, device, **options):
+    # Imported here because Triton picks its mode when it is imported.
     from prefixgate_worker.model.backends.cuda.backend import CudaBackend
 
-    backend = CudaBackend(dtype, torch.device(device))
-    check.check_attention(backend, AttentionLayer.plain(0, Heads(*shape[:3])), shape[3], steps)
+    return CudaBackend(dtype, torch.device(device), **options)
 
 
-def check_varieties(shape, dtype, device, steps=STEPS):
-    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
+@contextlib.contextmanager
+def launches():
+    """Yields a list that gains the shape of each wave which is laid out."""
+    from prefixgate_worker.model.backends.cuda import attention, graphs
 
-    backend = CudaBackend(dtype, torch.device(device))
-    for layer in varieties(Heads(*shape[:3]), device):
-        check.check_attention(backend, layer, shape[3], steps, rotates=False)
+    shapes = []
+
+    def pack(batch, rows, plan, tiling):
+        shapes.append(plan.shape)
+        return inputs.pack(batch, rows, plan, tiling)
+
+    with mock.patch.object(attention, "pack", pack), mock.patch.object(graphs, "pack", pack):
+        yield shapes
+
+
+def check_attention(shape, dtype, device, steps=STEPS, exact=False, kv_dtype=None):
+    backend, layer = (
+        backend_of(dtype, device, exact=exact),
+        AttentionLayer.plain(0, Heads(*shape[:3])),
+    )
+    check.check_attention(backend, layer, shape[3], steps, kv_dtype=kv_dtype)
+
+
+def check_varieties(shape, dtype, device, steps=STEPS, exact=False, which=slice(None)):
+    """Returns the shapes that it launched."""
+    backend = backend_of(dtype, device, exact=exact)
+    with launches() as shapes:
+        for layer in varieties(Heads(*shape[:3]), device)[which]:
+            check.check_attention(backend, layer, shape[3], steps, rotates=False)
+    return shapes
+
+
+def check_dense(dtype, device):
+    check.check_dense(backend_of(dtype, device, exact=True))
+
+
+def interpreted_reads(exact, rows):
+    """The positions whose KV the kernels load, for four chunks on a prefix of 64."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    layer = AttentionLayer.plain(0, Heads(1, 1, 16))
+    memory = KVMemory([layer], 8, 16, torch.float32, torch.device("cpu"))
+    first, load, numbers = memory.tensors[0].data_ptr(), InterpreterBuilder.create_masked_load, []
+
+    def counting(builder, pointers, mask, *args, **options):
+        in_memory = (pointers.data >= first) & (pointers.data < first + memory.num_bytes)
+        numbers.append(int((in_memory & mask.data).sum()))
+        return load(builder, pointers, mask, *args, **options)
+
+    batch = Batch.of([Chunk([0] * rows, 64, [0, 1, 2, 3, 4 + i], None) for i in range(4)], 16)
+    attention = backend_of(torch.float32, "cpu", exact=exact).attention(memory, batch)
+    with mock.patch.object(InterpreterBuilder, "create_masked_load", counting):
+        attention(layer, torch.ones(4 * rows, 3, 16), None)
+    return sum(numbers) / (2 * 16)
 
 
 def interpreted_answers(folder):
@@ -52,31 +104,22 @@ def interpreted_answers(folder):
 
 
 @contextlib.contextmanager
-def _on_triton():
-    from prefixgate_worker.model.backends.cuda.backend import CudaBackend
-
-    eager = CudaBackend(torch.float32, torch.device("cpu"), graphs=False)
+def _on_triton(graphs=False):
+    backend = backend_of(torch.float32, "cpu", graphs=graphs)
     with (
-        mock.patch.object(pick, "CpuBackend", lambda: eager),
+        mock.patch.object(pick, "CpuBackend", lambda *_, **__: backend),
         mock.patch.dict(pick._TRIAL_STEPS, cpu=[[(20, 2)]]),  # The interpreter is slow.
     ):
         yield
 
 
-def padded_answers(folder):
-    """Runs requests through the whole forward pass, padded as it is for a graph."""
-    from prefixgate_worker.model.backends.cuda import attention, plan
-
-    def padded_shape(heads, batch, exact_shape=attention.exact_shape):
-        shape = exact_shape(heads, batch)
-        return plan.Shape(shape.rows + 3, shape.tiles + 2, shape.tile_rows)
-
-    with _on_triton(), mock.patch.object(attention, "exact_shape", padded_shape):
+def replayed_answers(folder):
+    """Requests that share a prefix, through the whole forward pass, padded for graphs."""
+    with _on_triton(graphs=True):
         runner = poisoned_runner(folder)
-        assert runner.backend.name == "triton"
-        return run(
-            runner,
-            Request(random_tokens(35), [0, 9, 4], max_tokens=3),
-            Request(random_tokens(2), [2], max_tokens=4),
-            chunk_tokens=20,
-        )
+    assert runner.backend.name == "triton"
+    prefix = random_tokens(32)
+    cold = run(runner, Request(prefix, [0, 9], max_tokens=1), chunk_tokens=20)
+    warm = [Request([*prefix, *[7] * i], [0, 9, i], cached=32, max_tokens=2) for i in (1, 3)]
+    with launches() as shapes:
+        return [*cold, *run(runner, *warm)], shapes

@@ -2,17 +2,21 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 from structlog.testing import capture_logs
 
 from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 from tests.support.checkpoints import CURRENT_FAMILIES, FAMILIES
 from tests.support.reference import Reference
-from tests.worker.model.backends.cuda import kernel_checks
+from tests.worker.model.backends.cuda import exact_checks, kernel_checks
 from tests.worker.model.driver import (
     GREEDY,
     Request,
@@ -25,6 +29,15 @@ from tests.worker.model.driver import (
 )
 
 pytestmark = pytest.mark.gpu
+both_modes = pytest.mark.parametrize("exact", [False, True], ids=["default", "exact"])
+
+LLAMA = kernel_checks.SHAPES[0]
+# Decodes, drafts, and decodes beside a prefill, each on a common prefix.
+SHARING_STEPS = [
+    [(2200 + i, 1) for i in range(128)],
+    [(2200 + 9 * i, 1 + i % 8) for i in range(24)],
+    [(2200, 600), *((2300 + i, 1) for i in range(60))],
+]
 
 
 def mixed_requests(runner):
@@ -52,9 +65,75 @@ def mixed_requests(runner):
     ],
     ids=str,
 )
-def test_attention_matches_sdpa(shape, dtype):
+@both_modes
+def test_attention_matches_sdpa(shape, dtype, exact):
     long_steps = [[(20_000, 1)], [(3000, 700), (5000, 1)], [(37 * i, 1) for i in range(300)]]
-    kernel_checks.check_attention(shape, dtype, "cuda", kernel_checks.STEPS + long_steps)
+    steps = kernel_checks.STEPS + long_steps + SHARING_STEPS
+    kernel_checks.check_attention(shape, dtype, "cuda", steps, exact)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_kv_may_have_another_type(dtype, exact):
+    steps = kernel_checks.STEPS + SHARING_STEPS
+    kernel_checks.check_attention(LLAMA, dtype, "cuda", steps, exact, torch.float16)
+
+
+@both_modes
+def test_shared_prefixes_with_windows_caps_and_sinks_match_torch(exact):
+    shapes = kernel_checks.check_varieties(LLAMA, torch.bfloat16, "cuda", SHARING_STEPS, exact)
+    assert all(shape.shares for shape in shapes)
+
+
+@both_modes
+def test_only_one_chunks_table_is_read_for_a_shared_prefix(exact):
+    layer = AttentionLayer.plain(0, Heads(*LLAMA[:3]))
+    backend = kernel_checks.backend_of(torch.bfloat16, "cuda", exact=exact)
+    memory = KVMemory([layer], 257, 16, backend.dtype, backend.device)
+    memory.by_block[0].normal_()[:, :, :, 256] = torch.nan
+    batch = Batch.of([Chunk([0], 2048, [*range(128), 128 + i], None) for i in range(128)], 16)
+    qkv = torch.randn(128, 48, 128, dtype=backend.dtype, device="cuda")
+    expected = backend.attention(memory, batch)(layer, qkv.clone(), None)
+    for chunk in batch.chunks[1:-1]:  # A group's prefix is found from its outer tables.
+        chunk.blocks[:128] = [256] * 128
+    assert torch.equal(backend.attention(memory, batch)(layer, qkv, None), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_exact_products_and_norms_match_torch(dtype):
+    kernel_checks.check_dense(dtype, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype"),
+    [(torch.bfloat16, None), (torch.bfloat16, torch.float16), (torch.float32, None)],
+    ids=str,
+)
+def test_exact_logits_have_the_same_bits_however_computed(dtype, kv_dtype):
+    sizes = {"hidden_size": 1024, "mlp_size": 8192, "head_size": 128}
+    config = replace(exact_checks.TINY, **sizes, num_heads=32, num_kv_heads=8, qk_norm=True)
+    exact_checks.check_model(config, dtype, "cuda", kv_dtype, num_sharers=40)
+
+
+def test_exact_windows_caps_and_sinks_have_the_same_bits():
+    exact_checks.check_attention(Heads(*LLAMA[:3]), torch.bfloat16, "cuda", num_sharers=40)
+
+
+def test_an_exact_prefill_at_a_long_context_has_bounded_scratch_memory():
+    layer = AttentionLayer.plain(0, Heads(*LLAMA[:3]))
+    backend = kernel_checks.backend_of(torch.bfloat16, "cuda", exact=True)
+    memory = KVMemory([layer], 8192, 16, backend.dtype, backend.device)
+    memory.tensors[0].normal_()
+    qkv = torch.randn(2048, 48, 128, dtype=backend.dtype, device="cuda")
+
+    def last_row(rows):
+        batch = Batch.of([Chunk([0] * rows, 131_072 - rows, range(8192), None)], 16)
+        return backend.attention(memory, batch)(layer, qkv[-rows:], None)[-1]
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(last_row(2048), last_row(1))
+    assert torch.cuda.max_memory_allocated() - before < 300 << 20
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -67,8 +146,9 @@ def test_float32_answers_match_transformers(folder_of, family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_windows_caps_and_sinks_match_torch(dtype):
-    kernel_checks.check_varieties(kernel_checks.SHAPES[0], dtype, "cuda")
+@both_modes
+def test_windows_caps_and_sinks_match_torch(dtype, exact):
+    kernel_checks.check_varieties(LLAMA, dtype, "cuda", exact=exact)
 
 
 @pytest.mark.parametrize("family", CURRENT_FAMILIES)
@@ -95,13 +175,27 @@ def test_the_defaults_are_cuda_bfloat16_and_a_kv_memory_from_free_memory(folder_
     assert [bool(runner.block(i).any()) for i in blocks[:2]] == [False, True]
 
 
-@pytest.mark.parametrize(("tokens", "replays"), [(1, 1), (40, 1), (600, 0)])
+@pytest.mark.parametrize(("tokens", "replays"), [(1, 1), (5, 1), (40, 1), (600, 0)])
 def test_small_steps_replay_a_graph(folder_of, monkeypatch, tokens, replays):
     runner, replayed = poisoned_runner(folder_of("llama"), device="cuda"), []
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replayed.append(replay(g)))
     runner.step([Chunk(random_tokens(tokens), 0, range(40), GREEDY)])
     assert len(replayed) == replays
+
+
+def test_replayed_steps_that_share_match_transformers(folder_of):
+    runner = poisoned_runner(folder_of("llama"), device="cuda", dtype="float32")
+    prefix = random_tokens(1024)
+    run(runner, Request(prefix, range(64), max_tokens=1))
+    requests = [
+        Request(prefix + random_tokens(1 + i % 8, i), [*range(64), 64 + i], cached=1024)
+        for i in range(20)
+    ]
+    with kernel_checks.launches() as shapes:
+        run(runner, *requests)
+    assert {(shape.rows, shape.shares) for shape in shapes} == {(96, True), (24, True)}
+    assert_answers_match(Reference(folder_of("llama")), requests)
 
 
 def test_an_eager_forward_pass_waits_only_for_its_upload(folder_of):

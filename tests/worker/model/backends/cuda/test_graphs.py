@@ -1,6 +1,7 @@
 """Capturing and replaying graphs, with stand-ins for CUDA's graphs and for the decoder."""
 
 import contextlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,13 +29,13 @@ def replays(monkeypatch):
     return replays
 
 
-def prepare():
+def prepare(exact=False):
     """The decoder's output is a view of its token ids, so it follows them as a graph's would."""
     decoder = SimpleNamespace(
         layers=LAYERS, is_static=True, forward=lambda token_ids, *_: token_ids
     )
     memory = KVMemory(LAYERS, 64, 16, torch.float32, CPU)
-    return cuda.CudaBackend(torch.float32, CPU).prepare(decoder, memory)
+    return cuda.CudaBackend(torch.float32, CPU, exact=exact).prepare(decoder, memory)
 
 
 def batch_of(*chunks):
@@ -52,6 +53,14 @@ def batch_of(*chunks):
 )
 def test_a_step_gives_its_sampled_rows_from_a_graph_if_small(replays, batch, sampled, num_replays):
     assert (prepare()(batch).tolist(), len(replays)) == (sampled, num_replays)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("lengths", [[2], [8] * 64, [4] * 128, [*[1] * 127, 2], range(1, 9)])
+def test_a_step_that_verifies_drafts_gives_every_row_from_a_graph(replays, lengths, exact):
+    chunks = [Chunk([i] * n, 512, [*range(32), 32 + i], GREEDY) for i, n in enumerate(lengths)]
+    batch = replace(Batch.of(chunks, 16), sampled_rows=[*range(sum(lengths))])
+    assert (prepare(exact)(batch).tolist(), len(replays)) == (batch.token_ids, 1)
 
 
 def test_steps_run_eagerly_if_a_capture_fails(replays, monkeypatch):

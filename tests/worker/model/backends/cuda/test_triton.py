@@ -7,14 +7,20 @@ import numpy as np
 import pytest
 import torch
 
-from prefixgate_worker.model.layers import Heads
+from prefixgate_worker.model.backends.cuda.tiling import Shape
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, Heads, Window
+from prefixgate_worker.runner import Chunk
 from tests.support.reference import Reference
-from tests.worker.model.backends.cuda import kernel_checks
+from tests.worker.model.backends.cuda import exact_checks, kernel_checks
+from tests.worker.model.backends.cuda.stand_ins import in_miniature
 from tests.worker.model.driver import assert_answers_match, largest_error
 
 triton = pytest.importorskip("triton")
 
 pytestmark = pytest.mark.slow
+both_modes = pytest.mark.parametrize("exact", [False, True], ids=["default", "exact"])
 
 # Ampere cards other than the A100 have the least shared memory of those supported.
 SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -49,55 +55,86 @@ def test_the_transformers_decoder_runs_on_them(interpreted, tiny_of, family):
     assert largest_error(Reference(tiny_of(family)), requests) <= 1e-3
 
 
-def test_a_padded_forward_pass_matches_transformers(interpreted, folder_of):
-    requests = interpreted(kernel_checks.padded_answers, folder_of("qwen3"))
+def test_replayed_steps_that_share_match_transformers(interpreted, folder_of):
+    requests, shapes = interpreted(in_miniature, kernel_checks.replayed_answers, folder_of("qwen3"))
     assert_answers_match(Reference(folder_of("qwen3")), requests)
+    assert shapes == [Shape(12, 6, 8, shares=True), Shape(2, 2, 1, shares=True)]
+
+
+@both_modes
+def test_shared_prefixes_with_windows_caps_and_sinks_match_torch(interpreted, exact):
+    # The trial's chunks have their first 160 positions in common, or as many as they have.
+    steps = [[(40, 1), (100, 3), (103, 1), (5, 1)]]
+    arguments = (2, 1, 8, 5), torch.float32, "cpu", steps, exact, slice(4, None, 3)
+    shapes = interpreted(in_miniature, kernel_checks.check_varieties, *arguments)
+    assert all(shape.shares for shape in shapes)
+
+
+@both_modes
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_shared_prefix_is_loaded_once(interpreted, exact, rows):
+    assert interpreted(in_miniature, kernel_checks.interpreted_reads, exact, rows) == 64 + 4 * rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kv_may_have_another_type(interpreted, dtype):
+    arguments = (2, 1, 32, 16), dtype, "cpu", [[(70, 2), (9, 1)]], False, torch.float16
+    interpreted(kernel_checks.check_attention, *arguments)
+
+
+def test_exact_products_and_norms_match_torch(interpreted):
+    interpreted(kernel_checks.check_dense, torch.float32, "cpu")
+
+
+def test_exact_logits_have_the_same_bits_however_computed(interpreted):
+    interpreted(in_miniature, exact_checks.check_model, exact_checks.TINY, torch.float32, "cpu")
+
+
+def test_exact_windows_caps_and_sinks_have_the_same_bits(interpreted):
+    interpreted(in_miniature, exact_checks.check_attention, Heads(2, 1, 8), torch.float32, "cpu")
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
 def test_the_kernels_compile(capability):
-    from triton.backends.compiler import GPUTarget
-
-    from prefixgate_worker.model.backends.cuda import attention, kernels
-
-    def compile_kernel(kernel, types, settings):
-        constants = {name: value for name, value in settings.items() if name.isupper()}
-        options = {name: value for name, value in settings.items() if name.islower()}
-        types = types.split()
-        absent = [name for name, kind in zip(kernel.arg_names, types, strict=False) if kind == "-"]
-        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-        signature |= dict.fromkeys(absent, "constexpr")
-        constants |= dict.fromkeys(absent)
-        aligned = {
-            (i,): [["tt.divisibility", 16]]
-            for i, name in enumerate(kernel.arg_names[: len(types)])
-            if types[i].startswith("*") or name == "kv_head_stride"
-        }
-        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_MEMORY_BYTES[capability]
-        return compiled.asm["ptx"]
+    from tests.worker.model.backends.cuda.compiling import compiling
 
     # Llama 3.1 8B's attention, and then with every option: Gemma 2 9B's heads and Gemma 4's widest.
-    for heads, options in [
-        (Heads(32, 8, 128), "- - -"),
-        (Heads(16, 8, 256), "i32 fp32 *fp32"),
-        (Heads(32, 4, 512), "i32 fp32 *fp32"),
-    ]:
-        for rows in (1, attention.rows_per_tile(heads, attention.LONG_QUERIES)):
-            tiling = attention.tiling(heads, 16, rows, torch.bfloat16) | {"SLIDES": rows > 1}
-            types = f"*bf16 *bf16 i32 *i32 *i32 *bf16 *fp32 *fp32 i32 fp32 {options}"
-            assert "mma" in compile_kernel(kernels.attend, types, tiling)
-    for rotations in ("*fp32", "-"):
-        compile_kernel(
-            kernels.rotate_and_store,
-            f"*bf16 {rotations} *i32 *bf16 i32",
-            attention.head_sizes(Heads(32, 8, 128)) | {"HEADS_AT_ONCE": 8},
-        )
-    compile_kernel(
-        kernels.merge_splits,
-        "*fp32 *fp32 *bf16 i32",
-        {"HEAD_SIZE": 128, "HEAD_PAD": 128, "SPLITS_PAD": 32},
-    )
-    compile_kernel(kernels.silu_gate, "*bf16 *bf16", {"SIZE": 14336, "AT_ONCE": 1024})
+    llama = AttentionLayer.plain(0, Heads(32, 8, 128))
+    gemma2 = AttentionLayer(0, Heads(16, 8, 256), 0.1, Window(99), 50.0, torch.zeros(16))
+    gemma4 = AttentionLayer(0, Heads(32, 4, 512), 0.1, Window(99, False), 50.0, torch.zeros(32))
+    half, single = torch.bfloat16, torch.float32
+    with compiling(capability) as kernels:
+        launch_attention(llama, half, half, [1, 4, 40, 600])
+        launch_attention(gemma2, half, torch.float16, [600])
+        launch_attention(gemma4, half, half, [600])
+        for layer, dtype, kv_dtype in [(llama, half, half), (gemma4, single, torch.float16)]:
+            before = len(kernels)
+            launch_attention(layer, dtype, kv_dtype, [1, 4, 40, 600], exact=True)
+            assert [kernel.name for kernel in kernels[before:]].count("attend") == 1
+        for dtype, outputs in [(half, 4096), (half, 28_672), (single, 4096)]:
+            launch_dense(dtype, outputs)
+    assert [kernel.name for kernel in kernels].count("multiply") == 3
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY_BYTES[capability]
+        if kernel.name in ("attend", "multiply") and "bf16" in kernel.asm["ttir"]:
+            assert "mma" in kernel.asm["ptx"]
+
+
+def launch_attention(layer, dtype, kv_dtype, chunk_rows, exact=False):
+    backend, heads = kernel_checks.backend_of(dtype, "cpu", exact=exact), layer.heads
+    memory = KVMemory([layer], 64, 16, kv_dtype, backend.device)
+    for rows in chunk_rows:
+        attention = backend.attention(memory, Batch.of([Chunk([0] * rows, 0, range(64), None)], 16))
+        rotations = None if layer.window else torch.empty(rows, heads.size)
+        attention(layer, torch.empty(rows, heads.num_qkv, heads.size, dtype=dtype), rotations)
+
+
+def launch_dense(dtype, outputs):
+    backend = kernel_checks.backend_of(dtype, "cpu", exact=True)
+    bias = torch.empty(outputs) if outputs == 4096 else None
+    linear = backend.linear(torch.empty(outputs, 4096, dtype=dtype), bias)
+    for rows in (1, 16, 19):
+        x = torch.empty(rows, 4096, dtype=dtype)
+        backend.gate(linear(backend.norm(torch.empty(4096), 1e-5)(x)))
+        backend.head_norm(torch.empty(24, 128), 1e-5)(x.view(rows, 32, 128))

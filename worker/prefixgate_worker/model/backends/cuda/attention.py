@@ -1,130 +1,118 @@
-"""Launches the Triton kernels for one step."""
+"""Launches the attention kernels for one step."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from prefixgate_worker.model.backends.cuda import kernels
-from prefixgate_worker.model.backends.cuda.plan import Inputs, Shape, count_tiles
+from prefixgate_worker.model.backends.cuda import attention_kernels as kernels
+from prefixgate_worker.model.backends.cuda.inputs import Inputs, pack, unpack
+from prefixgate_worker.model.backends.cuda.plan import plan_wave
+from prefixgate_worker.model.backends.cuda.tiling import Shape, Tiling
+from prefixgate_worker.model.backends.cuda.waves import cut_waves
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 
-# Queries per program. Tensor cores need at least 16; more reuse each key better in a prefill.
-DECODE_QUERIES, SHORT_QUERIES, LONG_QUERIES = 16, 64, 128
-_SHORT_STEP_ROWS = 512
-_MAX_TILE_NUMBERS = LONG_QUERIES * 128  # Wider heads get fewer queries, to fit shared memory.
-_MAX_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 2
 _HEADS_AT_ONCE = 8
 
 
-class _Launch(NamedTuple):
-    shape: Shape
-    inputs: Inputs
-    sizes: dict[str, int]
-    tiling: dict[str, int]
-    num_splits: int
+class Scratch(NamedTuple):
+    """Holds the parts from `attend` until their merge. Every wave and layer uses it in turn."""
+
+    parts: Tensor
+    log_sums: Tensor
+
+    @classmethod
+    def of(cls, num_parts: int, heads: Heads, device: torch.device) -> "Scratch":
+        log_sums = torch.empty(max(num_parts, 1), heads.num_q, dtype=torch.float32, device=device)
+        return cls(log_sums.new_empty(*log_sums.shape, heads.size), log_sums)
+
+
+class Launcher:
+    """The launches of one wave, whose inputs are on the device."""
+
+    def __init__(self, shape: Shape, inputs: Inputs, tiling: Tiling, scratch: Scratch) -> None:
+        self.shape, self.inputs = shape, inputs
+        self._tiling, self._scratch = tiling, scratch
+        splits = tiling.splits(shape)
+        self._attends = [
+            (inputs.tiles, shape.tiles, splits, tiling.attend_options(shape.tile_rows))
+        ]
+        if shape.shares:  # The plan has cut these tiles already, so they take one split.
+            options = tiling.attend_options(tiling.shared_rows(shape))
+            self._attends.append((inputs.shared_tiles, tiling.shared_tiles(shape), 1, options))
+        has_parts = tiling.exact or shape.shares or splits > 1
+        self._merge_options = tiling.merge_options() if has_parts else None
+
+    def store(self, qkv: Tensor, rotations: Tensor | None, kv: Tensor) -> None:
+        heads = self._tiling.heads
+        kernels.rotate_and_store[len(qkv), -(-heads.num_qkv // _HEADS_AT_ONCE)](
+            *(qkv, rotations, self.inputs.slots, kv, kv.stride(1)),
+            **self._tiling.sizes,
+            KV_HEADS=heads.num_kv,
+            HEADS_AT_ONCE=_HEADS_AT_ONCE,
+        )
+
+    def attend(self, layer: AttentionLayer, qkv: Tensor, kv: Tensor, out: Tensor) -> None:
+        rows = self.inputs.positions, self.inputs.first_parts
+        window, slides = layer.window or (None, False)
+        for tiles, num_tiles, splits, options in self._attends:
+            kernels.attend[num_tiles * layer.heads.num_kv, splits](
+                *(qkv, kv, kv.stride(1), tiles, self.inputs.tables, *rows, out, *self._scratch),
+                *(splits, layer.scale, window, layer.softcap, layer.sinks),
+                SLIDES=slides,
+                **options,
+            )
+        if self._merge_options:
+            kernels.merge_parts[len(qkv), layer.heads.num_q](
+                *self._scratch,
+                *rows,
+                out,
+                window,
+                layer.sinks,
+                SLIDES=slides,
+                **self._merge_options,
+            )
 
 
 class TritonAttention:
     """Reads the block tables in place, and never waits for the device."""
 
-    def __init__(self, memory: KVMemory, step: Callable[[Heads], tuple[Shape, Inputs]]) -> None:
-        """`step` lays the step out in tiles that suit the heads."""
-        self._memory, self._step = memory, step
-        self._launches: dict[Heads, _Launch] = {}
+    def __init__(self, memory: KVMemory, waves: Callable[[Heads], list[Launcher]]) -> None:
+        """`waves` lays the step out in tiles that suit the heads."""
+        self._memory, self._lay_out = memory, waves
+        self._waves: dict[Heads, list[Launcher]] = {}
 
     def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
-        kv, launch = self._memory.layers[layer.kv_index], self._launch(layer.heads, qkv.dtype)
-        kernels.rotate_and_store[len(qkv), -(-layer.heads.num_qkv // _HEADS_AT_ONCE)](
-            *(qkv, rotations, launch.inputs.slots, kv, kv.stride(1)),
-            **launch.sizes,
-            HEADS_AT_ONCE=_HEADS_AT_ONCE,
-        )
+        if layer.heads not in self._waves:
+            self._waves[layer.heads] = self._lay_out(layer.heads)
+        waves, kv = self._waves[layer.heads], self._memory.layers[layer.kv_index]
+        turns = [None] * len(waves) if rotations is None else _by_wave(rotations, waves)
+        for wave, rows, turn in zip(waves, _by_wave(qkv, waves), turns, strict=True):
+            wave.store(rows, turn, kv)
 
     def __call__(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> Tensor:
         self.store(layer, qkv, rotations)
-        shape, inputs, sizes, tiles, splits = self._launch(layer.heads, qkv.dtype)
-        rows, _, head_size = qkv.shape
-        heads, kv = layer.heads.num_q, self._memory.layers[layer.kv_index]
-        window, slides = layer.window or (None, False)
-        out = qkv.new_empty(rows, heads * head_size)
-        log_sums = qkv.new_empty(rows, heads, splits, dtype=torch.float32)
-        parts = log_sums.new_empty(rows, heads, splits, head_size)
-        kernels.attend[shape.tiles * layer.heads.num_kv, splits](
-            *(qkv, kv, kv.stride(1), inputs.tiles, inputs.tables, out, parts, log_sums, splits),
-            *(layer.scale, window, layer.softcap, layer.sinks),
-            SLIDES=slides,
-            **tiles,
-        )
-        if splits > 1:
-            kernels.merge_splits[(rows * heads,)](
-                parts, log_sums, out, splits, head_size, sizes["HEAD_PAD"], _MAX_SPLITS
-            )
+        waves, kv = self._waves[layer.heads], self._memory.layers[layer.kv_index]
+        out = qkv.new_empty(len(qkv), layer.heads.num_q * layer.heads.size)
+        for wave, rows, into in zip(waves, _by_wave(qkv, waves), _by_wave(out, waves), strict=True):
+            wave.attend(layer, rows, kv, into)
         return out
 
-    def _launch(self, heads: Heads, dtype: torch.dtype) -> _Launch:
-        if heads not in self._launches:
-            shape, inputs = self._step(heads)
-            tiles = tiling(heads, self._memory.block_size, shape.tile_rows, dtype)
-            splits = _num_splits(heads, shape, self._memory.device)
-            self._launches[heads] = _Launch(shape, inputs, head_sizes(heads), tiles, splits)
-        return self._launches[heads]
+
+def upload_waves(batch: Batch, tiling: Tiling, device: torch.device) -> list[Launcher]:
+    """Lays `batch` out with no padding."""
+    waves = cut_waves(batch, tiling)
+    plans = [plan_wave(wave, wave.shape(tiling), tiling) for wave in waves]
+    scratch = Scratch.of(max(plan.first_parts[-1] for plan in plans), tiling.heads, device)
+    launchers = []
+    for wave, plan in zip(waves, plans, strict=True):
+        inputs = unpack(pack(batch, wave.rows, plan, tiling).to(device), plan.shape, tiling)
+        launchers.append(Launcher(plan.shape, inputs, tiling, scratch))
+    return launchers
 
 
-def exact_shape(heads: Heads, batch: Batch) -> Shape:
-    """The shape that holds `batch` with no padding."""
-    rows = len(batch.token_ids)
-    if rows == len(batch.chunks):
-        return Shape(rows, rows, 1)
-    queries = SHORT_QUERIES if rows <= _SHORT_STEP_ROWS else LONG_QUERIES
-    tile_rows = rows_per_tile(heads, queries)
-    return Shape(rows, count_tiles(batch, tile_rows), tile_rows)
-
-
-def rows_per_tile(heads: Heads, queries: int) -> int:
-    queries = min(queries, _MAX_TILE_NUMBERS // head_sizes(heads)["HEAD_PAD"])
-    return max(1, queries // heads.group_size)
-
-
-def head_sizes(heads: Heads) -> dict[str, int]:
-    return {
-        "HEADS": heads.num_q,
-        "KV_HEADS": heads.num_kv,
-        "HEAD_SIZE": heads.size,
-        "HEAD_PAD": max(16, triton.next_power_of_2(heads.size)),
-    }
-
-
-def tiling(heads: Heads, block_size: int, tile_rows: int, dtype: torch.dtype) -> dict[str, int]:
-    """The compile-time arguments and launch options of `kernels.attend`."""
-    sizes = head_sizes(heads)
-    queries = max(DECODE_QUERIES, triton.next_power_of_2(tile_rows * heads.group_size))
-    # Wider heads than this would overflow the shared memory of most cards.
-    narrow = sizes["HEAD_PAD"] * dtype.itemsize <= 256
-    return sizes | {
-        "BLOCK_SIZE": block_size,
-        "QUERIES": queries,
-        "KEYS": 64 if narrow else 16,
-        "num_warps": 4 if narrow else 8,
-        "num_stages": 3 if sizes["HEAD_PAD"] <= 256 else 1,
-        "enable_fp_fusion": True,
-    }
-
-
-def _num_splits(heads: Heads, shape: Shape, device: torch.device) -> int:
-    """Splits each context into as many parts as it takes to occupy the whole device."""
-    programs = -(-shape.rows // shape.tile_rows) * heads.num_kv
-    return min(max(_PROGRAMS_PER_PROCESSOR * _num_processors(device) // programs, 1), _MAX_SPLITS)
-
-
-@cache
-def _num_processors(device: torch.device) -> int:
-    if device.type != "cuda":  # Triton's interpreter
-        return 8
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def _by_wave(x: Tensor, waves: list[Launcher]) -> list[Tensor]:
+    return [x] if len(waves) == 1 else [*x.split([wave.shape.rows for wave in waves])]
