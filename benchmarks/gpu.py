@@ -4,7 +4,7 @@
 
 Each figure is the median time of whole runner steps, from token ids on the host to a token on the
 host. The limit is the longer of the arithmetic at this card's measured matrix rate and the bytes
-at its measured read bandwidth.
+at its measured read bandwidth. It exits with 1 if the target is missed.
 """
 
 import random
@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from benchmarks.harness import Targets
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
@@ -43,6 +44,8 @@ BLOCK_SIZE = 16
 BLOCK_BYTES = block_bytes(CONFIG.attention_layers(), BLOCK_SIZE, DTYPE)
 NEW_TOKENS = 32
 GREEDY = Sampling()
+DEFAULT_BACKEND = "Triton, graphs"
+TARGET_CASE, TARGET_RATIO = "decode step, 128 on 2,048 shared tokens", 1.8
 
 
 class RandomWeights:
@@ -116,6 +119,8 @@ def cases(num_blocks: int, step_tokens: int) -> Iterator[Case]:
     for size in (32, 128):
         step = [chunk(2048, 2049, [*blocks[:shared], blocks[shared + i]]) for i in range(size)]
         yield Case(f"decode step, {size} on 2,048 shared tokens", [step])
+    step = [chunk(2048, 2052, [*blocks[:shared], blocks[shared + i]]) for i in range(32)]
+    yield Case("step of 4 tokens each, 32 on 2,048 shared tokens", [step])
 
 
 def median_seconds(work: Callable[[], object]) -> float:
@@ -144,7 +149,8 @@ def make_backends() -> dict[str, Backend]:
 
     device = torch.device("cuda", torch.cuda.current_device())
     return {
-        "Triton, graphs": CudaBackend(DTYPE, device),
+        DEFAULT_BACKEND: CudaBackend(DTYPE, device),
+        "Triton, exact": CudaBackend(DTYPE, device, exact=True),
         "Triton, eager": CudaBackend(DTYPE, device, graphs=False),
         "SDPA, eager": TorchBackend(DTYPE, device),
     }
@@ -179,11 +185,17 @@ def main() -> None:
     columns = [time_cases(backend, num_blocks) for backend in backends.values()]
     print("| ms |", " | ".join(backends), "| limit |")
     print("|---" * (len(backends) + 2) + "|")
+    ratios = {}
     for row in zip(*columns, strict=True):
         case = row[0][0]
         limit = max(case.flops() / flops, case.bytes_read() / bandwidth)
         seconds = [*(taken for _, taken in row), limit]
         print(f"| {case.name} |", " | ".join(f"{s * 1e3:.1f}" for s in seconds), "|")
+        ratios[case.name] = seconds[[*backends].index(DEFAULT_BACKEND)] / limit
+    print()
+    targets = Targets()
+    targets.at_most(f"{TARGET_CASE} / limit", ratios[TARGET_CASE], TARGET_RATIO)
+    targets.conclude()
 
 
 if __name__ == "__main__":
