@@ -17,7 +17,7 @@ log = structlog.get_logger()
 _COMMON_STEPS = [[(300, 1)], [(0, 1), (200, 1), (333, 1)], [(290, 45), (0, 3), (260, 1)]]
 _TRIAL_STEPS = {
     "cpu": [*_COMMON_STEPS, [(1100, 1), (1050, 2)]],
-    "cuda": [*_COMMON_STEPS, [(70, 520), (9, 1)]],
+    "cuda": [*_COMMON_STEPS, [(70, 520), (9, 1)], [(1100, 1)] * 12, [(1100, 4)] * 16],
 }
 _TRIAL_WINDOW = 150  # It ends inside those steps' shared prefix.
 

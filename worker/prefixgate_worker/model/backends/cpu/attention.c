@@ -18,6 +18,7 @@
 #define QKV_HEADS (HEADS + 2 * KV_HEADS)
 #define HEAD_VECTORS ((HEAD_SIZE + LANES - 1) / LANES)
 #define KEYS (WIDE * LANES) /* taken at a time, so that their KV stays in the first cache */
+#define SCORES (SEGMENT + STRANDS) /* in a row, which is padded to spread over the cache */
 #define STORED_ROWS 8       /* in a task that stores KV */
 
 #if KV_BYTES == 2
@@ -71,9 +72,12 @@ typedef struct {
 
 /* What a thread holds during a task. Positions are counted from the segment's first. */
 typedef struct {
-    floats keys[HEAD_SIZE][WIDE]; /* KEYS of them, transposed */
+    union { /* KEYS of either at a time, in float32 */
+        floats keys[HEAD_VECTORS * LANES][WIDE];
+        floats values[KEYS][HEAD_VECTORS];
+    };
     floats out[TASK_QUERIES][HEAD_VECTORS];
-    floats scores[TASK_QUERIES][(SEGMENT + STRANDS) / LANES]; /* padded, to spread over the cache */
+    floats scores[TASK_QUERIES][SCORES / LANES];
     float q[TASK_QUERIES][HEAD_VECTORS * LANES];
     int32_t starts[TASK_QUERIES], stops[TASK_QUERIES]; /* what each query sees */
     const Stored *found[SEGMENT + 2 * KEYS];           /* each position's key */
@@ -130,30 +134,33 @@ static void locate(const Step *step, const Task *task, const Stored *keys, int64
 
 /* Transposes KEYS keys, and meanwhile fetches the next as many from memory. */
 static void transpose_keys(Scratch *s, const Stored *const *found) {
-    for (int k = 0; k < KEYS; k += LANES)
+    for (int k = 0; k < KEYS; k += 4) {
+        const Stored *keys[] = {found[k], found[k + 1], found[k + 2], found[k + 3]};
+        const char *coming = (const char *)found[KEYS + k];
         for (int v = 0; v < HEAD_VECTORS; v++) {
-            floats square[LANES];
-            const char *coming = (const char *)found[KEYS + k + v * LANES / HEAD_VECTORS];
-            UNROLL for (int i = 0; i < LANES * LANES * KV_BYTES; i += LINE)
-                __builtin_prefetch(coming + i, 0, 2);
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = stored_vector(found[k + i], v);
-            transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++)
-                if (i < from_vector(v)) s->keys[v * LANES + i][k / LANES] = square[i];
+            UNROLL for (int i = 0; i < 4 * LANES * KV_BYTES; i += LINE, coming += LINE)
+                __builtin_prefetch(coming, 0, 2);
+            floats x[4];
+            UNROLL for (int i = 0; i < 4; i++) x[i] = stored_vector(keys[i], v);
+            transpose_fours(x);
+            UNROLL for (int d = 0; d < LANES; d++)
+                ((four_floats *)s->keys[v * LANES + d])[k / 4] = four_of(x[d % 4], d / 4);
         }
+    }
 }
 
 /* Scores the transposed keys, which start at `first`, for `rows` queries from `query` on. */
 INLINE void score(int rows, int vectors, Scratch *s, int query, int first, int64_t to_values) {
     for (int column = 0; column < WIDE; column += vectors) {
+        const float *q = s->q[query];
         Tile sums = {0};
-        for (int d = 0; d < HEAD_SIZE; d++) {
+        for (size_t d = 0; d < HEAD_SIZE; d++) {
             if (rows <= 3) {
                 const Stored *value = s->found[first + d * KEYS / HEAD_SIZE] + to_values;
                 UNROLL for (int i = 0; i < KEYS * KV_BYTES; i += LINE)
                     __builtin_prefetch((const char *)(value + d * KEYS % HEAD_SIZE) + i, 0, 2);
             }
-            ADD_PRODUCTS(sums, rows, vectors, s->q[query + r][d], s->keys[d][column + v]);
+            ADD_PRODUCTS(sums, rows, vectors, q[r * HEAD_VECTORS * LANES + d], s->keys[d][column + v]);
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < vectors; v++)
@@ -182,10 +189,23 @@ static void soften_scores(Scratch *s, int query, int start, int stop, float cap,
         peaks = larger(peaks, larger(larger(x[0], x[1]), larger(x[2], x[3])));
     const float peak = largest(peaks);
     Strands totals = {0};
-    for (floats *x = scores + first; x < scores + end; x += STRANDS / LANES)
-        UNROLL for (int v = 0; v < STRANDS / LANES; v++)
-            totals[v] += x[v] = exp2_negative(x[v] - peak);
+    for (floats *x = scores + first; x < scores + end; x += WIDE) {
+        floats weights[WIDE];
+        UNROLL for (int v = 0; v < WIDE; v++) weights[v] = x[v] - peak;
+        exp2_negatives(WIDE, weights);
+        UNROLL for (int v = 0; v < WIDE; v++) totals[v % (STRANDS / LANES)] += x[v] = weights[v];
+    }
     part->peak = peak, part->total = join(totals);
+}
+
+/* For whole tiles, which read each value many times. It fetches the next as many meanwhile. */
+static void widen_values(Scratch *s, const Stored *const *found, int64_t to_values) {
+    for (int k = 0; k < KEYS; k++) {
+        UNROLL for (int i = 0; i < HEAD_SIZE * KV_BYTES; i += LINE)
+            __builtin_prefetch((const char *)(found[KEYS + k] + to_values) + i, 0, 2);
+        const Stored *value = found[k] + to_values;
+        UNROLL for (int v = 0; v < HEAD_VECTORS; v++) s->values[k][v] = stored_vector(value, v);
+    }
 }
 
 INLINE void weigh_columns(int rows, int vectors, Scratch *s, int query, int column, int first,
@@ -193,10 +213,11 @@ INLINE void weigh_columns(int rows, int vectors, Scratch *s, int query, int colu
     Tile sums;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = s->out[query + r][column + v];
-    for (int k = first; k < stop; k++) {
-        const Stored *value = s->found[k] + to_values;
-        ADD_PRODUCTS(sums, rows, vectors, ((const float *)s->scores[query + r])[k],
-                     stored_vector(value, column + v));
+    const float *weights = (const float *)s->scores[query] + first;
+    for (int64_t k = 0; k < stop - first; k++) {
+        const Stored *value = s->found[first + k] + to_values;
+        ADD_PRODUCTS(sums, rows, vectors, weights[r * SCORES + k],
+                     rows == TILE_ROWS ? s->values[k][column + v] : stored_vector(value, column + v));
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) s->out[query + r][column + v] = sums[r][v];
@@ -273,9 +294,11 @@ static void attend_segment(const void *argument, int64_t number) {
         parts[i] = part_of(step, query / GROUP, index, kv_head * GROUP + query % GROUP);
         soften_scores(s, i, start, padded, cap, parts[i]);
     }
-    for (int first = start; first < stop; first += KEYS)
+    for (int first = start; first < stop; first += KEYS) {
+        if (count >= TILE_ROWS) widen_values(s, s->found + first, to_values);
         FOR_TILES(weigh, s, count, first_seeing(s, count, first), first,
                   least(first + KEYS, stop), to_values)
+    }
     for (int i = 0; i < count; i++) memcpy(parts[i]->out, s->out[i], sizeof parts[i]->out);
 }
 

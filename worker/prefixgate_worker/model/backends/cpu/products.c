@@ -11,9 +11,8 @@
 #define PANEL (2 * LANES)      /* outputs whose weights lie together */
 #define STRIP (WIDE * LANES)   /* outputs in a task */
 #define TASK_ROWS (22 * TILE_ROWS)
-#ifndef AHEAD
-#define AHEAD 2048             /* bytes of a panel on their way from memory */
-#endif
+#define AHEAD 2048 /* bytes of weights on their way from memory */
+#define FETCHING_TILES 8
 
 const int64_t lanes = LANES, strip_outputs = STRIP;
 
@@ -84,19 +83,25 @@ static void store_tile(const Job *job, int64_t row, int rows, int64_t first, int
         }
 }
 
+INLINE int tile_vectors(int64_t rows) { return rows <= TILE_ROWS / 2 ? WIDE : TILE_VECTORS; }
+
+/* One tile fetches a little ahead of itself. A few fetch the next strip between them, so that the
+ * memory works as long as they do. Many are bound by arithmetic, which fetching only slows. */
+INLINE Fetch plan_fetch(int type, const Matrix *m, int64_t strip, int64_t rows) {
+    const int64_t row_bytes = STRIP / PANEL * panel_row_bytes(type), bytes = m->inputs * row_bytes;
+    const int64_t rest = rows % TILE_ROWS;
+    const int64_t tiles = rows / TILE_ROWS * WIDE / TILE_VECTORS + (rest ? WIDE / tile_vectors(rest) : 0);
+    return (Fetch){m->weights + strip * bytes + (tiles == 1 ? AHEAD : bytes),
+                   tiles <= FETCHING_TILES ? (row_bytes + tiles - 1) / tiles : 0};
+}
+
 INLINE void multiply_strip(int type, const Job *job, int64_t task) {
     const int64_t strip = task / job->tasks_per_strip;
     const int64_t start = task % job->tasks_per_strip * TASK_ROWS;
     const int64_t stop = least(start + TASK_ROWS, job->rows);
-    const int64_t row_bytes = STRIP / PANEL * panel_row_bytes(type);
-    const int64_t strip_bytes = job->matrix->inputs * row_bytes;
-    int64_t num_tiles = (stop - start + 2) / TILE_ROWS * (WIDE / TILE_VECTORS);
-    num_tiles += (stop - start + 2) % TILE_ROWS >= 3;
-    Fetch fetch = {job->matrix->weights + (strip + 1) * strip_bytes, (row_bytes + num_tiles - 1) / num_tiles};
-    if (stop - start <= 3) fetch.next += AHEAD - strip_bytes;
-
+    Fetch fetch = plan_fetch(type, job->matrix, strip, stop - start);
     for (int64_t row = start; row < stop; row += TILE_ROWS) {
-        const int rows = least(stop - row, TILE_ROWS), vectors = rows <= 3 ? WIDE : TILE_VECTORS;
+        const int rows = least(stop - row, TILE_ROWS), vectors = tile_vectors(rows);
         for (int64_t first = strip * STRIP; first < (strip + 1) * STRIP; first += vectors * LANES) {
             Tile tile;
             switch (rows) { /* With constant sizes, the sums stay in registers. */

@@ -45,6 +45,7 @@ typedef uint16_t half; /* the bits of a float16 */
 typedef half halves __attribute__((vector_size(2 * LANES)));
 typedef floats loose_floats __attribute__((aligned(4), may_alias));
 typedef halves loose_halves __attribute__((aligned(2), may_alias));
+typedef float four_floats __attribute__((vector_size(16), may_alias));
 typedef floats Strands[STRANDS / LANES];
 typedef floats Tile[TILE_ROWS][WIDE];
 
@@ -75,14 +76,18 @@ INLINE void narrow(half *to, floats x) { *(shorts *)to = __builtin_convertvector
 
 /* a * b + c, rounded once where the processor can. */
 INLINE floats fused(floats a, floats b, floats c) {
-#if defined(__FMA__)
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-#elif defined(__ARM_FEATURE_FMA)
+#if !defined(__FMA__) && !defined(__ARM_FEATURE_FMA)
+    return a * b + c;
+#elif defined(__clang__) || !defined(__FMA__)
     UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-#else
-    c += a * b;
-#endif
     return c;
+#elif LANES == 16
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4 /* the usual rounding */);
+#elif LANES == 8
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+    return __builtin_ia32_vfmaddps(a, b, c);
+#endif
 }
 
 /* These four touch at most `count` numbers, at any alignment. */
@@ -154,25 +159,22 @@ INLINE float join(Strands strands) {
     return x[0];
 }
 
-INLINE void transpose(floats x[LANES]) {
+/* Transposes each square of four lanes by four vectors. */
+INLINE void transpose_fours(floats x[4]) {
     const ints lane = lane_numbers(), four = lane & ~3;
-    /* Squares of four by four first, which is quick, and then those among each other. */
     const ints ones = four + (lane >> 1 & 1) + (lane & 1) * LANES;
     const ints twos = four + (lane & 1) + (lane >> 1 & 1) * LANES;
-    UNROLL for (int i = 0; i < LANES; i += 4) {
-        floats a = shuffle(x[i], x[i + 1], ones), b = shuffle(x[i], x[i + 1], ones + 2);
-        floats c = shuffle(x[i + 2], x[i + 3], ones), d = shuffle(x[i + 2], x[i + 3], ones + 2);
-        x[i] = shuffle(a, c, twos), x[i + 1] = shuffle(a, c, twos + 2);
-        x[i + 2] = shuffle(b, d, twos), x[i + 3] = shuffle(b, d, twos + 2);
-    }
-    UNROLL for (int apart = 4; apart < LANES; apart *= 2) {
-        const ints picks = (lane & ~apart) + (((lane & apart) != 0) & LANES);
-        UNROLL for (int i = 0; i < LANES; i++) {
-            if (i & apart) continue;
-            floats a = x[i], b = x[i + apart];
-            x[i] = shuffle(a, b, picks), x[i + apart] = shuffle(a, b, picks + apart);
-        }
-    }
+    floats a = shuffle(x[0], x[1], ones), b = shuffle(x[0], x[1], ones + 2);
+    floats c = shuffle(x[2], x[3], ones), d = shuffle(x[2], x[3], ones + 2);
+    x[0] = shuffle(a, c, twos), x[1] = shuffle(a, c, twos + 2);
+    x[2] = shuffle(b, d, twos), x[3] = shuffle(b, d, twos + 2);
+}
+
+INLINE four_floats four_of(floats x, int index) {
+#ifdef __AVX__
+    __asm__("" : "+v"(x)); /* Or GCC makes the shuffles that led to x again for each four. */
+#endif
+    return ((four_floats *)&x)[index];
 }
 
 /* sums[r][v] += X * Y, where the number X depends on r and the vector Y on v. Only the shorter
@@ -195,14 +197,24 @@ INLINE void transpose(floats x[LANES]) {
         }                                                                                  \
     } while (0)
 
-/* 2^x for x <= 0, within 3e-7, and exactly 1 for 0. It is 0 below -64, so that no product with it
- * is a slow denormal. */
-INLINE floats exp2_negative(floats x) {
-    const float rounder = 0x1.8p23f + 127; /* leaves round(x), as an exponent, in the low bits */
-    floats rounded = x + rounder;
-    floats f = x - (rounded - rounder);
-    floats p = fused(f, splat(0.00132647271f), splat(0.00967151286f));
-    p = fused(fused(p, f, splat(0.0555073375f)), f, splat(0.240222421f));
-    p = fused(fused(p, f, splat(0.693146978f)), f, splat(1));
-    return (floats)(~(x < -64.0f) & (ints)(p * (floats)((words)rounded << 23)));
+/* 2^x for x <= 0, within 3e-7, and exactly 1 for 0. It is 0 below -63.5, so that no product with
+ * it is a slow denormal. */
+INLINE void exp2_negatives(int count, floats *x) {
+    static const float terms[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+    /* Adding it leaves round(x) + 64 in the low bits: as an exponent, 2^(round(x) - 63), or 0. */
+    const float rounder = 0x1.8p23f + 64, lift = 0x1p63f;
+    floats fractions[WIDE], sums[WIDE];
+    UNROLL for (int v = 0; v < count; v++) {
+        floats clamped = larger(splat(-64), x[v]); /* In this order, it keeps a NaN. */
+        floats rounded = clamped + rounder;
+        fractions[v] = clamped - (rounded - rounder), sums[v] = splat(0.00132647271f * lift);
+        x[v] = (floats)((words)rounded << 23);
+    }
+    /* Side by side, since each step of one has to wait for the step before. */
+    UNROLL for (int i = 0; i < 5; i++)
+        UNROLL for (int v = 0; v < count; v++)
+            sums[v] = fused(sums[v], fractions[v], splat(terms[i] * lift));
+    UNROLL for (int v = 0; v < count; v++) x[v] *= sums[v];
 }
+
+INLINE floats exp2_negative(floats x) { return exp2_negatives(1, &x), x; }
