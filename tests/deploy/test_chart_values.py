@@ -47,6 +47,8 @@ def test_lint(values):
         ("worker.options.kv-block=9", "'kv-block' not allowed"),
         ("worker.options.kv-memory-fraction=1.5", "kv-memory-fraction"),
         ("worker.options.dtype=int8", "dtype.*must be one of"),
+        ("worker.options.kv-dtype=int8", "kv-dtype.*must be one of"),
+        ("worker.options.speculative-tokens=-1", "speculative-tokens.*minimum"),
         ("worker.autoscaling.minReplicas=9", "worker.autoscaling.minReplicas is above"),
         ("model.blockSize=0", "blockSize.*minimum"),
         ("model.id=/models/mine", "model.existingClaim"),

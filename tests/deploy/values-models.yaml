@@ -12,7 +12,7 @@ extraModels:
     templateOptions: {greeting: "$(PREFIXGATE_SECRET) costs $$5:\n\"yes\" # é", loud: true}
     samplingDefaults: model
     worker:
-      options: {kv-blocks: 128, decoder: native}
+      options: {kv-blocks: 128, decoder: native, kv-dtype: float16, exact: true, speculative-tokens: 0}
       resources: {requests: {memory: 1Gi}}
       nodeSelector: {size: large}
       autoscaling: {enabled: true, maxReplicas: 9}

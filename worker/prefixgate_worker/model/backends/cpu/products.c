@@ -11,8 +11,7 @@
 #define PANEL (2 * LANES)      /* outputs whose weights lie together */
 #define STRIP (WIDE * LANES)   /* outputs in a task */
 #define TASK_ROWS (22 * TILE_ROWS)
-#define AHEAD 2048 /* bytes of weights on their way from memory */
-#define FETCHING_TILES 8
+#define AHEAD 4096 /* bytes of weights on their way from memory */
 
 const int64_t lanes = LANES, strip_outputs = STRIP;
 
@@ -33,12 +32,6 @@ typedef struct {
     bool adds;
 } Job;
 
-/* Where a tile fetches weights for later, and by how many bytes that moves on with each input. */
-typedef struct {
-    const char *next;
-    int64_t pace;
-} Fetch;
-
 INLINE int64_t panel_row_bytes(int type) { return PANEL * (type == FLOAT32 ? 4 : 2); }
 
 /* The first or the second vector of a panel's weights for one input. */
@@ -50,24 +43,24 @@ INLINE floats weights_at(int type, const char *row, int second) {
 }
 
 INLINE void multiply_tile(int type, int rows, int vectors, const Job *job, int64_t row,
-                          int64_t first, Fetch *fetch, Tile tile) {
+                          int64_t first, Tile tile) {
     const Matrix *m = job->matrix;
     const int64_t inputs = m->inputs, panel_bytes = inputs * panel_row_bytes(type);
-    const char *w = m->weights + first / PANEL * panel_bytes, *next = fetch->next;
-    const int64_t pace = fetch->pace;
+    const char *w = m->weights + first / PANEL * panel_bytes;
     const float *x = job->x + row * inputs;
     Tile sums;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = load(m->bias + first + v * LANES, LANES);
 
-    for (int64_t i = 0; i < inputs; i++, w += panel_row_bytes(type), next += pace) {
-        __builtin_prefetch(next, 0, 2);
+    for (int64_t i = 0; i < inputs; i++, w += panel_row_bytes(type)) {
+        UNROLL for (int v = 0; v < vectors; v += 2)
+            UNROLL for (int at = 0; at < panel_row_bytes(type); at += LINE)
+                __builtin_prefetch(w + v / 2 * panel_bytes + at + AHEAD);
         ADD_PRODUCTS(sums, rows, vectors, x[r * inputs + i],
                      weights_at(type, w + v / 2 * panel_bytes, v % 2));
     }
 
-    fetch->next = next;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) tile[r][v] = sums[r][v];
 }
@@ -83,34 +76,22 @@ static void store_tile(const Job *job, int64_t row, int rows, int64_t first, int
         }
 }
 
-INLINE int tile_vectors(int64_t rows) { return rows <= TILE_ROWS / 2 ? WIDE : TILE_VECTORS; }
-
-/* One tile fetches a little ahead of itself. A few fetch the next strip between them, so that the
- * memory works as long as they do. Many are bound by arithmetic, which fetching only slows. */
-INLINE Fetch plan_fetch(int type, const Matrix *m, int64_t strip, int64_t rows) {
-    const int64_t row_bytes = STRIP / PANEL * panel_row_bytes(type), bytes = m->inputs * row_bytes;
-    const int64_t rest = rows % TILE_ROWS;
-    const int64_t tiles = rows / TILE_ROWS * WIDE / TILE_VECTORS + (rest ? WIDE / tile_vectors(rest) : 0);
-    return (Fetch){m->weights + strip * bytes + (tiles == 1 ? AHEAD : bytes),
-                   tiles <= FETCHING_TILES ? (row_bytes + tiles - 1) / tiles : 0};
-}
-
 INLINE void multiply_strip(int type, const Job *job, int64_t task) {
     const int64_t strip = task / job->tasks_per_strip;
     const int64_t start = task % job->tasks_per_strip * TASK_ROWS;
     const int64_t stop = least(start + TASK_ROWS, job->rows);
-    Fetch fetch = plan_fetch(type, job->matrix, strip, stop - start);
     for (int64_t row = start; row < stop; row += TILE_ROWS) {
-        const int rows = least(stop - row, TILE_ROWS), vectors = tile_vectors(rows);
+        const int rows = least(stop - row, TILE_ROWS);
+        const int vectors = rows <= TILE_ROWS / 2 ? WIDE : TILE_VECTORS;
         for (int64_t first = strip * STRIP; first < (strip + 1) * STRIP; first += vectors * LANES) {
             Tile tile;
             switch (rows) { /* With constant sizes, the sums stay in registers. */
-            case 1: multiply_tile(type, 1, WIDE, job, row, first, &fetch, tile); break;
-            case 2: multiply_tile(type, 2, WIDE, job, row, first, &fetch, tile); break;
-            case 3: multiply_tile(type, 3, WIDE, job, row, first, &fetch, tile); break;
-            case 4: multiply_tile(type, 4, TILE_VECTORS, job, row, first, &fetch, tile); break;
-            case 5: multiply_tile(type, 5, TILE_VECTORS, job, row, first, &fetch, tile); break;
-            default: multiply_tile(type, 6, TILE_VECTORS, job, row, first, &fetch, tile);
+            case 1: multiply_tile(type, 1, WIDE, job, row, first, tile); break;
+            case 2: multiply_tile(type, 2, WIDE, job, row, first, tile); break;
+            case 3: multiply_tile(type, 3, WIDE, job, row, first, tile); break;
+            case 4: multiply_tile(type, 4, TILE_VECTORS, job, row, first, tile); break;
+            case 5: multiply_tile(type, 5, TILE_VECTORS, job, row, first, tile); break;
+            default: multiply_tile(type, 6, TILE_VECTORS, job, row, first, tile);
             }
             store_tile(job, row, rows, first, vectors, tile);
         }

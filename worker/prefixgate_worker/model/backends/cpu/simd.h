@@ -4,6 +4,8 @@
  * is in the source. And no sum's order depends on the number of rows, threads or lanes.
  */
 
+#pragma once
+
 #include <stdint.h>
 #include <string.h>
 
@@ -32,6 +34,7 @@
 
 /* A loop with constant bounds over an array of vectors, unrolled, keeps the array in registers. */
 #define INLINE static inline __attribute__((always_inline))
+#define IN_FOURS _Pragma("GCC unroll 4")
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
@@ -53,7 +56,7 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* Assembly, because the header of x86's intrinsics takes longer to compile than all the kernels. */
+/* x86's intrinsics are avoided, because their header takes as long to compile as a kernel. */
 #ifdef __F16C__
 INLINE floats widen(const half *from) {
     floats x;
@@ -155,7 +158,8 @@ INLINE float join(Strands strands) {
     UNROLL for (int apart = STRANDS / LANES / 2; apart; apart /= 2)
         UNROLL for (int v = 0; v < apart; v++) strands[v] += strands[v + apart];
     floats x = strands[0];
-    UNROLL for (int apart = LANES / 2; apart; apart /= 2) x += shuffle(x, x, lane_numbers() ^ apart);
+    UNROLL for (int apart = LANES / 2; apart; apart /= 2)
+        x += shuffle(x, x, lane_numbers() ^ apart);
     return x[0];
 }
 
@@ -179,22 +183,22 @@ INLINE four_floats four_of(floats x, int index) {
 
 /* sums[r][v] += X * Y, where the number X depends on r and the vector Y on v. Only the shorter
  * side is held in registers meanwhile. */
-#define ADD_PRODUCTS(sums, rows, vectors, X, Y)                                            \
-    do {                                                                                   \
-        floats held[WIDE];                                                                 \
-        if (rows < vectors) {                                                              \
-            UNROLL for (int r = 0; r < rows; r++) held[r] = splat(X);                      \
-            UNROLL for (int v = 0; v < vectors; v++) {                                     \
-                floats y_ = Y;                                                             \
-                UNROLL for (int r = 0; r < rows; r++) sums[r][v] = fused(held[r], y_, sums[r][v]); \
-            }                                                                              \
-        } else {                                                                           \
-            UNROLL for (int v = 0; v < vectors; v++) held[v] = Y;                          \
-            UNROLL for (int r = 0; r < rows; r++) {                                        \
-                floats x_ = splat(X);                                                      \
-                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = fused(x_, held[v], sums[r][v]); \
-            }                                                                              \
-        }                                                                                  \
+#define ADD_PRODUCTS(sums, rows, vectors, X, Y)                         \
+    do {                                                                \
+        floats held[WIDE];                                              \
+        if (rows < vectors) {                                           \
+            UNROLL for (int r = 0; r < rows; r++) held[r] = splat(X);   \
+            UNROLL for (int v = 0; v < vectors; v++) {                  \
+                floats y_ = Y;                                          \
+                UNROLL for (int r = 0; r < rows; r++)                   \
+                    sums[r][v] = fused(held[r], y_, sums[r][v]);        \
+            }                                                           \
+        } else {                                                        \
+            UNROLL for (int v = 0; v < vectors; v++) held[v] = Y;       \
+            UNROLL for (int r = 0; r < rows; r++)                       \
+                UNROLL for (int v = 0; v < vectors; v++)                \
+                    sums[r][v] = fused(splat(X), held[v], sums[r][v]);  \
+        }                                                               \
     } while (0)
 
 /* 2^x for x <= 0, within 3e-7, and exactly 1 for 0. It is 0 below -63.5, so that no product with

@@ -15,12 +15,8 @@
 
 #include "threads.h"
 
-#ifndef IDLE_NANOSECONDS
 #define IDLE_NANOSECONDS 300000 /* A helper looks for work this long before it sleeps. */
-#endif
-#ifndef LATE_NANOSECONDS
-#define LATE_NANOSECONDS 300000 /* The caller then leaves its core, which a late helper may take. */
-#endif
+#define LATE_NANOSECONDS 300000 /* Then the caller leaves its core, which a late helper may take. */
 #define APART _Alignas(128)     /* in a cache line that no other thread writes without need */
 
 typedef struct Pool Pool;
