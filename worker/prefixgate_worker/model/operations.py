@@ -80,7 +80,6 @@ class Backend(Protocol):
     # Whether a row's bits depend only on its own inputs and context: not on the other rows, on
     # where its context was cut into steps, or on the number of threads.
     is_exact: bool
-    arithmetic: int  # Raise it when its bits change, so that KV stored before is a miss.
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The product with `weight`, [outputs, inputs], in whichever type it was stored."""

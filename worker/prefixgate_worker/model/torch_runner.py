@@ -38,7 +38,7 @@ class TorchRunner:
         self.num_host_blocks = num_host_blocks
         self.block_bytes = memory.num_bytes // memory.num_blocks
         self.is_exact = is_exact
-        kernels = f"{backend.name} {backend.arithmetic} {'exact' if is_exact else 'inexact'}"
+        kernels = f"{backend.name} {'exact' if is_exact else 'inexact'}"
         self.layout = f"{kernels} {type(decoder).__name__} {backend.device.type} {tiers.layout}"
         self.context_tokens = decoder.context_tokens
         self.vocab_size = decoder.vocab_size

@@ -31,7 +31,6 @@ class CpuBackend(TorchBackend):
 
     name = "cpu"
     is_exact = True
-    arithmetic = 2
 
     def __init__(self) -> None:
         super().__init__(torch.float32, torch.device("cpu"))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from prefixgate_worker.model.batch import Batch, end_of, filled_blocks, used_blocks
 from prefixgate_worker.model.layers import Window
 
-SEGMENT = 256  # positions. Another size gives other bits: see `CpuBackend.arithmetic`.
+SEGMENT = 256  # positions. Another size gives other bits, and needs a new version of the store.
 TASK_QUERIES = 192  # the most; their scores stay in the second cache
 
 

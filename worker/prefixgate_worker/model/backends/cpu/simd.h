@@ -67,6 +67,16 @@ INLINE floats widen(const half *from) {
 INLINE void narrow(half *to, floats x) {
     __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(loose_halves *)to) : "v"(x));
 }
+#elif defined(__aarch64__)
+INLINE floats widen(const half *from) {
+    floats x;
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(*(const loose_halves *)from));
+    return x;
+}
+
+INLINE void narrow(half *to, floats x) {
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(*(loose_halves *)to) : "w"(x));
+}
 #else
 typedef _Float16 shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
@@ -79,9 +89,12 @@ INLINE void narrow(half *to, floats x) { *(shorts *)to = __builtin_convertvector
 
 /* a * b + c, rounded once where the processor can. */
 INLINE floats fused(floats a, floats b, floats c) {
-#if !defined(__FMA__) && !defined(__ARM_FEATURE_FMA)
+#if defined(__aarch64__)
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+#elif !defined(__FMA__)
     return a * b + c;
-#elif defined(__clang__) || !defined(__FMA__)
+#elif defined(__clang__)
     UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     return c;
 #elif LANES == 16

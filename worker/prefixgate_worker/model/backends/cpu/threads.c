@@ -76,7 +76,8 @@ static void work_on(Pool *pool, int64_t own) {
     for (int64_t i = 0; i < pool->size; i++)
         for (int64_t task; (task = claim(pool->shares + (own + i) % pool->size)) >= 0; done++)
             pool->work(pool->job, task);
-    if (done && (pool->unfinished -= done) == 0 && pool->caller_sleeps) wake(pool, &pool->finished);
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done && pool->caller_sleeps)
+        wake(pool, &pool->finished);
 }
 
 static void await_job(Pool *pool, int64_t seen) {

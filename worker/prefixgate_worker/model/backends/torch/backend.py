@@ -23,7 +23,6 @@ from prefixgate_worker.model.operations import (
 class TorchBackend:
     name = "sdpa"
     is_exact = False
-    arithmetic = 1
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
