@@ -38,9 +38,13 @@ class AnswerStream:
         has_its_call = self._ends_at_call and self._reader is not None and self._reader.is_full
         return self._stops.stopped or has_its_call
 
-    def add(self, message: RunResponse, response: pb.GenerateResponse) -> None:
-        """Takes the worker's tokens, up to one that stops the answer."""
-        for i, token_id in enumerate(message.token_ids):
+    def add(self, message: RunResponse, response: pb.GenerateResponse, start: int = 0) -> int:
+        """Takes the worker's tokens from `start` on, and returns where it ended.
+
+        That is after one that stops the answer, or completes a call: a response cannot say that
+        some of its text follows its call.
+        """
+        for i, token_id in enumerate(message.token_ids[start:], start):
             response.token_ids.append(token_id)
             if self._logprobs:
                 response.logprobs.append(message.logprobs[i])
@@ -49,8 +53,9 @@ class AnswerStream:
             self._has_stop_token = token_id in self._stop_ids
             if not self._has_stop_token:
                 self._write(self._text.push(token_id), response)
-            if self.stopped:
-                return
+            if self.stopped or response.tool_calls:
+                return i + 1
+        return len(message.token_ids)
 
     def finish(self, response: pb.GenerateResponse) -> None:
         if not self.stopped:

@@ -61,11 +61,15 @@ class Generation:
                 if message.token_ids and not has_token:
                     has_token, seconds = True, time.monotonic() - caller.arrived
                     self._metrics.of(job.tenant, job.model).first_token_seconds.observe(seconds)
-                stream.add(message, response)
-                answer.generated += response.token_ids
-                if response.token_ids and not stream.stopped and not message.finish_reason:
-                    await send(response)
-                    response = pb.GenerateResponse(request_id=job.request_id, index=index)
+                taken, has_more = 0, True
+                while has_more:
+                    taken = stream.add(message, response, taken)
+                    answer.generated += response.token_ids
+                    has_more = taken < len(message.token_ids) and not stream.stopped
+                    is_last = stream.stopped or (message.finish_reason and not has_more)
+                    if response.token_ids and not is_last:
+                        await send(response)
+                        response = pb.GenerateResponse(request_id=job.request_id, index=index)
                 return stream.stopped
 
             work = Work(prompts[which], limits[which], for_choice(sampling, choice))

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from prefixgate_worker import runner
+from prefixgate_worker import verification
 from tests.fleet.helpers import RESUMED, id_of, stream_through_stops, token_ids
 from tests.support.process_system import ProcessSystem
 from tests.support.system import tokens
@@ -55,8 +55,9 @@ async def test_it_is_the_same_after_a_preemption(start):
 
 
 async def test_it_is_the_same_on_the_next_worker(start, gate, monkeypatch):
-    monkeypatch.setattr(runner, "_MASK_WAIT_SECONDS", 60)  # So each step gives a token.
-    system, options = await start(workers=2, model_free=False, threads=1), options_for(10)
+    monkeypatch.setattr(verification, "_MASK_WAIT_SECONDS", 60)  # So each step gives a token.
+    system = await start(workers=2, model_free=False, threads=1, speculative_tokens=0)
+    options = options_for(10)
     whole = await system.client().generate(**options)
     assert len(json.loads(whole.text)) == 10
     for name in PENALTIES:

@@ -1,9 +1,11 @@
 """Tool loops and thoughts through the whole system, over gRPC."""
 
 import json
+from unittest import mock
 
 import pytest
 
+from prefixgate_worker.request import Request
 from tests.support.scripted import scripted
 from tests.support.system import B
 
@@ -73,3 +75,20 @@ async def test_a_continued_message_gets_only_its_rest(system):
         answer = await client.generate(messages=chat, continue_final_message=True)
     assert answer.text == " three."
     assert answer.usage.prompt_tokens == opened.usage.prompt_tokens + len("One, two,")
+
+
+async def test_text_after_a_call_comes_after_it_though_the_worker_sends_both_at_once(
+    system, monkeypatch
+):
+    append = Request.append
+
+    def quietly(request, sampled):
+        with mock.patch.object(request, "changed"):
+            append(request, sampled)
+
+    monkeypatch.setattr(Request, "append", quietly)
+    with scripted(system, f"One moment.{CALL}Done."):
+        chunks = [c async for c in system.client().stream(messages=[QUESTION], tools=TOOLS)]
+    said = [(chunk.text, len(chunk.tool_calls)) for chunk in chunks]
+    assert said == [("One moment.", 1), ("Done.", 0)]
+    assert sum(len(chunk.token_ids) for chunk in chunks) == chunks[-1].usage.completion_tokens

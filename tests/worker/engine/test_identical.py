@@ -110,7 +110,7 @@ async def check(folder, kv_dtype, seed):
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
-@pytest.mark.parametrize("kv_dtype", ["auto", "float16"])
+@pytest.mark.parametrize("kv_dtype", ["auto", pytest.param("float16", marks=pytest.mark.slow)])
 async def test_every_condition_gives_the_same_bits(tiny_model, kv_dtype):
     await check(tiny_model, kv_dtype, seed=0)
 

@@ -9,9 +9,11 @@ import torch
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model.backends.cpu import attention, calls, products, rowwise
+from prefixgate_worker.model.backends.cpu import attention, backend, calls, products, rowwise
 from prefixgate_worker.model.backends.cpu.compiler import compile_library
-from prefixgate_worker.model.layers import AttentionLayer, Window
+from prefixgate_worker.model.batch import Batch
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layers import AttentionLayer, Heads, Window
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.runner import Chunk
 
@@ -35,7 +37,7 @@ def recompiled(**environment):
         for name, value in environment.items():
             patch.setenv(name, value)
         anew = functools.cache(compile_library.__wrapped__)
-        for module in (attention, calls, products, rowwise):
+        for module in (attention, backend, calls, products, rowwise):
             patch.setattr(module, "compile_library", anew)
         yield
 
@@ -61,6 +63,18 @@ def varieties(heads, device="cpu"):
         AttentionLayer(0, heads, 0.1, sinks=sinks),
         AttentionLayer(0, heads, 0.1, window=Window(70), softcap=50.0, sinks=sinks),
     ]
+
+
+def check_overflow_is_contained(kernels):
+    """A value too large for float16 spoils its row and the later ones, and no bit before it."""
+    layer, results = AttentionLayer.plain(0, Heads(6, 2, 16)), []
+    qkv = torch.randn(9, 10, 16, generator=torch.Generator().manual_seed(0)).to(kernels.device)
+    for value in (1, 1e6):
+        memory = KVMemory([layer], 1, 16, torch.float16, kernels.device)
+        qkv[5, 8:, 3] = value
+        attention = kernels.attention(memory, Batch.of([Chunk([0] * 9, 0, [0], None)], 16))
+        results.append(attention(layer, qkv.clone(), None).clone())
+    assert torch.equal(results[0][:5], results[1][:5]) and results[1][5:].isnan().all()
 
 
 def random_tokens(count, seed=0):

@@ -83,11 +83,13 @@ def test_kv_too_large_for_float16_fails_by_name(own_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it picks x86's vector widths")
-def test_the_width_of_the_vectors_changes_no_bit(tmp_path):
-    folder, answers = make_checkpoint(tmp_path, "qwen3"), []
-    for flag in ("", "-mno-avx512f", "-DLANES=4"):
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it picks x86's instructions")
+def test_workers_share_a_store_only_if_their_processors_give_the_same_bits(tmp_path):
+    folder, layouts, answers = make_checkpoint(tmp_path, "qwen3"), [], []
+    for flag in ("", "-mno-avx512f", "-DLANES=4", "-mno-avx"):  # The last has no multiply-add.
         with recompiled(CC=f"{os.environ.get('CC', 'cc')} {flag}"):
             runner = poisoned_runner(folder, kv_dtype="float16", exact=True)
-            answers += run(runner, Request(random_tokens(600), range(40)))
-    assert answers[0].logprobs == answers[1].logprobs == answers[2].logprobs
+            answers.append(run(runner, Request(random_tokens(600), range(40)))[0].logprobs)
+        layouts.append(runner.layout)
+    assert answers[0] == answers[1] == answers[2] != answers[3]
+    assert layouts[0] == layouts[1] == layouts[2] != layouts[3]

@@ -82,3 +82,9 @@ def test_a_seeded_answer_survives_batching_and_recomputation(folder_of):
     )
     assert resumed.token_ids == alone.token_ids[8:]
     assert greedy.token_ids != alone.token_ids
+
+
+def test_tied_top_logprobs_do_not_depend_on_what_a_neighbour_asks_for():
+    logits = torch.randint(50, (2, 5000), generator=torch.Generator().manual_seed(0)).float()
+    few, many = Sampling(top_logprobs=5), Sampling(top_logprobs=20)
+    assert sample(logits, [few, many], [0, 0])[0] == sample(logits[:1], [few], [0])[0]

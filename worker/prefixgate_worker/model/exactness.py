@@ -31,6 +31,13 @@ def why_not_exact(decoder: Decoder, backend: Backend) -> str | None:
     return None if isinstance(decoder, NativeDecoder) else _fault_in_trial(decoder, backend)
 
 
+def rounding_of(decoder: Decoder, backend: Backend) -> str:
+    """Exact workers may read each other's KV only if this is the same."""
+    if isinstance(decoder, NativeDecoder):
+        return f"native {backend.rounding}"
+    return f"transformers {backend.rounding} {torch.backends.cpu.get_cpu_capability()}"
+
+
 @torch.inference_mode()
 def _fault_in_trial(decoder: Decoder, backend: Backend) -> str | None:
     """Runs a prompt whole and then in small chunks, and compares the bits of all its logits."""

@@ -12,7 +12,7 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.backends.pick import pick_backend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
-from prefixgate_worker.model.exactness import why_not_exact
+from prefixgate_worker.model.exactness import rounding_of, why_not_exact
 from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
 from prefixgate_worker.model.native.config import ModelConfig, NotNative, parse_config
 from prefixgate_worker.model.native.decoder import NativeDecoder
@@ -83,7 +83,8 @@ def load_runner(
         memory = _allocate_memory(model, kv_type, torch_device, block_size, num_blocks, fraction)
         fingerprint = _fingerprint(described, torch_dtype, kv_type, weights, threads)
         host_blocks = _host_blocks(memory, host_bytes)
-        runner = TorchRunner(model, memory, backend, fingerprint, host_blocks, is_exact=not inexact)
+        rounding = None if inexact else rounding_of(model, backend)
+        runner = TorchRunner(model, memory, backend, fingerprint, host_blocks, rounding)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None

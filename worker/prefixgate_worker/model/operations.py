@@ -81,6 +81,10 @@ class Backend(Protocol):
     # where its context was cut into steps, or on the number of threads.
     is_exact: bool
 
+    @property
+    def rounding(self) -> str:
+        """What those bits depend on in this machine."""
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The product with `weight`, [outputs, inputs], in whichever type it was stored."""
 

@@ -58,12 +58,13 @@ def _likeliest(
     logprobs: Tensor, samplings: Sequence[Sampling]
 ) -> list[tuple[tuple[int, float], ...]]:
     tops: list[tuple[tuple[int, float], ...]] = [()] * len(samplings)
-    if rows := [row for row, sampling in enumerate(samplings) if sampling.top_logprobs]:
-        most = min(max(samplings[row].top_logprobs for row in rows), logprobs.shape[1])
-        values, token_ids = logprobs[rows].topk(most)
+    # Each count by itself, because the order of ties depends on it.
+    for count in {sampling.top_logprobs for sampling in samplings} - {0}:
+        rows = [row for row, sampling in enumerate(samplings) if sampling.top_logprobs == count]
+        values, token_ids = logprobs[rows].topk(min(count, logprobs.shape[1]))
         found = zip(token_ids.tolist(), values.clamp(min=LEAST_LOGPROB).tolist(), strict=True)
         for row, columns in zip(rows, found, strict=True):
-            tops[row] = tuple(zip(*columns, strict=True))[: samplings[row].top_logprobs]
+            tops[row] = tuple(zip(*columns, strict=True))
     return tops
 
 

@@ -26,9 +26,9 @@ class TorchRunner:
         backend: Backend,
         fingerprint: str,
         num_host_blocks: int = 0,
-        *,
-        is_exact: bool = False,
+        rounding: str | None = None,
     ) -> None:
+        """`rounding` is given if answers are identical, and names the arithmetic."""
         self.decoder, self.memory = decoder, memory
         self.tiers = tiers = Tiers(memory, num_host_blocks)
         self.read, self.write, self.moving = tiers.read, tiers.write, tiers.moving
@@ -37,9 +37,8 @@ class TorchRunner:
         self.num_blocks = memory.num_blocks
         self.num_host_blocks = num_host_blocks
         self.block_bytes = memory.num_bytes // memory.num_blocks
-        self.is_exact = is_exact
-        kernels = f"{backend.name} {'exact' if is_exact else 'inexact'}"
-        self.layout = f"{kernels} {type(decoder).__name__} {backend.device.type} {tiers.layout}"
+        self.is_exact = rounding is not None
+        self.layout = f"{backend.name} {backend.device.type} {rounding} {tiers.layout}"
         self.context_tokens = decoder.context_tokens
         self.vocab_size = decoder.vocab_size
         self.step_tokens = _step_tokens(backend.device)

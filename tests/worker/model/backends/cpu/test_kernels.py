@@ -20,7 +20,12 @@ from prefixgate_worker.model.batch import Batch, end_of
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.runner import Chunk
-from tests.worker.model.driver import recompiled, using_threads, varieties
+from tests.worker.model.driver import (
+    check_overflow_is_contained,
+    recompiled,
+    using_threads,
+    varieties,
+)
 
 CPU = torch.device("cpu")
 LAYER = AttentionLayer.plain(0, Heads(6, 2, 16))
@@ -116,6 +121,10 @@ def test_a_nan_reaches_only_the_row_that_has_it(ours):
     qkv[1] = torch.nan
     after = attend(ours, memory, chunks, qkv)
     assert torch.equal(after[0], before[0]) and after[1].isnan().all()
+
+
+def test_an_overflow_does_not_reach_the_rows_before_it(ours):
+    check_overflow_is_contained(ours)
 
 
 @pytest.mark.parametrize("block", [-1, 4])

@@ -12,7 +12,14 @@ from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.runner import Chunk
-from tests.worker.model.driver import Request, poisoned_runner, random_tokens, run, varieties
+from tests.worker.model.driver import (
+    Request,
+    check_overflow_is_contained,
+    poisoned_runner,
+    random_tokens,
+    run,
+    varieties,
+)
 
 # (heads, KV heads, head size, block size)
 SHAPES = [(8, 2, 128, 16), (9, 3, 64, 5), (2, 2, 24, 1), (7, 1, 32, 48), (20, 1, 8, 256)]
@@ -66,6 +73,10 @@ def check_varieties(shape, dtype, device, steps=STEPS, exact=False, which=slice(
         for layer in varieties(Heads(*shape[:3]), device)[which]:
             check.check_attention(backend, layer, shape[3], steps, rotates=False)
     return shapes
+
+
+def check_overflow(device):
+    check_overflow_is_contained(backend_of(torch.float32, device, exact=True))
 
 
 def check_dense(dtype, device):

@@ -82,6 +82,10 @@ def test_the_kv_may_have_another_type(interpreted, dtype):
     interpreted(kernel_checks.check_attention, *arguments)
 
 
+def test_an_overflow_does_not_reach_the_rows_before_it(interpreted):
+    interpreted(kernel_checks.check_overflow, "cpu")
+
+
 def test_exact_products_and_norms_match_torch(interpreted):
     interpreted(kernel_checks.check_dense, torch.float32, "cpu")
 

@@ -25,6 +25,16 @@ static void rotate(float *head, const float *turns) {
     }
 }
 
+/* A row that must not see a position still multiplies its value, by 0. So a value that is not
+ * finite, as after an overflow, moves its fault to the key, which a mask does hide. */
+static void contain_fault(Stored *key, Stored *value) {
+    Strands zeros = {0};
+    for (int v = 0; v < HEAD_VECTORS; v++) zeros[0] += stored_vector(value, v) * 0;
+    if (join(zeros) == 0) return;
+    STORE_STORED(key, 1, splat(NAN));
+    memset(value, 0, HEAD_SIZE * sizeof(Stored));
+}
+
 /* Rotates queries and keys in place, and copies keys and values to the KV memory. */
 static void rotate_and_store(const void *argument, int64_t task) {
     const Job *job = argument;
@@ -34,12 +44,14 @@ static void rotate_and_store(const void *argument, int64_t task) {
         float *heads = job->qkv + row * QKV_HEADS * HEAD_SIZE;
         for (int head = 0; job->rotations && head < HEADS + KV_HEADS; head++)
             rotate(heads + head * HEAD_SIZE, job->rotations + row * HEAD_SIZE);
-        for (int plane = 0; plane < 2 * KV_HEADS; plane++) {
-            const float *from = heads + (HEADS + plane) * HEAD_SIZE;
-            Stored *to = job->layer->kv + (plane * step->num_slots + step->slots[row]) * HEAD_SIZE;
+        Stored *slot = job->layer->kv + step->slots[row] * HEAD_SIZE;
+        const int64_t plane = step->num_slots * HEAD_SIZE;
+        for (int head = 0; head < 2 * KV_HEADS; head++)
             for (int v = 0; v < HEAD_VECTORS; v++)
-                STORE_STORED(to + v * LANES, from_vector(v), head_vector(from, v));
-        }
+                STORE_STORED(slot + head * plane + v * LANES, from_vector(v),
+                             head_vector(heads + (HEADS + head) * HEAD_SIZE, v));
+        for (int head = 0; head < KV_HEADS; head++)
+            contain_fault(slot + head * plane, slot + (KV_HEADS + head) * plane);
     }
 }
 

@@ -18,7 +18,7 @@ from prefixgate_worker.model.layers import AttentionLayer, Heads, Window
 KV_DTYPES = (torch.float32, torch.float16)
 _PARTS_FLOATS = 1 << 20  # Longer contexts are taken in waves.
 
-# Layer in attention.c. A recording points to these, so they live as long as their KV memory.
+# Layer in attention.h. A recording points to these, so they live as long as their KV memory.
 _layers: WeakKeyDictionary[KVMemory, dict[AttentionLayer, "array[int]"]] = WeakKeyDictionary()
 
 
@@ -58,7 +58,7 @@ class CpuAttention:
 
 
 class Step:
-    """Step in attention.c, for the layers that have one's shape and window."""
+    """Step in attention.h, for the layers that have one's shape and window."""
 
     def __init__(self, layer: AttentionLayer, memory: KVMemory, batch: Batch) -> None:
         self.layer, heads, window = layer, layer.heads, layer.window

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from prefixgate_worker.model.backends.cpu.attention import CpuAttention
 from prefixgate_worker.model.backends.cpu.calls import Caller
+from prefixgate_worker.model.backends.cpu.compiler import compile_library, constant
 from prefixgate_worker.model.backends.cpu.products import PackedLinear, WeightMemory
 from prefixgate_worker.model.backends.cpu.replay import ReplayedStack
 from prefixgate_worker.model.backends.cpu.rowwise import RmsNorm, SiluGate
@@ -36,6 +37,10 @@ class CpuBackend(TorchBackend):
         super().__init__(torch.float32, torch.device("cpu"))
         self._caller, self._weights = Caller(torch.get_num_threads()), WeightMemory()
         self._gate = SiluGate(self._caller)
+
+    @property
+    def rounding(self) -> str:
+        return "fused" if constant(compile_library("products.c"), "fuses") else "unfused"
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return PackedLinear(weight, bias, self._weights, self._caller)

@@ -13,7 +13,7 @@
 #define TASK_ROWS (22 * TILE_ROWS)
 #define AHEAD 4096 /* bytes of weights on their way from memory */
 
-const int64_t lanes = LANES, strip_outputs = STRIP;
+const int64_t lanes = LANES, strip_outputs = STRIP, fuses = FUSES;
 
 enum { BFLOAT16, FLOAT16, FLOAT32 };
 

@@ -26,7 +26,7 @@ class Read(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Task in attention.c, which runs it for each KV head."""
+    """Task in attention.h. It is run for each KV head."""
 
     first_query: int
     num_queries: int

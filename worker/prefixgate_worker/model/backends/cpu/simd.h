@@ -87,12 +87,18 @@ INLINE floats widen(const half *from) {
 INLINE void narrow(half *to, floats x) { *(shorts *)to = __builtin_convertvector(x, shorts); }
 #endif
 
+#if defined(__aarch64__) || defined(__FMA__)
+#define FUSES 1
+#else
+#define FUSES 0
+#endif
+
 /* a * b + c, rounded once where the processor can. */
 INLINE floats fused(floats a, floats b, floats c) {
 #if defined(__aarch64__)
     __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
     return c;
-#elif !defined(__FMA__)
+#elif !FUSES
     return a * b + c;
 #elif defined(__clang__)
     UNROLL for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);

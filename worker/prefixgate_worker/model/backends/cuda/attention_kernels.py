@@ -40,10 +40,18 @@ def rotate_and_store(
         x = tl.where(head < HEADS + KV_HEADS, rotated.to(x.dtype), x)
         tl.store(source, x, mask=inside & (head < HEADS))
 
+    # A row that must not see a position still multiplies its value, by 0. So a value that is not
+    # finite, as after an overflow, moves its fault to the key, which a mask does hide.
+    is_key = head < HEADS + KV_HEADS
+    to_value = tl.where(is_key, KV_HEADS * HEAD_SIZE, 0)
+    value = tl.load(source + to_value, mask=inside & (head >= HEADS), other=0.0)
+    is_finite = tl.abs(value.to(tl.float32).to(kv.dtype.element_ty).to(tl.float32)) < float("inf")
+    stored = tl.where(is_finite, x.to(tl.float32), tl.where(is_key, float("nan"), 0.0))
+
     slot = tl.load(slots + row).to(tl.int64)
     target = kv + (head - HEADS).to(tl.int64) * kv_head_stride + slot * HEAD_SIZE + dim
     if slot >= 0:
-        tl.store(target, x.to(tl.float32), mask=inside & (head >= HEADS))
+        tl.store(target, stored, mask=inside & (head >= HEADS))
 
 
 @triton.jit

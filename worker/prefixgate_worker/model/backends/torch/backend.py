@@ -27,6 +27,12 @@ class TorchBackend:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
 
+    @property
+    def rounding(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return str(torch.backends.cpu.get_cpu_capability())
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return _adding(make_product(weight, bias, self.dtype))
 
