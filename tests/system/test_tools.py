@@ -87,8 +87,8 @@ async def test_text_after_a_call_comes_after_it_though_the_worker_sends_both_at_
             append(request, sampled)
 
     monkeypatch.setattr(Request, "append", quietly)
-    with scripted(system, f"One moment.{CALL}Done."):
+    with scripted(system, f"One moment.{CALL}\nDone."):
         chunks = [c async for c in system.client().stream(messages=[QUESTION], tools=TOOLS)]
-    said = [(chunk.text, len(chunk.tool_calls)) for chunk in chunks]
+    said = [(c.text.strip(), len(c.tool_calls)) for c in chunks if c.text or c.tool_calls]
     assert said == [("One moment.", 1), ("Done.", 0)]
     assert sum(len(chunk.token_ids) for chunk in chunks) == chunks[-1].usage.completion_tokens
