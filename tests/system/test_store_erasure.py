@@ -87,15 +87,20 @@ async def test_a_copy_of_the_secret_would_undo_a_purge(folder_store, start):
     system = await start(**folder_store.settings())
     await store_prompt(system)
     secret, objects = map(folder_store.read, (folder_store.secrets(), folder_store.objects()))
-    await system.client().purge()
-    folder_store.write(secret | objects)
-    stored = "prefixgate_tenant_stored_bytes"
     size = folder_store.used_bytes()
 
-    async def is_listed():
-        return await system.cache_services[0].metric(stored, tenant="a") == size
+    async def until_listed(wanted):
+        async def is_listed():
+            stored = "prefixgate_tenant_stored_bytes"
+            return await system.cache_services[0].metric(stored, tenant="a") == wanted
 
-    await eventually(is_listed, 20)
+        await eventually(is_listed, 20)
+
+    await until_listed(size)
+    await system.client().purge()
+    await until_listed(0)  # The gauge lags, and its old value would pass for the copies'.
+    folder_store.write(secret | objects)
+    await until_listed(size)
     await until_loaded(system)
     assert folder_store.read(objects) == objects, "they were read, not written again"
 
