@@ -8,16 +8,9 @@ from prefixgate.internal.config import tenants as tenants_module
 from prefixgate.internal.store.store import Store, StoreAway
 from prefixgate_cache.store import listing, service
 from tests.cache_service.stores import OTHER_SCOPE, SIZE, paths
-from tests.support.system import eventually
+from tests.support.system import eventually, reaches
 
 REMOVED = "prefixgate_store_removed_objects_total"
-
-
-async def reaches(replica, value, name, **labels):
-    async def is_there():
-        return await replica.metric(name, **labels) == value
-
-    await eventually(is_there)
 
 
 def break_store(monkeypatch, method):

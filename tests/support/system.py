@@ -89,6 +89,15 @@ async def eventually(condition, seconds=10):
         await asyncio.sleep(0.02)
 
 
+async def reaches(service, value, name, **labels):
+    """Waits until a metric of `service` has this value."""
+
+    async def is_there():
+        return await service.metric(name, **labels) == value
+
+    await eventually(is_there)
+
+
 def parse_metrics(page):
     return [s for family in text_string_to_metric_families(page) for s in family.samples]
 

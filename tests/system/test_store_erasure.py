@@ -24,7 +24,7 @@ from tests.support.stores import (
     until_loaded,
     written,
 )
-from tests.support.system import GREEDY, B, eventually, write_tenants
+from tests.support.system import GREEDY, B, eventually, reaches, write_tenants
 
 NAMESPACES = [("a", ""), ("a", "alice"), ("b", ""), ("b", "alice")]
 _WINDOW = 16  # bytes, too many to meet by chance
@@ -88,19 +88,13 @@ async def test_a_copy_of_the_secret_would_undo_a_purge(folder_store, start):
     await store_prompt(system)
     secret, objects = map(folder_store.read, (folder_store.secrets(), folder_store.objects()))
     size = folder_store.used_bytes()
-
-    async def until_listed(wanted):
-        async def is_listed():
-            stored = "prefixgate_tenant_stored_bytes"
-            return await system.cache_services[0].metric(stored, tenant="a") == wanted
-
-        await eventually(is_listed, 20)
-
-    await until_listed(size)
+    [service], stored = system.cache_services, "prefixgate_tenant_stored_bytes"
+    await reaches(service, size, stored, tenant="a")
     await system.client().purge()
-    await until_listed(0)  # The gauge lags, and its old value would pass for the copies'.
+    # The gauge lags, and its old value would pass for the copies'.
+    await reaches(service, 0, stored, tenant="a")
     folder_store.write(secret | objects)
-    await until_listed(size)
+    await reaches(service, size, stored, tenant="a")
     await until_loaded(system)
     assert folder_store.read(objects) == objects, "they were read, not written again"
 
