@@ -12,7 +12,9 @@ from typing import Any, Self
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import (
+    NATIVE_ONLY,
     ConnectionOptions,
+    OptIns,
     RequestOptions,
     ServedOptions,
     SharedComputeOptions,
@@ -32,7 +34,7 @@ __all__ = ["LocalOptions", "LocalSystem", "spawn_service"]
 _EXIT_SECONDS = 1
 _GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
 _GATEWAY_FIELDS = {
-    *(*_GATEWAY_PORTS, "host", "tls_cert", "tls_key"),
+    *(*_GATEWAY_PORTS, "host", "tls_cert", "tls_key", *OptIns.model_fields),
     *(*ConnectionOptions.model_fields, *RequestOptions.model_fields, *ServedOptions.model_fields),
 }
 
@@ -63,21 +65,21 @@ def _worker_settings(options: LocalOptions) -> list[dict[str, object]]:
     shared = options.model_dump(
         include={*SharedComputeOptions.model_fields, *StoreUse.model_fields}
     )
-    shared["colocated_workers"] = sum(group.workers for _, group in groups)
-    return [
-        shared
-        | group.model_dump(exclude={"workers"})
-        | {"model": model.source, "model_name": model.name}
-        | {"revision": model.revision, "block_size": model.block_size}
-        for model, group in groups
-        for _ in range(group.workers)
-    ]
+    for_vllm = {name: value for name, value in shared.items() if name not in NATIVE_ONLY}
+    shared["colocated_workers"] = sum(own.workers for _, own, servers in groups if not servers)
+    settings: list[dict[str, object]] = []
+    for model, own, servers in groups:
+        native = [shared | own.model_dump(exclude={"workers"})] * own.workers
+        named = {"model": model.source, "model_name": model.name, "revision": model.revision}
+        for each in [for_vllm | server.model_dump() for server in servers] or native:
+            settings.append(each | named | {"block_size": model.block_size})
+    return settings
 
 
 class LocalSystem:
     def __init__(self, options: LocalOptions, on_line: OnLine | None = None) -> None:
         ports = {name: getattr(options, name) or free_port() for name in _GATEWAY_PORTS}
-        self.options = options.model_copy(update=ports)
+        self.options = options.with_vllm_block_sizes().model_copy(update=ports)
         if options.kv_store:
             check_store_folder(options.kv_store)
         self._secret = kept_secret(options.state_dir) if options.state_dir else new_secret()
@@ -125,9 +127,10 @@ class LocalSystem:
             time.sleep(0.1)
 
     def logged(self, *events: str) -> list[dict[str, Any]]:
-        """The gateway's recent log records of these events."""
+        """The services' recent log records of these events."""
         marks = [f'"event": "{event}"' for event in events]
-        lines = [line for line in list(self.group.children["gateway"].output) if line[:1] == "{"]
+        outputs = [list(child.output) for child in self.group.children.values()]
+        lines = [line for output in outputs for line in output if line[:1] == "{"]
         return [json.loads(line) for line in lines if any(mark in line for mark in marks)]
 
     def takes_chats(self) -> bool:

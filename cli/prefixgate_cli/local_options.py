@@ -1,7 +1,7 @@
 """The options of a whole system on this machine."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, FilePath, model_validator
 
@@ -11,6 +11,7 @@ from prefixgate.internal.config.settings import (
     ConnectionOptions,
     DeviceOptions,
     LogLevel,
+    OptIns,
     Port,
     Positive,
     Repeated,
@@ -20,9 +21,13 @@ from prefixgate.internal.config.settings import (
     SharedComputeOptions,
     StoreLimits,
     StoreUse,
+    VllmKey,
+    VllmOptions,
     per_model,
+    refuse_native_options,
 )
 from prefixgate.internal.config.storage import Folder
+from prefixgate_cli import local_vllm
 from prefixgate_cli.options import describe
 
 
@@ -32,13 +37,26 @@ class WorkerGroup(DeviceOptions):
     workers: Positive = Field(1, description="How many workers to run for each model.")
 
 
+class Group(NamedTuple):
+    model: ModelSpec
+    own: WorkerGroup
+    servers: list[VllmOptions]  # With none, its workers are native.
+
+
 def _of_each_group(name: str) -> Any:
     field = WorkerGroup.model_fields[name]
     return per_model(describe(field), *([field.default] if field.default else []))
 
 
 class LocalOptions(
-    RequestOptions, ConnectionOptions, StoreLimits, StoreUse, SharedComputeOptions, ServedOptions
+    OptIns,
+    VllmKey,
+    RequestOptions,
+    ConnectionOptions,
+    StoreLimits,
+    StoreUse,
+    SharedComputeOptions,
+    ServedOptions,
 ):
     workers: Repeated = _of_each_group("workers")
     device: Repeated = _of_each_group("device")
@@ -48,6 +66,14 @@ class LocalOptions(
     decoder: Repeated = _of_each_group("decoder")
     kv_blocks: Repeated = _of_each_group("kv_blocks")
     kv_host_bytes: Repeated = _of_each_group("kv_host_bytes")
+    vllm_url: Repeated = Field(
+        (),
+        description="URL, or MODEL=URL: a vLLM server to serve that model through, in place of "
+        "loading it. Repeat it for several; each gets a worker.",
+    )
+    vllm_events: Repeated = Field(
+        (), description="The endpoint in vLLM's --kv-events-config, once for each --vllm-url."
+    )
     tenants: Path | None = Field(
         None, description="The tenants file. Without one, a temporary tenant is made."
     )
@@ -69,13 +95,36 @@ class LocalOptions(
     log_level: LogLevel = Field("info", description="Least severe level that is logged.")
     grpc_only: bool = Field(False, description=IGNORED)
 
-    def groups(self) -> list[tuple[ModelSpec, WorkerGroup]]:
-        groups = model_list(dict(self)).read(WorkerGroup, dict(self))
-        return list(zip(self.served(), groups, strict=True))
+    def groups(self) -> list[Group]:
+        models = model_list(dict(self))
+        own = models.read(WorkerGroup, dict(self))
+        servers = local_vllm.servers_by_model(
+            models, self.vllm_url, self.vllm_events, self.vllm_api_key
+        )
+        return [*map(Group, self.served(), own, servers)]
+
+    def with_vllm_block_sizes(self) -> Self:
+        """Asks the vLLM servers, if there are any. Raises ConfigError."""
+        given = self.block_size if "block_size" in self.model_fields_set else ()
+        stated = model_list(dict(self)).spread("--block-size", given)
+        sizes = [
+            local_vllm.block_size_of(model, servers, is_given=bool(size))
+            if servers
+            else model.block_size
+            for (model, _, servers), size in zip(self.groups(), stated, strict=True)
+        ]
+        return self.model_copy(update={"block_size": tuple(map(str, sizes))})
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
-        self.groups()
+        groups = self.groups()
+        for _, own, servers in groups:
+            if servers:
+                refuse_native_options(dict(own))
+                if own.workers not in (1, len(servers)):
+                    raise ValueError("--workers: each --vllm-url gets one worker; leave it out")
+        if all(group.servers for group in groups):
+            refuse_native_options(self.model_dump(exclude=set(WorkerGroup.model_fields)))
         return self
 
     @model_validator(mode="after")

@@ -18,8 +18,6 @@ from prefixgate_cli.options import command
 from prefixgate_cli.output import printable, stderr
 from prefixgate_cli.replay import command as replay
 
-_EVERY_SERVICE = ("gateway", "cache-service", "worker")
-
 
 def _group(text: str) -> typer.Typer:
     return typer.Typer(
@@ -32,8 +30,8 @@ def _group(text: str) -> typer.Typer:
 
 
 app = _group("A multi-tenant prefix-caching gateway for LLM inference.")
-app.command("demo")(command(demo.demo, *_EVERY_SERVICE))
-app.command("up")(command(up.up, *_EVERY_SERVICE))
+app.command("demo")(command(demo.demo, "gateway", "cache-service", "worker"))
+app.command("up")(command(up.up, "gateway", "cache-service"))
 app.command("generate")(command(generate.generate))
 app.command("status")(command(status.status))
 app.command("audit")(command(audit.audit))
@@ -41,7 +39,7 @@ app.command("replay")(command(replay.replay, "cache-service"))
 app.command("explain")(command(explain.explain, "gateway"))
 app.command("gateway")(command(services.gateway, "gateway"))
 app.command("cache-service")(command(services.cache_service, "cache-service"))
-app.command("worker")(command(services.worker, "worker"))
+app.command("worker")(command(services.worker, services.worker_extra))
 
 tenants = _group("Edit the tenants in a tenants file.")
 tenants.command("add")(command(tenant.add))

@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -13,7 +13,10 @@ from pydantic import ByteSize, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.per_model import problem_of
 from prefixgate.internal.config.settings import INTERNAL, Options
+
+ExtraFor = Callable[[Mapping[str, Any]], str]  # by the options, before they are checked
 
 _POSITIONAL: dict[str, Any] = {"positional": True}
 
@@ -24,6 +27,7 @@ _EXTRA_MODULES = {
     "gateway": (*_SERVICE_MODULES, "transformers", "grpc_reflection", "jinja2"),
     "cache-service": (*_SERVICE_MODULES, "redis", "obstore"),
     "worker": (*_SERVICE_MODULES, "torch", "transformers", "psutil", "obstore", "cryptography"),
+    "vllm-worker": (*_SERVICE_MODULES, "aiohttp", "llguidance", "msgspec", "psutil", "zmq"),
     "plot": ("matplotlib",),
 }
 
@@ -67,12 +71,12 @@ def require(*extras: str) -> None:
         )
 
 
-def command(function: Callable[[Any], None], *extras: str) -> Callable[..., None]:
+def command(function: Callable[[Any], None], *extras: str | ExtraFor) -> Callable[..., None]:
     """Wraps `function(options: SomeOptions)` for typer."""
     model: type[Options] = get_type_hints(function)["options"]
 
     def run(**values: Any) -> None:
-        require(*extras)
+        require(*(extra if isinstance(extra, str) else extra(values) for extra in extras))
         for name, field in model.model_fields.items():
             if _is_repeated(field) and not values[name]:
                 values[name] = os.environ.get(variable(name), "").strip("\r\n") or None
@@ -128,7 +132,7 @@ def _plain_type(annotation: Any) -> Any:
 
 def _explain(error: Any, model: type[Options]) -> str:
     """Never quotes the value, which may be a secret."""
-    message = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "must")
+    message = problem_of(error)
     if not error["loc"]:
         return message
     name = error["loc"][0]

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
@@ -38,9 +38,15 @@ def cache_service(options: CacheSettings) -> None:
 
 def worker(options: WorkerSettings) -> None:
     """Run a worker."""
+    if options.vllm_url:
+        keep_torch_out()
     from prefixgate_worker.app import run_worker
 
     _serve("worker", run_worker, options)
+
+
+def worker_extra(options: Mapping[str, object]) -> str:
+    return "vllm-worker" if options["vllm_url"] else "worker"
 
 
 def keep_torch_out() -> None:

@@ -18,10 +18,14 @@ from prefixgate.internal.config.tenants import TenantsFile
 from prefixgate.internal.rpc.client_wire import DEFAULT_ADDRESS
 from prefixgate_cli import tenants_editor
 from prefixgate_cli.local import LocalOptions, LocalSystem
+from prefixgate_cli.options import require
 from prefixgate_cli.output import printable, stderr
 
 _MAX_RESTARTS_PER_MINUTE = 5
-_SHOWN_AT_START = ("chat template problem", "template option unused", "public prefix is empty")
+_SHOWN_AT_START = (
+    *("chat template problem", "template option unused", "public prefix is empty"),
+    *("vLLM is not on loopback", "schemas are refused"),
+)
 _NO_STATE = (
     "warning: without --state-dir each start has a new secret, "
     "so a restart could read nothing from --kv-store"
@@ -36,6 +40,7 @@ _OPENING = (
 
 def up(options: LocalOptions) -> None:
     """Run the whole system here, until SIGINT or SIGTERM."""
+    require(*{"vllm-worker" if group.servers else "worker" for group in options.groups()})
     if options.tenants:
         TenantsFile(options.tenants)
     if options.kv_store and not options.state_dir:
@@ -67,8 +72,8 @@ def up(options: LocalOptions) -> None:
 def start_with_progress(system: LocalSystem) -> None:
     options = system.options
     # Here rather than in the children, so that the download's progress reaches the terminal.
-    for model in options.served():
-        Checkpoint.find(model.source, model.revision, weights=not options.model_free)
+    for model, _, servers in options.groups():
+        Checkpoint.find(model.source, model.revision, weights=not (options.model_free or servers))
     with _progress() as report:
         system.start(report)
     for record in system.logged(*_SHOWN_AT_START):

@@ -15,22 +15,31 @@ _PENALTIES = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("min_p", "logit_bias", "min_tokens"),
 )
+_INCLUDED = {pb.ABILITY_ERASE: pb.ABILITY_FORGET, pb.ABILITY_RESUME: pb.ABILITY_CONTINUE}
 _DESCRIPTIONS = {
     pb.ABILITY_PIN: "honour pin_seconds",
     pb.ABILITY_QUOTAS: "keep this tenant's reservation, ceiling or idle TTL",
     pb.ABILITY_RESUME: "resume another worker's answer",
+    pb.ABILITY_CONTINUE: "resume another worker's answer",
     pb.ABILITY_PENALTIES: 'apply penalties, min_p, logit_bias, min_tokens or tool_choice "none"',
     pb.ABILITY_TOP_LOGPROBS: "report top_logprobs",
     pb.ABILITY_GRAMMARS: "hold an answer to a schema or to its tools",
 }
 
 
+def with_included(declared: frozenset[Ability]) -> frozenset[Ability]:
+    """Adds the lesser abilities that some include."""
+    return declared | {lesser for ability, lesser in _INCLUDED.items() if ability in declared}
+
+
 def needed(quota: Tenant, sampling: pb.Sampling, *, pins: bool, resumes: bool) -> set[Ability]:
     limits = (quota.max_cached_tokens_per_worker, quota.idle_ttl_seconds)
+    # These depend on where the answer began, which a worker that only continues is not told.
+    replays = sampling.grammar or sampling.presence_penalty or sampling.frequency_penalty
     needs = {
         pb.ABILITY_PIN: pins,
         pb.ABILITY_QUOTAS: quota.reserved_tokens_per_worker or limits != (None, None),
-        pb.ABILITY_RESUME: resumes,
+        pb.ABILITY_RESUME if replays else pb.ABILITY_CONTINUE: resumes,
         pb.ABILITY_PENALTIES: any(getattr(sampling, name) for name in _PENALTIES),
         pb.ABILITY_TOP_LOGPROBS: sampling.top_logprobs,
         pb.ABILITY_GRAMMARS: sampling.grammar,

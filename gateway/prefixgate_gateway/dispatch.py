@@ -45,6 +45,7 @@ class Work:
     max_tokens: int = 0
     sampling: pb.Sampling = field(default_factory=pb.Sampling)
     pin_seconds: int = 0
+    logprobs: bool = False
 
 
 class _WorkerFailed(Exception):
@@ -53,8 +54,15 @@ class _WorkerFailed(Exception):
 
 class Dispatcher:
     def __init__(
-        self, gateway_id: str, fleet: Fleet, router: Router, metrics: GatewayMetrics
+        self,
+        gateway_id: str,
+        fleet: Fleet,
+        router: Router,
+        metrics: GatewayMetrics,
+        *,
+        waives_quotas: bool,
     ) -> None:
+        self._waived = {pb.ABILITY_QUOTAS} if waives_quotas else set()
         self._gateway_id = gateway_id
         self._fleet = fleet
         self._router = router
@@ -73,6 +81,7 @@ class Dispatcher:
             needs = abilities.needed(
                 quota, work.sampling, pins=bool(work.pin_seconds), resumes=bool(num_done)
             )
+            needs -= self._waived
             workers = await self._candidates(needs, avoided)
             if answer.leader and work.prompt.namespace_key and answer.leader.worker_id in workers:
                 # That one has just computed the input, which the index may not know yet.
@@ -145,6 +154,7 @@ class Dispatcher:
             max_tokens=work.max_tokens - len(answer.generated),
             sampling=work.sampling,
             pin_seconds=work.pin_seconds,
+            omit_logprobs=not work.logprobs,
             resumed=answer.cached_tokens is not None or answer.leader is not None,
         )
         released.copy_sampling(spec)
@@ -157,6 +167,7 @@ class Dispatcher:
         answer.lease_id = route.lease_id
         num_left = spec.max_tokens
         finished = False
+        is_first_run = is_open = answer.cached_tokens is None
         call = worker.runs.call(spec)
         interrupt = call.cancel
         worker.on_lost.add(interrupt)
@@ -164,7 +175,8 @@ class Dispatcher:
             while not finished:
                 message = await _read(worker, call)
                 finished = bool(message.finish_reason)
-                self._note(answer, route, message)
+                self._note(answer, route, message, afresh=is_open)
+                is_open = is_first_run and message.is_estimate
                 if message.token_ids:
                     num_left -= len(message.token_ids)
                     route.book(load_tokens(0, num_left))
@@ -177,9 +189,10 @@ class Dispatcher:
             if not finished:
                 self._router.release(job.tenant, route)
 
-    def _note(self, answer: Answer, route: Route, message: pb.RunResponse) -> None:
+    def _note(self, answer: Answer, route: Route, message: pb.RunResponse, *, afresh: bool) -> None:
+        """`afresh` if nothing is known of the answer's cached tokens but an estimate."""
         answer.worker_id = route.worker_id
-        if answer.cached_tokens is None:
+        if afresh or answer.cached_tokens is None:
             answer.cached_tokens, answer.loaded_tokens = (
                 message.cached_tokens,
                 message.loaded_tokens,

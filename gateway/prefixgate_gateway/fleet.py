@@ -77,7 +77,10 @@ class Fleet:
         if worker.absence:
             return worker.absence
         if status.block_size != self.model.block_size:
-            return f"incompatible: block size {status.block_size}, not {self.model.block_size}"
+            return (
+                f"incompatible: block size {status.block_size}, not {self.model.block_size}; "
+                "give the gateway and the worker, or its vLLM, the same --block-size"
+            )
         if status.tokenizer_fingerprint != self.tokenizer_fingerprint:
             # The names alone prove nothing: a path and a hub name can be one model.
             whose = f", that of {status.declaration.model}" if status.declaration.model else ""

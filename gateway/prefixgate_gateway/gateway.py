@@ -96,8 +96,9 @@ class Gateway:
         for job in jobs:
             job.purge(cache_scope)
         in_flight = [a.lease_id for job in jobs if job.purged for a in job.answers if a.lease_id]
+        must_erase = not self.settings.purge_without_erasing
         num_tokens = await operations.purge(
-            self.roster, self._index, tenant, cache_scope, in_flight
+            self.roster, self._index, tenant, cache_scope, in_flight, must_erase=must_erase
         )
         log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
         return num_tokens
@@ -107,14 +108,17 @@ class Gateway:
         for problem in tokenizer.template_problems:
             self.metrics.template_problem.labels(spec.name, problem.cause).set(1)
         prompts = Prompts(tokenizer, self.settings.secret, spec.name, spec.block_size)
-        fleet = Fleet(
-            spec, tokenizer.fingerprint, prompts.public_sealing_key, self.serving_changed.set
-        )
-        dispatcher = Dispatcher(self._id, fleet, self._router, self.metrics)
+        fleet = Fleet(spec, tokenizer.fingerprint, prompts.public_sealing_key, self._on_serving)
+        waives = self.settings.route_without_quotas
+        dispatcher = Dispatcher(self._id, fleet, self._router, self.metrics, waives_quotas=waives)
         readers = Readers(tokenizer.markup, tokenizer.special_ids)
         return ServedModel(
             spec.name, spec.aliases, tokenizer, defaults, prompts, readers, fleet, dispatcher
         )
+
+    def _on_serving(self) -> None:
+        self.serving_changed.set()
+        self._public.report()
 
     async def _follow_tenants(self) -> None:
         async for edit in self._file.edits():

@@ -72,7 +72,8 @@ class Generation:
                         response = pb.GenerateResponse(request_id=job.request_id, index=index)
                 return stream.stopped
 
-            work = Work(prompts[which], limits[which], for_choice(sampling, choice))
+            own = for_choice(sampling, choice)
+            work = Work(prompts[which], limits[which], own, logprobs=request.logprobs)
             await model.dispatcher.run(job, answer, caller.account.quota, work, receive)
             stream.finish(response)
             response.worker_id = answer.worker_id

@@ -30,14 +30,19 @@ log = structlog.get_logger()
 
 
 async def purge(
-    roster: Roster, index: IndexClient, tenant: str, cache_scope: str, in_flight: list[bytes]
+    roster: Roster,
+    index: IndexClient,
+    tenant: str,
+    cache_scope: str,
+    in_flight: list[bytes],
+    *,
+    must_erase: bool,
 ) -> int:
-    """Returns the tokens erased, once every worker has confirmed and the store has none left."""
+    """Returns the tokens purged, once every worker has confirmed and the store has none left."""
     scope_id = hashing.scope_id(tenant, cache_scope) if cache_scope else b""
     request = worker_pb2.EraseRequest(tenant=tenant, scope_id=scope_id, lease_ids=in_flight)
     workers, blind_spot = _every_worker(roster), roster.blind_spot()
-    unable = [worker for worker in workers if worker_pb2.ABILITY_ERASE not in worker.abilities]
-    able = [worker for worker in workers if worker not in unable]
+    able = [worker for worker in workers if worker_pb2.ABILITY_FORGET in worker.abilities]
     replies = await _ask_all(able, "Erase", request, _THOROUGH_SECONDS)
     await _hear_from(replies)
     left = ""
@@ -46,9 +51,12 @@ async def purge(
         objects = cache_pb2.EraseObjectsRequest(tenant=tenant, scope_id=scope_id)
         left = await index.erase_objects(objects, _THOROUGH_SECONDS)
     _check("the purge", _unconfirmed(replies), left and f"Stored objects may be left: {left}")
-    if unable:
+    demanded = worker_pb2.ABILITY_ERASE if must_erase else worker_pb2.ABILITY_FORGET
+    if unable := [worker for worker in workers if demanded not in worker.abilities]:
         names = ", ".join(map(_describe, unable[:_MAX_NAMED]))
         message = f"the purge is incomplete: {names} cannot erase"
+        if all(worker in able for worker in unable):
+            message += ". The blocks are out of reach, which --purge-without-erasing accepts"
         raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, message)
     if blind_spot:
         raise Refusal(grpc.StatusCode.UNAVAILABLE, f"the purge is incomplete: {blind_spot}")

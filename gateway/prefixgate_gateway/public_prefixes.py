@@ -7,10 +7,12 @@ import structlog
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import PublicPrefix
+from prefixgate.internal.v1.worker_pb2 import ABILITY_PUBLIC_PREFIXES
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.served_model import ServedModel, ServedModels
 
 _NO_BLOCK = "less than one block of it is sure to start a chat that begins with these messages"
+_NO_HOLDER = "no serving worker can share it, so each tenant computes it for itself"
 
 log = structlog.get_logger()
 
@@ -31,6 +33,7 @@ class PublicPrefixes:
         self._models = models
         self._metrics = metrics
         self._empty: dict[ServedModel, set[str]] = {model: set() for model in models}
+        self._renderings: Renderings = {}
 
     def render(self, prefixes: Sequence[PublicPrefix]) -> Renderings:
         """Safe on any thread."""
@@ -45,11 +48,19 @@ class PublicPrefixes:
         return renderings
 
     def declare(self, renderings: Renderings) -> None:
+        self._renderings = renderings
         for model, rendering in renderings.items():
             model.fleet.declare_public([tokens for tokens in rendering.tokens.values() if tokens])
-            empty = {name for name, tokens in rendering.tokens.items() if not tokens}
+        self.report()
+
+    def report(self) -> None:
+        for model, rendering in self._renderings.items():
+            fleet = model.fleet
+            is_unheld = fleet.serving and not fleet.able_to({ABILITY_PUBLIC_PREFIXES})
+            empty = {name for name, tokens in rendering.tokens.items() if is_unheld or not tokens}
             for name in sorted(empty - self._empty[model]):
-                problem = rendering.rejections.get(name, f"public prefix {name!r}: {_NO_BLOCK}")
+                cause = _NO_HOLDER if rendering.tokens[name] else _NO_BLOCK
+                problem = rendering.rejections.get(name, f"public prefix {name!r}: {cause}")
                 log.warning("public prefix is empty", model=model.name, prefix=name, error=problem)
             self._empty[model] = empty
             self._metrics.empty_public_prefixes.labels(model.name).set(len(empty))

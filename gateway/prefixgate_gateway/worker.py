@@ -11,6 +11,7 @@ from prefixgate.internal.rpc.multiplex import Multiplexer
 from prefixgate.internal.rpc.stubs import WorkerStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate_gateway.abilities import with_included
 
 log = structlog.get_logger()
 
@@ -25,7 +26,7 @@ class Worker:
         self.model = ""  # the served model whose fleet it is in, if any
         self.status = pb.WatchResponse(problem="not reached yet")
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
-        self.abilities = released.abilities_of(self.status)
+        self.abilities = with_included(released.abilities_of(self.status))
         self.is_watched = False  # `status` is current
         self.has_served = False
         self.own_load = 0  # from this gateway's requests; `status` has the other gateways'

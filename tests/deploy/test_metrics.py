@@ -27,7 +27,7 @@ async def test_ten_thousand_tenants_make_no_more_series_than_a_hundred(start):
     """The metrics alone, since as many real requests would take too long."""
     system = await start(tenants={"t0": {}}, max_tenant_labels=20)
     engine = system.engine
-    gateway, worker = GatewayMetrics("m", 20), EngineCollector(engine, system.outbox)
+    gateway, worker = GatewayMetrics("m", 20), EngineCollector(*system.workers[0].inner)
     sizes = []
     for first in range(0, 10_000, 100):
         for n in range(first, first + 100):
@@ -49,7 +49,7 @@ async def test_reading_a_workers_metrics_changes_nothing(start):
     for n in range(6):
         await cached(system.client("ab"[n % 2]), tokens(8 * B, n))
     await system.settled()
-    engine, collector = system.engine, EngineCollector(system.engine, system.outbox)
+    engine, collector = system.engine, EngineCollector(*system.workers[0].inner)
 
     def state():
         return pickle.dumps([engine.stats, engine.kv.pool.holdings, engine.kv.quotas.totals()])

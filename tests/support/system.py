@@ -112,7 +112,8 @@ class Service:
 
     @property
     def engine(self):
-        return self.inner.engine
+        """A native worker's."""
+        return self.inner.engine.engine
 
     async def start(self):
         started, self._stop = asyncio.get_running_loop().create_future(), asyncio.Event()

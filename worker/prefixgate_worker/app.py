@@ -4,12 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import structlog
 
-from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.config.tenants import TenantsFile
@@ -20,21 +18,17 @@ from prefixgate.internal.rpc.multiplex import serve_multiplexed
 from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
 from prefixgate.internal.runtime.telemetry import new_registry
-from prefixgate.internal.store.store import Store
-from prefixgate.internal.v1 import worker_pb2, worker_pb2_grpc
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate_worker.api.metrics import EngineCollector, name_the_model
-from prefixgate_worker.api.service import Loaded, WorkerService, declaration, new_worker_id
-from prefixgate_worker.engine import erasure
-from prefixgate_worker.engine.engine import Engine
-from prefixgate_worker.grammars.grammars import Grammars
+from prefixgate_worker.api.service import Loaded, WorkerService, new_worker_id
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
-from prefixgate_worker.model_free import ModelFreeRunner
-from prefixgate_worker.runner import Runner
-from prefixgate_worker.store.tier import Storage
+from prefixgate_worker.serving import ServingEngine
 
-_MODEL_FREE_BLOCKS = 4096
 _FIRST_SYNC_SECONDS = 1.0
+
+Opening = contextlib.AbstractAsyncContextManager[ServingEngine]
 
 log = structlog.get_logger()
 
@@ -45,66 +39,37 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     tenants = TenantsFile(settings.tenants)
     worker_id = new_worker_id()
     link = Link(settings.cache_addresses, Dialer(settings), worker_id)
-    loop = asyncio.get_running_loop()
-    loading: asyncio.Future[Loaded] = loop.create_future()
-    declared = declaration(settings.model, settings.model_name)
-    location = settings.kv_store
-    storage = Storage(Store(location), link.record, settings) if location else None
-    service = WorkerService(worker_id, declared, link, loading, has_store=bool(storage))
+    loading: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
+    opening, meanwhile = _engine(settings, link)
+    meanwhile.worker_id = worker_id
+    meanwhile.declaration.model = settings.model
+    meanwhile.declaration.model_name = settings.model_name or ""
+    service = WorkerService(meanwhile, link, loading)
     registry = new_registry()
-    name_the_model(registry, settings.model_name or settings.model)
+    name_the_model(registry, settings.served_name)
     server = internal_server(settings)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
-    serve_multiplexed(server, worker_pb2.RunRequest, service.Run)
+    serve_multiplexed(server, pb.RunRequest, service.Run)
     health = Health(server)
     await health.set(False)
 
     async with contextlib.AsyncExitStack() as stack:
-        # The model has one thread to itself, so its kernels' thread pool is made once.
-        model_thread = ThreadPoolExecutor(1, "model")
-        stack.callback(model_thread.shutdown, wait=False)
         await server.start()
         stack.push_async_callback(server.stop, None)
         await stack.enter_async_context(
             metrics_listener(registry, lambda: not service.problem, settings)
         )
-
-        runner, checkpoint, fingerprint = await loop.run_in_executor(model_thread, _load, settings)
-        grammars = Grammars(checkpoint, runner.vocab_size)
-        stack.callback(grammars.close)
-        if not settings.model_free:
-            await grammars.preload()
-        instant = settings.model_free and not settings.model_free_step_seconds
-        engine = Engine(
-            runner,
-            settings.block_size,
-            settings,
-            executor=None if instant else model_thread,
-            grammars=grammars,
-            storage=storage,
-            max_tenant_labels=settings.max_tenant_labels,
-        )
-        outbox = Outbox(engine.kv)
-        await erasure.set_tenants(engine, tenants.current.tenants)
+        engine = await stack.enter_async_context(opening)
+        outbox = Outbox(engine.listings)
+        await engine.set_tenants(tenants.current.tenants)
         registry.register(EngineCollector(engine, outbox))
         await stack.enter_async_context(
-            background(
-                engine.run(),
-                link.run(outbox),
-                erasure.sweep_periodically(engine),
-                _follow_tenants(engine, tenants),
-                *([engine.store.run()] if engine.store else []),
-            )
+            background(link.run(outbox), _follow_tenants(engine, tenants))
         )
         await _until(lambda: outbox.connected, _FIRST_SYNC_SECONDS)
-        loading.set_result(Loaded(engine, outbox, fingerprint))
+        loading.set_result(Loaded(engine, outbox))
         await health.set(True)
-        log.info(
-            "ready",
-            worker_id=worker_id,
-            kv_blocks=runner.num_blocks,
-            speculative_tokens=engine.max_drafted,
-        )
+        log.info("ready", worker_id=worker_id)
 
         yield loading.result()
 
@@ -114,49 +79,36 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
         # Gateways resume what is left on another worker.
         for request in engine.requests():
             engine.end(request, Refusal(grpc.StatusCode.UNAVAILABLE, "draining"))
-        if store := engine.store:  # It still listens, so that a purge reaches these writes.
-            await _until(lambda: not store.writer.num_pending, settings.drain_seconds)
+        # It still listens, so that a purge reaches these writes.
+        await _until(lambda: not engine.is_saving(), settings.drain_seconds)
         await server.stop(grace=0.1)
 
 
-def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
-    log.info("loading the model", model=settings.model)
-    checkpoint = Checkpoint.find(settings.model, settings.revision, weights=not settings.model_free)
-    runner: Runner
-    if settings.model_free:
-        runner = ModelFreeRunner(
-            settings.kv_blocks or _MODEL_FREE_BLOCKS,
-            settings.block_size,
-            checkpoint.vocab_size(),
-            settings.model_free_step_seconds,
-            settings.kv_host_bytes or 0,
-        )
-    else:
-        from prefixgate_worker.model.load import load_runner
+def _engine(settings: WorkerSettings, link: Link) -> tuple[Opening, pb.WatchResponse]:
+    """Also returns what to tell gateways until it is open. Each kind has its own libraries."""
+    if settings.vllm_url:
+        from prefixgate_worker.vllm.engine import ABILITIES as VLLM_ABILITIES
+        from prefixgate_worker.vllm.start import open_vllm
 
-        runner = load_runner(
-            checkpoint,
-            block_size=settings.block_size,
-            num_blocks=settings.kv_blocks,
-            host_bytes=settings.kv_host_bytes or 0,
-            device=settings.device,
-            dtype=settings.dtype,
-            kv_dtype=settings.kv_dtype,
-            exact=settings.exact,
-            decoder=settings.decoder,
-            memory_fraction=settings.kv_memory_fraction,
-            threads=settings.threads,
-            colocated=settings.colocated_workers,
-        )
-    return runner, checkpoint, checkpoint.tokenizer_fingerprint()
+        declared = pb.Declaration(abilities=VLLM_ABILITIES)
+        status = pb.WatchResponse(problem="waiting for vLLM", declaration=declared)
+        return open_vllm(settings), status
+
+    from prefixgate_worker.engine.serving import ABILITIES, open_engine
+
+    return open_engine(settings, link), pb.WatchResponse(
+        problem="loading the model",
+        declaration=pb.Declaration(abilities=ABILITIES),
+        store=pb.Store() if settings.kv_store else None,
+    )
 
 
-async def _follow_tenants(engine: Engine, tenants: TenantsFile) -> None:
+async def _follow_tenants(engine: ServingEngine, tenants: TenantsFile) -> None:
     async for edit in tenants.edits():
         if isinstance(edit, ConfigError):
             log.error("tenants file rejected", error=str(edit))
         else:
-            await erasure.set_tenants(engine, edit.tenants)
+            await engine.set_tenants(edit.tenants)
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

@@ -67,6 +67,7 @@ class Request:
         self.cached_tokens: int | None = None  # None until it first has blocks
         self.loaded_tokens = 0  # the part of those that came from the store
         self.miss_reason = public.MISS_REASON_UNSPECIFIED
+        self.is_estimate = False  # of those three, until vLLM has said what it reused
         self.finish_reason = public.FINISH_REASON_UNSPECIFIED
         self.refusal: Refusal | None = None
         self.changed = asyncio.Event()

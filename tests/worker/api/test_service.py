@@ -5,8 +5,9 @@ import asyncio
 from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.v1.cache_pb2 import SyncResponse
-from prefixgate.internal.v1.worker_pb2 import RunRequest
+from prefixgate.internal.v1.worker_pb2 import RunRequest, WatchResponse
 from prefixgate_worker.api import service
+from prefixgate_worker.engine.serving import NativeEngine
 from prefixgate_worker.index_sync.outbox import Outbox
 from tests.support.system import tokens
 from tests.worker.helpers import make_engine
@@ -21,8 +22,8 @@ async def test_the_end_waits_for_the_index_and_the_tokens_do_not(monkeypatch):
     engine, loading, written = make_engine(), asyncio.Future(), Written()
     outbox = Outbox(engine.kv)
     outbox.connect()
-    loading.set_result(service.Loaded(engine, outbox, "tokenizer"))
-    worker = service.WorkerService("w", service.declaration("model", None), None, loading)
+    loading.set_result(service.Loaded(NativeEngine(engine, "tokenizer"), outbox))
+    worker = service.WorkerService(WatchResponse(worker_id="w"), None, loading)
     spec = RunRequest(
         tenant="a", namespace_key=b"a", token_ids=pack_tokens(tokens(20, 0)), max_tokens=1
     )

@@ -36,6 +36,6 @@ def test_the_shortfall_covers_the_rest_of_a_long_prompt():
     assert kv.shortfall().num_blocks == 0
     kv.allocate(long, 10)
     assert list(events.take()) == [RunningLow(is_urgent=True)]
-    num_blocks, usages = kv.shortfall()
+    num_blocks, usages, _ = kv.shortfall()
     assert num_blocks == 30 + kv.quotas.watermark
     assert {(each.tenant, each.awaited) for each in usages} == {("a", 0), ("b", 30)}

@@ -5,38 +5,31 @@ from collections.abc import Iterable
 
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate_worker.engine import readings
-from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
+from prefixgate_worker.serving import ServingEngine
 
 _FLUSH_SECONDS = 1.0
 _COMPARED_AT_ONCE = 8
 
 
-def report(engine: Engine, tenants: Iterable[str]) -> pb.ReportResponse:
-    occupancy = readings.occupancy(engine)
+def report(engine: ServingEngine, tenants: Iterable[str]) -> pb.ReportResponse:
+    occupancy = engine.occupancy()
     return pb.ReportResponse(
         total_blocks=occupancy.total_blocks,
         free_blocks=occupancy.free_blocks,
         running_requests=occupancy.running_requests,
         waiting_requests=occupancy.waiting_requests,
-        tenants=[readings.cache_status(engine, tenant) for tenant in tenants],
+        tenants=[engine.cache_status(tenant) for tenant in tenants],
     )
 
 
-def store_status(engine: Engine) -> pb.Store | None:
-    if not engine.store:
-        return None
-    return pb.Store(fingerprint=engine.store.fingerprint, is_slow=engine.store.speeds.is_slow)
-
-
 async def compare(
-    engine: Engine, outbox: Outbox, link: Link, tenants: Iterable[str]
+    engine: ServingEngine, outbox: Outbox, link: Link, tenants: Iterable[str]
 ) -> pb.CompareResponse:
     """Raises Refusal if the index cannot be read."""
-    response = pb.CompareResponse(leaked_blocks=readings.num_leaked(engine))
-    left = {*tenants, *readings.holders(engine)}
+    response = pb.CompareResponse(leaked_blocks=engine.num_leaked())
+    left = {*tenants, *outbox.holders()}
 
     async def compare_one(tenant: str) -> None:
         await wait_for(outbox.flush(tenant), _FLUSH_SECONDS)
@@ -45,7 +38,7 @@ async def compare(
         async for page in link.inspect(tenant):
             entries.update((entry.hash, entry.block) for entry in page.entries)
             leases.update(page.lease_ids)
-        listed = readings.listed_blocks(engine, tenant)
+        listed = outbox.entries(tenant)
         response.leaked_blocks += len(listed - entries)  # The index would never evict these.
         response.stale_entries += len(entries - listed)
         response.stale_leases += len(leases - outbox.lease_ids(tenant))

@@ -10,33 +10,21 @@ import grpc
 import structlog
 
 from prefixgate.internal.rpc.calls import Context, Refusal, abort
-from prefixgate.internal.runtime.serving import background, wait_for
+from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate.v1.gateway_pb2 import TopLogprobs
 from prefixgate_worker.api import reports
-from prefixgate_worker.engine import erasure
-from prefixgate_worker.engine.engine import Engine
-from prefixgate_worker.engine.public_prefixes import PublicPrefixes
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
+from prefixgate_worker.serving import ServingEngine, purged
 
 _PUBLISH_WAIT_SECONDS = 0.25
 _WATCH_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1.0
 _MAX_PURGED_RUNS = 10_000
 _PURGE_WAIT_SECONDS = 1.0  # for the index to hear of it
-_ABILITIES = [
-    pb.ABILITY_ERASE,
-    pb.ABILITY_PIN,
-    pb.ABILITY_QUOTAS,
-    pb.ABILITY_PUBLIC_PREFIXES,
-    pb.ABILITY_RESUME,
-    pb.ABILITY_PENALTIES,
-    pb.ABILITY_TOP_LOGPROBS,
-    pb.ABILITY_GRAMMARS,
-]
 
 log = structlog.get_logger()
 
@@ -46,36 +34,25 @@ def new_worker_id() -> str:
     return secrets.token_hex(8)
 
 
-def declaration(model: str, model_name: str | None) -> pb.Declaration:
-    return pb.Declaration(model=model, model_name=model_name or "", abilities=_ABILITIES)
-
-
 class Loaded(NamedTuple):
     """What there is once the model has loaded."""
 
-    engine: Engine
+    engine: ServingEngine
     outbox: Outbox
-    tokenizer_fingerprint: str
 
 
 class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     """Listens before the model has loaded, so that a purge need not wait for that."""
 
     def __init__(
-        self,
-        worker_id: str,
-        declared: pb.Declaration,
-        link: Link,
-        loading: asyncio.Future[Loaded],
-        *,
-        has_store: bool = False,
+        self, meanwhile: pb.WatchResponse, link: Link, loading: asyncio.Future[Loaded]
     ) -> None:
+        """`meanwhile` is what gateways are told until `loading` is done."""
         self.num_streams = 0
-        self._worker_id = worker_id
-        self._declared = declared
+        self._meanwhile = meanwhile
+        self._worker_id = meanwhile.worker_id
         self._link = link
         self._loading = loading
-        self._has_store = has_store
         self._draining = False
         self._purged_runs: OrderedDict[bytes, None] = OrderedDict()
 
@@ -84,7 +61,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         """Why it takes no requests now, if so."""
         if self._draining:
             return "draining"
-        return "" if self._loading.done() else "loading the model"
+        return (self._loading.result().engine if self._loading.done() else self._meanwhile).problem
 
     def drain(self) -> None:
         self._draining = True
@@ -94,9 +71,9 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
         if spec.worker_id not in ("", self._worker_id):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "another worker has its address now")
-        engine, outbox, *_ = self._loading.result()
+        engine, outbox = self._loading.result()
         if spec.lease_id in self._purged_runs:
-            await abort(context, erasure.purged())
+            await abort(context, purged())
         request = Request(spec, engine.block_size)
         self.num_streams += 1
         # Not a generator: grpc.aio closes those late, and the blocks would stay referenced.
@@ -118,32 +95,19 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:  # type: ignore[override]
         while not self._loading.done():
-            loading = pb.WatchResponse(
-                worker_id=self._worker_id,
-                problem=self.problem,
-                declaration=self._declared,
-                store=pb.Store() if self._has_store else None,
-            )
-            await context.write(loading)
+            await context.write(self._meanwhile)
             await asyncio.sleep(_WATCH_POLL_SECONDS)
-        engine, _, tokenizer_fingerprint = self._loading.result()
-        public = PublicPrefixes(engine, request.public_prefixes, request.public_sealing_key)
+        engine = self._loading.result().engine
         previous, sent_at = None, 0.0
-        async with background(public.hold()):
+        async with engine.holding(request) as public:
             while True:
                 others = (r for r in engine.requests() if r.spec.gateway_id != request.gateway_id)
-                status = pb.WatchResponse(
-                    worker_id=self._worker_id,
-                    problem=self.problem,
-                    block_size=engine.block_size,
-                    context_tokens=engine.context_tokens,
-                    tokenizer_fingerprint=tokenizer_fingerprint,
-                    weights_fingerprint=engine.runner.fingerprint,
-                    load_tokens=sum(each.load for each in others),
-                    public_state=public.state,
-                    declaration=self._declared,
-                    store=reports.store_status(engine),
-                )
+                status = engine.status()
+                status.worker_id, status.problem = self._worker_id, self.problem
+                status.load_tokens = sum(each.load for each in others)
+                status.public_state = public.state
+                status.declaration.CopyFrom(self._meanwhile.declaration)
+                status.declaration.abilities[:] = engine.abilities()
                 if status != previous or time.monotonic() - sent_at >= _HEARTBEAT_SECONDS:
                     previous, sent_at = status, time.monotonic()
                     await context.write(status)
@@ -152,12 +116,12 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def Erase(self, request: pb.EraseRequest, context: Context) -> pb.EraseResponse:
         if not self._loading.done():
             return pb.EraseResponse()
-        engine, outbox, *_ = self._loading.result()
+        engine, outbox = self._loading.result()
         self._purged_runs.update(dict.fromkeys(request.lease_ids))
         while len(self._purged_runs) > _MAX_PURGED_RUNS:
             self._purged_runs.popitem(last=False)
         # Shielded: a caller that gives up must not leave half of a tenant behind.
-        purging = asyncio.shield(erasure.purge(engine, request.tenant, request.scope_id))
+        purging = asyncio.shield(engine.purge(request.tenant, request.scope_id))
         try:
             num_blocks = await purging
         except Refusal as refusal:
@@ -173,7 +137,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def Compare(self, request: pb.CompareRequest, context: Context) -> pb.CompareResponse:
         if not self._loading.done():
             return pb.CompareResponse()
-        engine, outbox, *_ = self._loading.result()
+        engine, outbox = self._loading.result()
         try:
             return await reports.compare(engine, outbox, self._link, request.tenants)
         except Refusal as refusal:
@@ -197,6 +161,7 @@ async def _stream(request: Request, outbox: Outbox, context: Context) -> None:
             cached_tokens=request.cached_tokens or 0,
             loaded_tokens=request.loaded_tokens,
             miss_reason=request.miss_reason,
+            is_estimate=request.is_estimate,
         )
 
     while True:

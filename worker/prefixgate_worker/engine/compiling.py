@@ -4,17 +4,12 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-import grpc
-import structlog
-
-from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal
-from prefixgate_worker.engine.stats import Stats
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.grammars.matchers import GrammarError
 from prefixgate_worker.request import Request, State
-
-log = structlog.get_logger()
+from prefixgate_worker.serving import grammar_refusal
+from prefixgate_worker.stats import Stats
 
 
 class Compiling:
@@ -59,18 +54,6 @@ class Compiling:
                 charge=partial(self._stats.compiled, request.tenant),
             )
         except Exception as error:
-            refusal = refusal_for(request, error)
+            refusal = grammar_refusal(request, error)
         self._pop(request)
         then(request, refusal)
-
-
-def refusal_for(request: Request, error: BaseException) -> Refusal:
-    """For an error in compiling the request's grammar, or in making a mask."""
-    if isinstance(error, GrammarError):
-        return Refusal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-    # Only the system's own errors are sure not to quote the schema.
-    said = str(error) if isinstance(error, OSError) else type(error).__name__
-    log.error(
-        "a grammar failed", request_id=request.spec.request_id, tenant=request.tenant, error=said
-    )
-    return refusals.model_failed()

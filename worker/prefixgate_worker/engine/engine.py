@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
 
-import grpc
-import numpy as np
 import structlog
 
 from prefixgate.internal.cache.hashing import PUBLIC
@@ -19,14 +17,14 @@ from prefixgate.internal.config.settings import ComputeOptions
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as public
-from prefixgate_worker.engine.compiling import Compiling, refusal_for
+from prefixgate_worker import serving
+from prefixgate_worker.engine.compiling import Compiling
 from prefixgate_worker.engine.compute import Outcome, Work, chunk_of, compute, wants_token
 from prefixgate_worker.engine.copies import Arrival, Copies
 from prefixgate_worker.engine.drafts import draft_step
 from prefixgate_worker.engine.preemption import could_ever_fit
 from prefixgate_worker.engine.queues import Queues
 from prefixgate_worker.engine.scheduler import Scheduler, Step
-from prefixgate_worker.engine.stats import Stats
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.kv.events import Dropped
 from prefixgate_worker.kv.manager import KVManager
@@ -34,6 +32,7 @@ from prefixgate_worker.kv.misses import MissMemory
 from prefixgate_worker.kv.pins import Pins
 from prefixgate_worker.request import Request, State
 from prefixgate_worker.runner import Mask, Runner, Sampled
+from prefixgate_worker.stats import Stats
 from prefixgate_worker.store.tier import Storage, StoreTier
 
 _MIN_PREFILL_TOKENS = 32  # Fewer tell more of a step's overhead than of the speed of prefill.
@@ -190,7 +189,7 @@ class Engine:
     def _mask_came(self, request: Request, mask: asyncio.Future[Mask]) -> None:
         request.awaits_mask = False
         if error := mask.exception():
-            self.end(request, refusal_for(request, error))
+            self.end(request, serving.grammar_refusal(request, error))
         self._work.set()
 
     def _record(self, step: Step) -> None:
@@ -275,23 +274,10 @@ class Engine:
         self.stats.admitted(request, arrival.reused, arrival.num_from_host)
 
     def _check(self, request: Request) -> None:
-        invalid = grpc.StatusCode.INVALID_ARGUMENT
-        num_tokens = request.num_input + request.spec.max_tokens
-        if not request.num_input or num_tokens > self.context_tokens:
-            raise Refusal(
-                invalid, f"input and max_tokens must be 1 to {self.context_tokens} tokens in all"
-            )
-        if np.frombuffer(request.tokens, np.uint32).max() >= self.runner.vocab_size:
-            raise Refusal(invalid, f"token_ids must be below {self.runner.vocab_size}")
-        if max(request.sampling.logit_bias, default=0) >= self.runner.vocab_size:
-            raise Refusal(invalid, f"logit_bias must name tokens below {self.runner.vocab_size}")
+        serving.check(request, self.context_tokens, self.runner.vocab_size)
         num_waiting = self.queues.num_waiting(request.tenant) + self.compiling.count(request.tenant)
         if num_waiting >= self._max_waiting:
-            raise Refusal(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"the queue is full: {self._max_waiting} of this tenant's requests are waiting",
-                retry_seconds=1,
-            )
+            raise serving.queue_is_full(self._max_waiting)
         if refusal := self.pins.refusal(request):
             raise refusal
         if request.tenant != PUBLIC and not could_ever_fit(self.kv, request):

@@ -4,25 +4,20 @@ import asyncio
 import contextlib
 from collections.abc import Mapping
 
-import grpc
 import structlog
 
 from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.rpc import refusals
-from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.store.store import StoreAway
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.kv.quotas import NO_NEED
 from prefixgate_worker.request import Request
+from prefixgate_worker.serving import purged
 
 SLICE_BLOCKS = 2048  # Other tenants' steps run between slices.
 _SWEEP_SECONDS = 0.25
 
 log = structlog.get_logger()
-
-
-def purged() -> Refusal:
-    return Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
 
 
 async def purge(engine: Engine, tenant: str, scope_id: bytes = b"") -> int:
@@ -80,7 +75,7 @@ async def set_tenants(engine: Engine, tenants: Mapping[str, Tenant]) -> None:
             await _purge_pool(engine, tenant, b"")
         if engine.grammars:
             engine.grammars.forget(tenant)
-        del engine.stats.prompt_tokens[tenant], engine.stats.cached_tokens[tenant]
+        engine.stats.tenant_removed(tenant)
 
 
 async def sweep_periodically(engine: Engine) -> None:

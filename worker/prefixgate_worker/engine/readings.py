@@ -6,15 +6,7 @@ from prefixgate.internal.cache.hashing import PUBLIC
 from prefixgate.internal.runtime.telemetry import OTHER_TENANTS
 from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker.engine.engine import Engine
-
-
-class Occupancy(NamedTuple):
-    total_blocks: int
-    free_blocks: int
-    blocks_in_use: int
-    running_requests: int
-    waiting_requests: int
-    reserved_ratio: float
+from prefixgate_worker.serving import Occupancy
 
 
 class Part(NamedTuple):
@@ -33,7 +25,6 @@ def occupancy(engine: Engine) -> Occupancy:
         quotas.num_referenced(),
         engine.queues.num_running,
         len(engine.queues.waiting()) + len(engine.compiling.requests()),
-        quotas.reserved_ratio(),
     )
 
 
@@ -67,15 +58,6 @@ def cache_status(engine: Engine, tenant: str) -> CacheStatus:
     )
 
 
-def holders(engine: Engine) -> set[str]:
-    return engine.kv.pool.holdings.keys() - {PUBLIC}
-
-
-def listed_blocks(engine: Engine, tenant: str) -> set[tuple[bytes, int]]:
-    return {(block.hash, block.id) for block in engine.kv.pool.listed(tenant).values()}
-
-
 def num_leaked(engine: Engine) -> int:
-    """Blocks that are not free, not listed and in no request's table. Always 0."""
     users = [*engine.requests(), *engine.pins.requests()]
     return engine.kv.pool.count_leaked(block for request in users for block in request.blocks)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from llguidance import LLMatcher, LLTokenizer
+
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.runtime.pace import Pace
 from prefixgate.internal.v1.worker_pb2 import RunRequest
@@ -51,9 +53,10 @@ class Grammars:
         self._masking = ThreadPoolExecutor(4 * _MASK_THREADS_PER_TENANT, "masks")
         self._accounts: dict[str, _Account] = {}
 
-    async def preload(self) -> None:
+    async def preload(self) -> LLTokenizer | None:
         """Reading a vocabulary holds the GIL. At the first grammar, it would stall every stream."""
-        await asyncio.get_running_loop().run_in_executor(self._for_long, self._compiler.tokenizer)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._for_long, self._compiler.tokenizer)
 
     async def constraint(
         self,
@@ -63,19 +66,13 @@ class Grammars:
         charge: Callable[[float], None],
     ) -> Constraint:
         """Raises GrammarError. `charge` gets any seconds of compiling, even after a cancel."""
-        key = Key(spec.scope_id, spec.namespace_key, spec.sampling.grammar)
-        if len(key.grammar) > MAX_GRAMMAR_CHARS:
-            raise too_costly(f"it is longer than {MAX_GRAMMAR_CHARS:,} characters")
-        if not (account := self._accounts.get(spec.tenant)):
-            lane = Lane(self._masking, _MASK_THREADS_PER_TENANT, _pace())
-            account = self._accounts[spec.tenant] = _Account(lane)
-        if seconds := account.lane.wait_seconds():
-            await asyncio.sleep(seconds)
-        compiled = self.cache.get(spec.tenant, key)
-        compiled = compiled or await self._compile(spec.tenant, account, key, charge)
-        if not compiled.matcher:
-            raise GrammarError(compiled.refusal)
-        return Constraint(compiled.matcher, account.lane, self._vocab_size, stop_token_ids, answer)
+        account, matcher, _ = await self._matcher(spec, charge)
+        return Constraint(matcher, account.lane, self._vocab_size, stop_token_ids, answer)
+
+    async def vet(self, spec: RunRequest, charge: Callable[[float], None]) -> None:
+        """As `constraint`, for an engine that compiles it again each time. That is paced too."""
+        account, _, seconds = await self._matcher(spec, charge)
+        await asyncio.sleep(account.pace.spend(seconds))
 
     def purge(self, tenant: str, scope_id: bytes) -> None:
         """An empty scope means all. The caller ends the requests."""
@@ -91,6 +88,23 @@ class Grammars:
         for threads in (self._for_short, self._for_long, self._masking):
             threads.shutdown(wait=False, cancel_futures=True)
         self._compiler.close()
+
+    async def _matcher(
+        self, spec: RunRequest, charge: Callable[[float], None]
+    ) -> tuple[_Account, LLMatcher, float]:
+        key = Key(spec.scope_id, spec.namespace_key, spec.sampling.grammar)
+        if len(key.grammar) > MAX_GRAMMAR_CHARS:
+            raise too_costly(f"it is longer than {MAX_GRAMMAR_CHARS:,} characters")
+        if not (account := self._accounts.get(spec.tenant)):
+            lane = Lane(self._masking, _MASK_THREADS_PER_TENANT, _pace())
+            account = self._accounts[spec.tenant] = _Account(lane)
+        if seconds := account.lane.wait_seconds():
+            await asyncio.sleep(seconds)
+        compiled = self.cache.get(spec.tenant, key)
+        compiled = compiled or await self._compile(spec.tenant, account, key, charge)
+        if not compiled.matcher:
+            raise GrammarError(compiled.refusal)
+        return account, compiled.matcher, compiled.seconds
 
     async def _compile(
         self, tenant: str, account: _Account, key: Key, charge: Callable[[float], None]

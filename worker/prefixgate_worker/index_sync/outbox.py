@@ -15,7 +15,7 @@ from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_worker.index_sync.checks import Checks
 from prefixgate_worker.kv.blocks import Holding
 from prefixgate_worker.kv.events import Cause, Dropped, Leased, Listed, Released, RunningLow
-from prefixgate_worker.kv.manager import KVManager
+from prefixgate_worker.kv.listings import Listings
 
 MAX_CHANGES_PER_UPDATE = 512  # One update is one script, and Redis runs nothing beside it.
 MAX_UPDATES_PER_MESSAGE = 32  # of tenants with changes; as many again may be checked
@@ -24,7 +24,7 @@ _Item = Listed | pb.Change | asyncio.Event
 
 
 class Outbox:
-    def __init__(self, kv: KVManager) -> None:
+    def __init__(self, kv: Listings) -> None:
         self.pending = asyncio.Event()  # there is something to send
         self.urgent = asyncio.Event()  # and it should not wait for more
         self.connected = False
@@ -49,6 +49,13 @@ class Outbox:
             await self._events.ready.wait()
             self._events.ready.clear()
             self._catch_up()
+
+    def holders(self) -> set[str]:
+        return self._kv.pool.holdings.keys() - {PUBLIC}
+
+    def entries(self, tenant: str) -> set[tuple[bytes, int]]:
+        """The hashes and blocks that the index should have."""
+        return {(block.hash, block.id) for block in self._kv.pool.listed(tenant).values()}
 
     def lease_ids(self, tenant: str) -> set[bytes]:
         self._catch_up()
@@ -75,7 +82,7 @@ class Outbox:
     def connect(self) -> None:
         self._catch_up()
         self.connected = True
-        self._checks.add(self._kv.pool.holdings.keys() - {PUBLIC})
+        self._checks.add(self.holders())
 
     def disconnect(self) -> None:
         self.connected = False
@@ -178,10 +185,10 @@ class Outbox:
             update.digest.CopyFrom(pb.Digest(count=len(holding.listed), sum=holding.digest))
 
     def _fill_shortfall(self, message: pb.SyncRequest) -> None:
-        num_blocks, usages = self._kv.shortfall()
+        num_blocks, usages, protection_seconds = self._kv.shortfall()
         if usages:
             message.shortfall.num_blocks = num_blocks
-            message.shortfall.protection_seconds = self._kv.protection_seconds
+            message.shortfall.protection_seconds = protection_seconds
             message.shortfall.usages.extend(pb.Usage(**vars(usage)) for usage in usages)
 
     def _checked(self, update: pb.Update, *, differs: bool) -> None:

@@ -6,22 +6,15 @@ Every method returns at once. What the index and the metrics need to know leaves
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
-from prefixgate.internal.cache.eviction import Eviction, Usage
+from prefixgate.internal.cache.eviction import Eviction
 from prefixgate.internal.cache.hashing import PUBLIC
 from prefixgate_worker.kv.blocks import Block, BlockPool
 from prefixgate_worker.kv.events import Cause, Events, Leased, Released, RunningLow
 from prefixgate_worker.kv.frames import Frames, TieredFrames
+from prefixgate_worker.kv.listings import Shortfall
 from prefixgate_worker.kv.quotas import NO_NEED, Need, Protect, Quotas
 from prefixgate_worker.request import Request
-
-
-class Shortfall(NamedTuple):
-    """What to evict ahead of need."""
-
-    num_blocks: int  # beyond those that ceilings force out
-    usages: list[Usage]  # of the tenants that may lose them
 
 
 class KVManager:
@@ -162,7 +155,7 @@ class KVManager:
         need = self._next_need()
         wanted = max(0, need.num_blocks + self.quotas.watermark - self.pool.num_free)
         usages = self.quotas.victims(wanted, need, Protect.SHARES, self._lapsed_before())
-        return Shortfall(wanted, usages)
+        return Shortfall(wanted, usages, self.protection_seconds)
 
     def _changed(self, tenant: str) -> None:
         self.quotas.recount(tenant)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
@@ -79,11 +80,14 @@ class ModelList:
             except ValidationError as error:
                 detail = error.errors()[0]
                 whose = f" for {name}" if len(self.names) > 1 else ""
-                problem = (
-                    detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
-                )
-                raise ValueError(f"{_flag(str(detail['loc'][0]))}{whose}: {problem}") from None
+                flag = _flag(str(detail["loc"][0]))
+                raise ValueError(f"{flag}{whose}: {problem_of(detail)}") from None
         return result
+
+
+def problem_of(detail: ErrorDetails) -> str:
+    """Pydantic's words for a bad value, fit to follow a flag. They do not quote it."""
+    return detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
 def _flag(field: str) -> str:

@@ -1,6 +1,7 @@
 """The services' options. The CLI makes a flag and a PREFIXGATE_* variable of each field."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +17,7 @@ from pydantic import (
 
 from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE, BlockSize, ModelSpec, model_specs
 from prefixgate.internal.config.storage import Size, StoreLocation
+from prefixgate.internal.config.vllm import ApiKey, EventsEndpoint, ServerUrl
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INTERNAL = "Internal."  # A description that starts so hides the flag, and promises nothing.
@@ -229,7 +231,7 @@ class SharedComputeOptions(Options):
         None,
         description="Tokens that a step aims at. Every decoding request gets one, and prompts at "
         "least a quarter of this, so many decodes can exceed it. "
-        "By default, chosen for the device.",
+        "By default, chosen for the device. With vLLM, the prompt tokens that may wait in it.",
     )
     max_running_requests: Positive = Field(64, description="Most requests in one batch.")
     max_waiting_requests: Positive = Field(256, description="Longest queue of one tenant.")
@@ -247,6 +249,59 @@ class SharedComputeOptions(Options):
 
 class ComputeOptions(SharedComputeOptions, DeviceOptions):
     """How a worker uses its machine."""
+
+
+# What tells the native engine how to compute. vLLM has flags of its own for that.
+NATIVE_ONLY = (
+    *DeviceOptions.model_fields,
+    *("kv_store", "kv_memory_fraction", "exact", "threads", "protection_seconds"),
+    *("scheduling", "model_free"),
+)
+
+
+def refuse_native_options(values: Mapping[str, object]) -> None:
+    """Raises ValueError for those that are not at their defaults."""
+    fields = WorkerSettings.model_fields
+    given = [
+        name for name in NATIVE_ONLY if name in values and values[name] != fields[name].default
+    ]
+    if given:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise ValueError(f"{flags} cannot be used with --vllm-url, where vLLM runs the model")
+
+
+class VllmKey(Options):
+    vllm_api_key: ApiKey | None = Field(
+        None, repr=False, description="The key that vLLM was given as its --api-key, if any."
+    )
+
+
+class VllmOptions(VllmKey):
+    vllm_url: ServerUrl | None = Field(
+        None, description="A vLLM server to serve through. The worker then loads no weights."
+    )
+    vllm_events: EventsEndpoint | None = Field(
+        None,
+        description="The endpoint in vLLM's --kv-events-config. Routing then follows its cache.",
+    )
+
+    @model_validator(mode="after")
+    def _check_events(self) -> Self:
+        if self.vllm_events and not self.vllm_url:
+            raise ValueError("--vllm-events needs --vllm-url")
+        return self
+
+
+class OptIns(Options):
+    """What an operator accepts of workers that cannot do everything, as vLLM cannot."""
+
+    purge_without_erasing: bool = Field(
+        False, description="Lets a purge succeed on a worker that only makes blocks unreachable."
+    )
+    route_without_quotas: bool = Field(
+        False,
+        description="Sends a tenant to workers that keep no reservation, ceiling or idle TTL.",
+    )
 
 
 class ConnectionOptions(Options):
@@ -354,7 +409,7 @@ class _TenantAwareSettings(ServiceSettings):
     max_tenant_labels: Positive = Field(200, description=_TENANT_LABELS)
 
 
-class WorkerSettings(StoreUse, ComputeOptions, ModelOptions, _TenantAwareSettings):
+class WorkerSettings(VllmOptions, StoreUse, ComputeOptions, ModelOptions, _TenantAwareSettings):
     model_name: str | None = Field(
         None, description="The gateways' name for the model. By default, they match on --model."
     )
@@ -364,8 +419,18 @@ class WorkerSettings(StoreUse, ComputeOptions, ModelOptions, _TenantAwareSetting
         1, description="Workers on this machine. Each takes its part of the cores and the memory."
     )
 
+    @property
+    def served_name(self) -> str:
+        return self.model_name or self.model
 
-class GatewaySettings(RequestOptions, ServedOptions, _TenantAwareSettings):
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.vllm_url:
+            refuse_native_options(dict(self))
+        return self
+
+
+class GatewaySettings(OptIns, RequestOptions, ServedOptions, _TenantAwareSettings):
     grpc_port: Port = Field(50051, description="Port of the public gRPC API.")
     http_port: Port = Field(8000, description="Port of the OpenAI-compatible API.")
     metrics_port: Port = Field(9091, description="Port for /metrics, /healthz and /readyz.")

@@ -2,9 +2,11 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 
 import structlog
-from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 # Tenants' names cannot start with an underscore.
 OTHER_TENANTS = "_other"
@@ -45,6 +47,15 @@ def new_registry() -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     return registry
+
+
+def by_label(
+    family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]
+) -> Metric:
+    """Fills a family that has one label."""
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
 
 
 class TenantLabels:

@@ -45,6 +45,12 @@ class _AbilityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """It reports the likeliest tokens."""
     ABILITY_GRAMMARS: _Ability.ValueType  # 8
     """It holds an answer to a grammar."""
+    ABILITY_FORGET: _Ability.ValueType  # 9
+    """It makes a tenant's blocks unreachable on Erase. ABILITY_ERASE includes this."""
+    ABILITY_CONTINUE: _Ability.ValueType  # 10
+    """It continues another worker's answer, with draws of its own, if that has no grammar and no
+    presence or frequency penalty. ABILITY_RESUME includes this.
+    """
 
 class Ability(_Ability, metaclass=_AbilityEnumTypeWrapper):
     """Something that not every kind of worker can do."""
@@ -67,6 +73,12 @@ ABILITY_TOP_LOGPROBS: Ability.ValueType  # 7
 """It reports the likeliest tokens."""
 ABILITY_GRAMMARS: Ability.ValueType  # 8
 """It holds an answer to a grammar."""
+ABILITY_FORGET: Ability.ValueType  # 9
+"""It makes a tenant's blocks unreachable on Erase. ABILITY_ERASE includes this."""
+ABILITY_CONTINUE: Ability.ValueType  # 10
+"""It continues another worker's answer, with draws of its own, if that has no grammar and no
+presence or frequency penalty. ABILITY_RESUME includes this.
+"""
 global___Ability = Ability
 
 class _PublicState:
@@ -115,6 +127,7 @@ class RunRequest(google.protobuf.message.Message):
     RESUMED_FIELD_NUMBER: builtins.int
     WORKER_ID_FIELD_NUMBER: builtins.int
     STORED_RUNS_FIELD_NUMBER: builtins.int
+    OMIT_LOGPROBS_FIELD_NUMBER: builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
@@ -150,6 +163,8 @@ class RunRequest(google.protobuf.message.Message):
     """How many of the prompt's leading runs the index believes are stored. Unset when it was away or
     knows no store; the store is then neither read nor written.
     """
+    omit_logprobs: builtins.bool
+    """The caller has not asked for log-probabilities, so the worker may send zeros."""
     temperature: builtins.float
     """See Sampling."""
     top_p: builtins.float
@@ -189,6 +204,7 @@ class RunRequest(google.protobuf.message.Message):
         resumed: builtins.bool = ...,
         worker_id: builtins.str = ...,
         stored_runs: builtins.int | None = ...,
+        omit_logprobs: builtins.bool = ...,
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         temperature: builtins.float = ...,
         top_p: builtins.float = ...,
@@ -196,7 +212,7 @@ class RunRequest(google.protobuf.message.Message):
         seed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "stored_runs", b"stored_runs", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "stored_runs", b"stored_runs", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest
@@ -309,6 +325,7 @@ class RunResponse(google.protobuf.message.Message):
     FINISH_REASON_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     LOADED_TOKENS_FIELD_NUMBER: builtins.int
+    IS_ESTIMATE_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     """Input tokens not computed, so far."""
     miss_reason: prefixgate.v1.gateway_pb2.MissReason.ValueType
@@ -317,6 +334,8 @@ class RunResponse(google.protobuf.message.Message):
     """Last message only."""
     loaded_tokens: builtins.int
     """The part of cached_tokens that was read from the store."""
+    is_estimate: builtins.bool
+    """cached_tokens and miss_reason are what the worker expects. A later message may correct them."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Generated tokens."""
@@ -339,8 +358,9 @@ class RunResponse(google.protobuf.message.Message):
         finish_reason: prefixgate.v1.gateway_pb2.FinishReason.ValueType = ...,
         top_logprobs: collections.abc.Iterable[prefixgate.v1.gateway_pb2.TopLogprobs] | None = ...,
         loaded_tokens: builtins.int = ...,
+        is_estimate: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "loaded_tokens", b"loaded_tokens", "logprobs", b"logprobs", "miss_reason", b"miss_reason", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "is_estimate", b"is_estimate", "loaded_tokens", b"loaded_tokens", "logprobs", b"logprobs", "miss_reason", b"miss_reason", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
 
 global___RunResponse = RunResponse
 

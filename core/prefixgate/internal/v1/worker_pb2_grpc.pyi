@@ -37,7 +37,9 @@ class WorkerServiceStub:
         prefixgate.internal.v1.worker_pb2.EraseRequest,
         prefixgate.internal.v1.worker_pb2.EraseResponse,
     ]
-    """Ends matching requests, and returns once their blocks are zero and the store's secrets are gone."""
+    """Ends matching requests, and returns once their blocks are zero and the store's secrets are gone.
+    Without ABILITY_ERASE the blocks are only out of reach.
+    """
 
     Report: grpc.UnaryUnaryMultiCallable[
         prefixgate.internal.v1.worker_pb2.ReportRequest,
@@ -70,7 +72,9 @@ class WorkerServiceAsyncStub:
         prefixgate.internal.v1.worker_pb2.EraseRequest,
         prefixgate.internal.v1.worker_pb2.EraseResponse,
     ]
-    """Ends matching requests, and returns once their blocks are zero and the store's secrets are gone."""
+    """Ends matching requests, and returns once their blocks are zero and the store's secrets are gone.
+    Without ABILITY_ERASE the blocks are only out of reach.
+    """
 
     Report: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.internal.v1.worker_pb2.ReportRequest,
@@ -109,7 +113,9 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.internal.v1.worker_pb2.EraseRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.internal.v1.worker_pb2.EraseResponse, collections.abc.Awaitable[prefixgate.internal.v1.worker_pb2.EraseResponse]]:
-        """Ends matching requests, and returns once their blocks are zero and the store's secrets are gone."""
+        """Ends matching requests, and returns once their blocks are zero and the store's secrets are gone.
+        Without ABILITY_ERASE the blocks are only out of reach.
+        """
 
     @abc.abstractmethod
     def Report(

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 
 from prefixgate.internal.cache.hashing import PUBLIC
-from prefixgate.internal.runtime.telemetry import TenantLabels
+from prefixgate.internal.runtime.telemetry import OTHER_TENANTS, TenantLabels
+from prefixgate_worker.kv.blocks import BlockPool
 from prefixgate_worker.kv.events import Cause, Dropped
 from prefixgate_worker.request import Request
 
@@ -37,6 +38,16 @@ class Stats:
         if len(tenants) <= self._max_tenant_labels:
             for tenant in tenants:
                 self._label(tenant)
+
+    def tenant_removed(self, tenant: str) -> None:
+        del self.prompt_tokens[tenant], self.cached_tokens[tenant]
+
+    def held_by_label(self, pool: BlockPool) -> dict[str, int]:
+        held = dict.fromkeys(self.dropped_blocks, 0)
+        for tenant, holding in pool.holdings.items():
+            if tenant != PUBLIC and (label := tenant if tenant in held else OTHER_TENANTS) in held:
+                held[label] += holding.num_held
+        return held
 
     def dropped(self, event: Dropped) -> None:
         if event.tenant != PUBLIC:

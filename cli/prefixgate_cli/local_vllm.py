@@ -1,0 +1,62 @@
+"""The vLLM servers of a system on this machine: which model each serves, and what it says."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from pydantic import ValidationError
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.models import ModelSpec
+from prefixgate.internal.config.per_model import ModelList, problem_of
+from prefixgate.internal.config.settings import VllmOptions
+from prefixgate_cli.options import flag
+
+
+def servers_by_model(
+    models: ModelList, urls: Sequence[str], endpoints: Sequence[str], api_key: str | None
+) -> list[list[VllmOptions]]:
+    """In the order of the models. Raises ValueError."""
+    if endpoints and len(endpoints) != len(urls):
+        raise ValueError("give --vllm-events once for each --vllm-url, in the same order")
+    found: list[list[VllmOptions]] = [[] for _ in models.names]
+    for given, endpoint in zip_longest(urls, endpoints):
+        named, url = models.split(given, "=")
+        if len(found) > 1 and len(named) != 1:
+            names = ", ".join(models.names)
+            raise ValueError(f"--vllm-url: write MODEL=URL, where MODEL is one of {names}")
+        try:
+            server = VllmOptions(vllm_url=url, vllm_events=endpoint, vllm_api_key=api_key)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            raise ValueError(f"{flag(str(detail['loc'][0]))}: {problem_of(detail)}") from None
+        found[named[0] if named else 0].append(server)
+    for name in ("vllm_url", "vllm_events"):
+        values = [value for servers in found for each in servers if (value := getattr(each, name))]
+        if len(set(values)) < len(values):
+            raise ValueError(f"{flag(name)}: each server needs one of its own")
+    return found
+
+
+def block_size_of(model: ModelSpec, servers: Sequence[VllmOptions], *, is_given: bool) -> int:
+    """Asks the model's servers. Raises ConfigError unless they answer, and agree."""
+    from prefixgate_worker.vllm import survey
+    from prefixgate_worker.vllm.client import Away, Client
+
+    async def ask(url: str, api_key: str | None) -> int:
+        async with Client(url, api_key) as client:
+            try:
+                return (await survey.describe(client, model.source, model.name)).block_size
+            except Away as error:
+                message = f"vLLM at {url} does not answer ({error}); start it first"
+                raise ConfigError(message) from None
+
+    urls = {each.vllm_url: each.vllm_api_key for each in servers if each.vllm_url}
+    sizes = {url: asyncio.run(ask(url, api_key)) for url, api_key in urls.items()}
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{size} at {url}" for url, size in sizes.items())
+        raise ConfigError(f"the vLLM servers of {model.name} differ in --block-size: {listed}")
+    url, size = sizes.popitem()
+    if is_given and size != model.block_size:
+        raise survey.other_block_size(url, size, model.block_size)
+    return size

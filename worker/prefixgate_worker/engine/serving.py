@@ -1,0 +1,154 @@
+"""Our own engine as the worker's API sees it, and its start."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+from prometheus_client import Metric
+
+from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.settings import WorkerSettings
+from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.runtime.serving import background
+from prefixgate.internal.store.store import Store
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate.v1.gateway_pb2 import CacheStatus
+from prefixgate_worker.engine import erasure, metrics, readings
+from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.engine.public_prefixes import PublicPrefixes
+from prefixgate_worker.grammars.grammars import Grammars
+from prefixgate_worker.index_sync.link import Link
+from prefixgate_worker.model_free import ModelFreeRunner
+from prefixgate_worker.runner import Runner
+from prefixgate_worker.serving import Occupancy
+from prefixgate_worker.store.tier import Storage
+
+ABILITIES = [
+    pb.ABILITY_ERASE,
+    pb.ABILITY_PIN,
+    pb.ABILITY_QUOTAS,
+    pb.ABILITY_PUBLIC_PREFIXES,
+    pb.ABILITY_RESUME,
+    pb.ABILITY_PENALTIES,
+    pb.ABILITY_TOP_LOGPROBS,
+    pb.ABILITY_GRAMMARS,
+]
+_MODEL_FREE_BLOCKS = 4096
+
+log = structlog.get_logger()
+
+
+class NativeEngine:
+    problem = ""  # If it loses its device, the worker exits.
+
+    def __init__(self, engine: Engine, tokenizer_fingerprint: str) -> None:
+        self.engine = engine
+        self.listings, self.stats, self.block_size = engine.kv, engine.stats, engine.block_size
+        self.requests, self.submit, self.end = engine.requests, engine.submit, engine.end
+        self._tokenizer_fingerprint = tokenizer_fingerprint
+
+    def status(self) -> pb.WatchResponse:
+        status = pb.WatchResponse(
+            block_size=self.block_size,
+            context_tokens=self.engine.context_tokens,
+            tokenizer_fingerprint=self._tokenizer_fingerprint,
+            weights_fingerprint=self.engine.runner.fingerprint,
+        )
+        if store := self.engine.store:
+            status.store.fingerprint, status.store.is_slow = store.fingerprint, store.speeds.is_slow
+        return status
+
+    def abilities(self) -> list["pb.Ability.ValueType"]:
+        return ABILITIES
+
+    async def purge(self, tenant: str, scope_id: bytes) -> int:
+        return await erasure.purge(self.engine, tenant, scope_id)
+
+    async def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        await erasure.set_tenants(self.engine, tenants)
+
+    @contextlib.asynccontextmanager
+    async def holding(self, watch: pb.WatchRequest) -> AsyncIterator[PublicPrefixes]:
+        public = PublicPrefixes(self.engine, watch.public_prefixes, watch.public_sealing_key)
+        async with background(public.hold()):
+            yield public
+
+    def is_saving(self) -> bool:
+        return bool(self.engine.store and self.engine.store.writer.num_pending)
+
+    def occupancy(self) -> Occupancy:
+        return readings.occupancy(self.engine)
+
+    def cache_status(self, tenant: str) -> CacheStatus:
+        return readings.cache_status(self.engine, tenant)
+
+    def num_leaked(self) -> int:
+        return readings.num_leaked(self.engine)
+
+    def metrics(self) -> Iterator[Metric]:
+        return metrics.collect(self.engine)
+
+
+@contextlib.asynccontextmanager
+async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[NativeEngine]:
+    """Loads the model, and runs it during the block."""
+    location = settings.kv_store
+    storage = Storage(Store(location), link.record, settings) if location else None
+    async with contextlib.AsyncExitStack() as stack:
+        # The model has one thread to itself, so its kernels' thread pool is made once.
+        model_thread = ThreadPoolExecutor(1, "model")
+        stack.callback(model_thread.shutdown, wait=False)
+        loop = asyncio.get_running_loop()
+        runner, checkpoint, fingerprint = await loop.run_in_executor(model_thread, _load, settings)
+        grammars = Grammars(checkpoint, runner.vocab_size)
+        stack.callback(grammars.close)
+        if not settings.model_free:
+            await grammars.preload()
+        instant = settings.model_free and not settings.model_free_step_seconds
+        engine = Engine(
+            runner,
+            settings.block_size,
+            settings,
+            executor=None if instant else model_thread,
+            grammars=grammars,
+            storage=storage,
+            max_tenant_labels=settings.max_tenant_labels,
+        )
+        jobs = [engine.run(), erasure.sweep_periodically(engine)]
+        async with background(*jobs, *([engine.store.run()] if engine.store else [])):
+            log.info("loaded", kv_blocks=runner.num_blocks, speculative_tokens=engine.max_drafted)
+            yield NativeEngine(engine, fingerprint)
+
+
+def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
+    log.info("loading the model", model=settings.model)
+    checkpoint = Checkpoint.find(settings.model, settings.revision, weights=not settings.model_free)
+    runner: Runner
+    if settings.model_free:
+        runner = ModelFreeRunner(
+            settings.kv_blocks or _MODEL_FREE_BLOCKS,
+            settings.block_size,
+            checkpoint.vocab_size(),
+            settings.model_free_step_seconds,
+            settings.kv_host_bytes or 0,
+        )
+    else:
+        from prefixgate_worker.model.load import load_runner
+
+        runner = load_runner(
+            checkpoint,
+            block_size=settings.block_size,
+            num_blocks=settings.kv_blocks,
+            host_bytes=settings.kv_host_bytes or 0,
+            device=settings.device,
+            dtype=settings.dtype,
+            kv_dtype=settings.kv_dtype,
+            exact=settings.exact,
+            decoder=settings.decoder,
+            memory_fraction=settings.kv_memory_fraction,
+            threads=settings.threads,
+            colocated=settings.colocated_workers,
+        )
+    return runner, checkpoint, checkpoint.tokenizer_fingerprint()

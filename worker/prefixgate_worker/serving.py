@@ -1,0 +1,120 @@
+"""What the worker's API asks of an engine, be it our own or vLLM, and what both refuse alike."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple, Protocol
+
+import grpc
+import numpy as np
+import structlog
+from prometheus_client import Metric
+
+from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.rpc import refusals
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate.v1.gateway_pb2 import CacheStatus
+from prefixgate_worker.grammars.matchers import GrammarError
+from prefixgate_worker.kv.listings import Listings
+from prefixgate_worker.request import Request
+from prefixgate_worker.stats import Stats
+
+log = structlog.get_logger()
+
+
+class Occupancy(NamedTuple):
+    total_blocks: int
+    free_blocks: int
+    blocks_in_use: int
+    running_requests: int
+    waiting_requests: int
+
+
+class HeldPrefixes(Protocol):
+    @property
+    def state(self) -> "pb.PublicState.ValueType": ...
+
+
+class ServingEngine(Protocol):
+    """Reading it changes nothing."""
+
+    @property
+    def listings(self) -> Listings:
+        """What the index is to know of."""
+
+    @property
+    def stats(self) -> Stats: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def problem(self) -> str:
+        """Why it takes no requests now, if so."""
+
+    def status(self) -> pb.WatchResponse:
+        """The fields that describe the engine: its limits, its fingerprints and its store."""
+
+    def abilities(self) -> list["pb.Ability.ValueType"]: ...
+
+    def requests(self) -> list[Request]: ...
+
+    def submit(self, request: Request) -> None:
+        """Queues a request, or raises Refusal. Either way, `end` it when done with it."""
+
+    def end(self, request: Request, refusal: Refusal | None = None) -> None:
+        """Takes a request out, in whatever state it is. Does nothing the second time."""
+
+    async def purge(self, tenant: str, scope_id: bytes) -> int:
+        """Returns how many blocks were cached. An empty scope means all. May raise Refusal."""
+
+    async def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        """Applies new quotas, and purges the tenants that are gone."""
+
+    def holding(self, watch: pb.WatchRequest) -> AbstractAsyncContextManager[HeldPrefixes]:
+        """Holds a gateway's public prefixes during the block, if it can."""
+
+    def is_saving(self) -> bool:
+        """Whether a stop would lose writes to the store."""
+
+    def occupancy(self) -> Occupancy: ...
+
+    def cache_status(self, tenant: str) -> CacheStatus: ...
+
+    def num_leaked(self) -> int:
+        """Blocks that are not free, not listed and in no request's table. Always 0."""
+
+    def metrics(self) -> Iterator[Metric]:
+        """Those that `occupancy` and `stats` do not give."""
+
+
+def check(request: Request, context_tokens: int, vocab_size: int) -> None:
+    """Raises Refusal for what the model could not take."""
+    invalid = grpc.StatusCode.INVALID_ARGUMENT
+    if not request.num_input or request.num_input + request.spec.max_tokens > context_tokens:
+        raise Refusal(invalid, f"input and max_tokens must be 1 to {context_tokens} tokens in all")
+    if np.frombuffer(request.tokens, np.uint32).max() >= vocab_size:
+        raise Refusal(invalid, f"token_ids must be below {vocab_size}")
+    if max(request.sampling.logit_bias, default=0) >= vocab_size:
+        raise Refusal(invalid, f"logit_bias must name tokens below {vocab_size}")
+
+
+def queue_is_full(max_waiting: int) -> Refusal:
+    message = f"the queue is full: {max_waiting} of this tenant's requests are waiting"
+    return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds=1)
+
+
+def purged() -> Refusal:
+    return Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
+
+
+def grammar_refusal(request: Request, error: BaseException) -> Refusal:
+    """For an error in compiling the request's grammar, or in making a mask."""
+    if isinstance(error, GrammarError):
+        return Refusal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    # Only the system's own errors are sure not to quote the schema.
+    said = str(error) if isinstance(error, OSError) else type(error).__name__
+    log.error(
+        "a grammar failed", request_id=request.spec.request_id, tenant=request.tenant, error=said
+    )
+    return refusals.model_failed()

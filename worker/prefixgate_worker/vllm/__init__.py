@@ -1,0 +1,1 @@
+"""An engine that serves through a vLLM server. It needs no torch, and loads no weights."""

@@ -1,0 +1,136 @@
+"""Lets requests into vLLM by tenant weight, so that a flood queues here and not there.
+
+vLLM serves in order of arrival, and takes no request back. So two things are rationed: the prompt
+tokens that it has yet to compute, and the places of the requests that it is answering.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from prefixgate_worker.request import Request, State
+
+MIN_BUDGET = 256
+_MAX_BUDGET = 65_536
+_BUDGET_SECONDS = 0.25
+# A tenant may have this many times the places that are still free, so none can take the last.
+_PLACES_PER_FREE = 8
+
+
+@dataclass(eq=False)
+class _Account:
+    tenant: str
+    served: float = 0.0  # tokens computed, divided by weight
+    waiting: deque[Request] = field(default_factory=deque)
+    num_running: int = 0
+    num_prefilling: int = 0
+
+
+class _Prefill(NamedTuple):
+    num_tokens: int
+    num_ahead: int  # with its own
+    started: float
+
+
+class Admission:
+    def __init__(
+        self,
+        places: int,
+        budget: int | None,
+        weight: Callable[[str], float],
+        uncached: Callable[[Request], int],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Without a `budget`, it follows what vLLM computes in a quarter of a second."""
+        self.budget = budget or MIN_BUDGET
+        self.num_running = 0
+        self._adapts = not budget
+        self._places = places
+        self._weight = weight
+        self._uncached = uncached
+        self._clock = clock
+        self._accounts: dict[str, _Account] = {}
+        self._in_line: dict[_Account, None] = {}  # those with requests that wait
+        self._turns: dict[Request, asyncio.Event] = {}
+        self._prefills: dict[Request, _Prefill] = {}
+        self._level = 0.0  # the most that a tenant had been served when it got a turn
+
+    def join(self, request: Request) -> asyncio.Event:
+        """Returns an event that is set when the request may be sent."""
+        account = self._accounts.setdefault(request.tenant, _Account(request.tenant))
+        if account not in self._in_line:  # Idle time earns no credit.
+            account.served = max(account.served, self._level)
+        self._in_line[account] = None
+        account.waiting.append(request)
+        request.state = State.WAITING
+        turn = self._turns[request] = asyncio.Event()
+        self._admit()
+        return turn
+
+    def prefilled(self, request: Request) -> None:
+        """Its first token has come."""
+        _, num_ahead, started = self._prefills[request]
+        if self._adapts and num_ahead >= self.budget:  # Less would time vLLM's overhead.
+            fitting = num_ahead * _BUDGET_SECONDS / max(self._clock() - started, 1e-6)
+            middle = (self.budget + min(fitting, 3 * self.budget)) / 2
+            self.budget = int(min(max(middle, MIN_BUDGET), _MAX_BUDGET))
+        self._end_prefill(request)
+        self._admit()
+
+    def charge(self, request: Request, num_tokens: int) -> None:
+        self._accounts[request.tenant].served += num_tokens / self._weight(request.tenant)
+
+    def leave(self, request: Request) -> None:
+        if not self._turns.pop(request, None):
+            return
+        account = self._accounts[request.tenant]
+        if request.state is State.WAITING:
+            self._step_out(account, request)
+        else:
+            self._end_prefill(request)
+            account.num_running -= 1
+            self.num_running -= 1
+        if not self._turns:
+            self._accounts.clear()
+        self._admit()
+
+    def _admit(self) -> None:
+        while account := self._next_in_line():
+            request = account.waiting[0]
+            ahead = [each.num_tokens for each in self._prefills.values()]
+            pending = sum(min(num_tokens, self.budget) for num_tokens in ahead)
+            if pending >= self.budget and account.num_prefilling:
+                return
+            cost = self._uncached(request)
+            # Behind other tenants' prompts a short one still goes in, and joins vLLM's next step.
+            if pending >= self.budget and pending + cost > 2 * self.budget:
+                return
+            self._step_out(account, request)
+            self._level = max(self._level, account.served)
+            self.charge(request, cost)
+            self._prefills[request] = _Prefill(cost, sum(ahead) + cost, self._clock())
+            account.num_prefilling += 1
+            account.num_running += 1
+            self.num_running += 1
+            request.state = State.RUNNING
+            self._turns[request].set()
+
+    def _next_in_line(self) -> _Account | None:
+        """The least served of those that may have another place."""
+        weights = {account: self._weight(account.tenant) for account in self._in_line}
+        num_free = self._places - self.num_running
+        per_weight = _PLACES_PER_FREE * num_free / max(weights.values(), default=1)
+        able = (each for each, weight in weights.items() if each.num_running < per_weight * weight)
+        return min(able, key=lambda each: (each.served, each.num_running), default=None)
+
+    def _step_out(self, account: _Account, request: Request) -> None:
+        account.waiting.remove(request)
+        if not account.waiting:
+            del self._in_line[account]
+
+    def _end_prefill(self, request: Request) -> None:
+        if self._prefills.pop(request, None):
+            self._accounts[request.tenant].num_prefilling -= 1

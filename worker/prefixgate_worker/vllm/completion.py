@@ -1,0 +1,98 @@
+"""A request in the words of vLLM's /v1/completions, and its tokens and errors in ours."""
+
+from collections.abc import Iterator, Sequence
+
+import grpc
+
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate_worker.request import Request
+from prefixgate_worker.runner import Sampled
+from prefixgate_worker.vllm.client import Choice, Refused
+
+# Past these, vLLM's GPU sampler raises an error in the engine's loop, which every request shares.
+_MAX_BIASED_TOKENS = 1024
+_MAX_STOP_TOKENS = 120  # of 128, to which vLLM adds the model's own
+_MAX_CAUSE_CHARS = 300
+
+Body = dict[str, object]
+
+
+def check(request: Request) -> None:
+    """Raises Refusal for what vLLM must not be sent."""
+    for name, count, limit in [
+        ("logit_bias", len(request.sampling.logit_bias), _MAX_BIASED_TOKENS),
+        ("stop_token_ids", len(request.stop_token_ids), _MAX_STOP_TOKENS),
+    ]:
+        if count > limit:
+            message = f"{name} names {count} tokens, and vLLM takes at most {limit}"
+            raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+
+def greedy(model: str, prompt: Sequence[int], salt: str, max_tokens: int = 1) -> Body:
+    """It states each field that vLLM would otherwise take from generation_config.json."""
+    return {
+        "model": model,
+        "prompt": list(prompt),
+        "cache_salt": salt,
+        "max_tokens": max_tokens,
+        "temperature": 0.0,
+        "top_p": 1.0,
+        "top_k": 0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "ignore_eos": True,  # The gateway names the tokens that end an answer.
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+    }
+
+
+def body_for(request: Request, model: str, salt: str, context_tokens: int) -> Body:
+    spec, sampling = request.spec, request.sampling
+    if not spec.max_tokens:
+        # vLLM computes a prompt's last token even if it has it, and generates at least one.
+        return greedy(model, [*request.tokens, 0][: context_tokens - 1], salt)
+    num_said = request.num_input - request.num_prompt
+    body = greedy(model, request.tokens, salt, spec.max_tokens) | {
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        # -1 would mean no seed. An answer that goes on here must not repeat its first draws.
+        "seed": (sampling.seed + num_said) % 2**63,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "min_tokens": min(max(0, sampling.min_tokens - num_said), spec.max_tokens),
+        "stop_token_ids": sorted(request.stop_token_ids),
+    }
+    if sampling.HasField("top_p"):
+        body |= {"top_p": sampling.top_p} if sampling.top_p else {"top_k": 1}  # vLLM refuses 0.
+    if sampling.HasField("repetition_penalty"):
+        body["repetition_penalty"] = sampling.repetition_penalty
+    if sampling.logit_bias:
+        body["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    if sampling.grammar:
+        body["structured_outputs"] = {"grammar": sampling.grammar}
+    if not spec.omit_logprobs:
+        body |= {"logprobs": sampling.top_logprobs, "return_tokens_as_token_ids": True}
+    return body
+
+
+def tokens_of(choice: Choice, num_top: int) -> Iterator[Sampled]:
+    for i, token_id in enumerate(choice.token_ids or ()):
+        if not choice.logprobs:
+            yield Sampled(token_id, 0.0)
+            continue
+        # vLLM lists the chosen token too, wherever it ranks.
+        listed = choice.logprobs.top_logprobs[i].items()
+        top = [(int(name.removeprefix("token_id:")), logprob) for name, logprob in listed]
+        top.sort(key=lambda each: -each[1])
+        yield Sampled(token_id, choice.logprobs.token_logprobs[i], tuple(top[:num_top]))
+
+
+def refusal_for(error: Refused, salt: str) -> Refusal:
+    if error.status in (400, 422):
+        cause = error.said.replace(salt, "...")[:_MAX_CAUSE_CHARS]
+        return Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"vLLM refuses the request: {cause}")
+    if error.status == 429:
+        return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, "vLLM's queue is full", retry_seconds=1)
+    return Refusal(grpc.StatusCode.UNAVAILABLE, f"vLLM answered with {error}")

@@ -1,0 +1,88 @@
+"""vLLM's KV events, as they come over ZeroMQ. They hold token ids and salts, so none is logged."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from urllib.parse import urlsplit
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import join_address
+
+STORED, REMOVED, CLEARED = "BlockStored", "BlockRemoved", "AllBlocksCleared"
+GAP = "gap"  # Our own, in the place of those that were lost or could not be read.
+_EVERY_INTERFACE = ("*", "0.0.0.0", "::")
+
+TheirHash = int | bytes
+
+
+class Event(msgspec.Struct):
+    type: str
+    block_hashes: list[TheirHash] = []
+    parent_block_hash: TheirHash | None = None
+    token_ids: list[int] = []
+    extra_keys: list[list[object] | None] | None = None  # for each block
+    medium: str | None = None
+    group_idx: int | None = None  # Layers of different kinds have blocks of their own.
+    kv_cache_spec_kind: str | None = None
+
+    @property
+    def salt(self) -> str:
+        """Only a prompt's first block has one."""
+        keys = self.extra_keys[0] if self.extra_keys else None
+        return str(keys[-1]) if keys else ""
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    time: float
+    events: list[Event]
+
+
+_batches = msgspec.msgpack.Decoder(_Batch)
+
+
+@contextlib.contextmanager
+def subscribe(endpoint: str, vllm_url: str) -> Iterator[zmq.asyncio.Socket]:
+    """Takes the other end from vLLM, which must be running, so that it has taken its own.
+
+    vLLM binds to a path or to every interface, and connects to any other address.
+    """
+    with zmq.asyncio.Context() as context, context.socket(zmq.SUB) as socket:
+        socket.linger = 0
+        socket.subscribe(b"")
+        parts = urlsplit(endpoint)
+        if is_theirs := parts.hostname in _EVERY_INTERFACE:
+            endpoint = f"tcp://{join_address(urlsplit(vllm_url).hostname or '', parts.port or 0)}"
+        socket.ipv6 = "[" in endpoint
+        try:
+            if is_theirs or parts.scheme == "ipc" or not _could_bind(socket, endpoint):
+                socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            raise ConfigError(f"--vllm-events: {error}") from None
+        yield socket
+
+
+def _could_bind(socket: zmq.asyncio.Socket, endpoint: str) -> bool:
+    try:
+        socket.bind(endpoint)
+    except zmq.ZMQError:  # vLLM has that port, or the address is another machine's.
+        return False
+    return True
+
+
+async def read(socket: zmq.asyncio.Socket) -> AsyncIterator[list[Event]]:
+    """Yields each of vLLM's steps. Their numbers show a loss, and start again when vLLM does."""
+    expected = None
+    while True:
+        frames = await socket.recv_multipart()
+        try:
+            _topic, counter, payload = frames
+            events = _batches.decode(payload).events
+        except (ValueError, msgspec.DecodeError):
+            yield [Event(GAP)]
+            continue
+        number = int.from_bytes(counter)
+        yield events if expected in (None, number) else [Event(GAP), *events]
+        expected = number + 1

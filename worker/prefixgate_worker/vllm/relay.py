@@ -1,0 +1,137 @@
+"""Sends a request to vLLM when its turn comes, and keeps the books on what that reused.
+
+vLLM tells how many tokens it reused only after an answer's last. Until then, and for an answer that
+is cut short, the count is the mirror's.
+"""
+
+from collections.abc import Mapping
+
+from prefixgate.internal.config.settings import WorkerSettings
+from prefixgate.internal.config.tenants import Tenant
+from prefixgate.v1 import gateway_pb2 as public
+from prefixgate_worker.kv.blocks import Block
+from prefixgate_worker.kv.events import Dropped
+from prefixgate_worker.kv.misses import MissMemory
+from prefixgate_worker.request import Request
+from prefixgate_worker.stats import Stats
+from prefixgate_worker.vllm import completion
+from prefixgate_worker.vllm.admission import MIN_BUDGET, Admission
+from prefixgate_worker.vllm.client import Away, Choice, Client, Refused
+from prefixgate_worker.vllm.mirror import Mirror
+from prefixgate_worker.vllm.salts import Salts, namespace_of
+from prefixgate_worker.vllm.survey import Server
+from prefixgate_worker.vllm.tracking import Following, Guessing, Tracker
+
+_REPORT_REUSED = {"vllm_xargs": {"kv_cache_report_mode": "full"}}
+
+
+class Relay:
+    def __init__(self, client: Client, server: Server, settings: WorkerSettings) -> None:
+        self.server = server
+        self.tenants: Mapping[str, Tenant] = {}
+        self.stats = Stats(settings.max_tenant_labels)
+        self.mirror = mirror = Mirror(server.num_blocks)
+        self.admission = Admission(
+            settings.max_running_requests, settings.step_tokens, self._weight, self._uncached
+        )
+        self._client = client
+        self._salts = Salts(server.num_blocks)  # No more scopes than that can have blocks.
+        self._misses = MissMemory(mirror.clock)
+        self._events = mirror.events.subscribe()
+        self._reused: dict[Request, list[int]] = {}  # for those that vLLM has taken up
+        self.tracker: Tracker = Guessing(mirror)
+        if settings.vllm_events:
+            self.tracker = Following(mirror, self._salts, server.block_size)
+
+    async def run(self, request: Request) -> None:
+        """Raises Refusal or Away. Whatever happens, follow it with `end`."""
+        await self.admission.join(request).wait()
+        self.mirror.use(request, self._match(request))
+        salt = self._salts.salt(namespace_of(request))
+        body = completion.body_for(request, self.server.model, salt, self.server.context_tokens)
+        if request.caches and self.tracker.wants_reports:
+            body |= _REPORT_REUSED
+        try:
+            async with self._client.complete(body) as chunks:
+                self._expect(request)
+                async for chunk in chunks:
+                    for choice in chunk.choices:
+                        self._take(request, choice)
+                    if chunk.usage and (details := chunk.usage.prompt_tokens_details):
+                        self._correct(request, details.cached_tokens)
+        except Refused as error:
+            raise completion.refusal_for(error, salt) from None
+        if not request.finish_reason:
+            raise Away("its answer broke off")
+        self.tracker.computed(request)
+        await self.tracker.settled(request)
+
+    def end(self, request: Request) -> None:
+        self.admission.leave(request)
+        if (reused := self._reused.pop(request, None)) is not None:
+            self.stats.admitted(request, reused, 0)
+            self.stats.ended(request)
+            self.stats.computed_tokens += max(
+                0, request.num_computed - (request.cached_tokens or 0)
+            )
+        self.mirror.free(request)
+
+    def purge(self, tenant: str, scope_id: bytes) -> int:
+        """Its requests must have ended. Returns how many blocks are now out of reach."""
+        self._salts.purge(tenant, scope_id)
+        num_blocks = self.mirror.purge(tenant, scope_id)
+        self.note_drops()
+        self._misses.purged(tenant, scope_id, had_blocks=bool(num_blocks))
+        return num_blocks
+
+    def note_drops(self) -> None:
+        for event in self._events.take():
+            if isinstance(event, Dropped):
+                self._misses.dropped(event)
+                self.stats.dropped(event)
+
+    def _expect(self, request: Request) -> None:
+        self.note_drops()
+        self._reused[request] = request.blocks
+        request.cached_tokens = request.num_computed = len(request.blocks) * request.block_size
+        request.miss_reason = self._misses.explain(request, len(request.blocks))
+        request.is_estimate = True
+        if request.num_uncomputed >= MIN_BUDGET:
+            request.changed.set()  # So that the gateway can meter a cancel during a long prefill.
+
+    def _take(self, request: Request, choice: Choice) -> None:
+        is_first = not (request.logprobs or request.finish_reason) and choice.token_ids
+        if request.spec.max_tokens:
+            for sampled in completion.tokens_of(choice, request.sampling.top_logprobs):
+                if not request.finish_reason:
+                    request.num_computed = len(request.tokens)
+                    request.append(sampled)
+                    self.stats.generated_tokens += 1
+                    self.admission.charge(request, 1)
+        request.has_listed = len(request.hashes) > len(self._reused[request])
+        if is_first:
+            request.num_computed = max(request.num_computed, request.num_input)
+            self.tracker.computed(request)
+            self.mirror.use(request, self.mirror.match(request.tenant, request.hashes))
+            self.admission.prefilled(request)
+        if choice.finish_reason in ("stop", "length") and not request.finish_reason:
+            # It only fills the cache, or vLLM has a limit of its own.
+            request.finish_reason = public.FINISH_REASON_LENGTH
+
+    def _correct(self, request: Request, cached_tokens: int) -> None:
+        expected = request.cached_tokens or 0
+        if cached_tokens < expected:
+            request.miss_reason = public.MISS_REASON_EVICTED
+        elif cached_tokens > expected:
+            request.miss_reason = self._misses.explain(request, cached_tokens // request.block_size)
+        self.admission.charge(request, expected - cached_tokens)
+        request.cached_tokens, request.is_estimate = cached_tokens, False
+
+    def _match(self, request: Request) -> list[Block]:
+        return self.mirror.match(request.tenant, request.hashes[: request.num_reusable])
+
+    def _uncached(self, request: Request) -> int:
+        return max(1, request.num_input - len(self._match(request)) * request.block_size)
+
+    def _weight(self, tenant: str) -> float:
+        return quota.weight if (quota := self.tenants.get(tenant)) else 1
