@@ -8,6 +8,7 @@ import subprocess
 from ruamel.yaml import YAML
 
 from prefixgate.internal.config.settings import CacheSettings, GatewaySettings, WorkerSettings
+from prefixgate_cli.options import variable
 from tests.support.needs import ROOT, program
 
 CHART = ROOT / "deploy/helm/prefixgate"
@@ -15,6 +16,7 @@ RULES = CHART / "rules/prefixgate.yaml"
 DASHBOARDS = {path.name: json.loads(path.read_text()) for path in CHART.glob("dashboards/*.json")}
 SETTINGS = {"gateway": GatewaySettings, "cache-service": CacheSettings, "worker": WorkerSettings}
 CPU = ("-f", CHART / "values-cpu.yaml")
+VLLM = ("-f", CHART / "values-vllm.yaml")
 EVERYTHING = ("-f", ROOT / "tests/deploy/values-everything.yaml")
 MODELS = ("-f", ROOT / "tests/deploy/values-models.yaml")
 TIERS = ("-f", ROOT / "tests/deploy/values-tiers.yaml")
@@ -61,6 +63,12 @@ def pods(*values):
 
 def env(pod):
     return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+
+
+def settings_of(pod):
+    fields = SETTINGS[pod["spec"]["containers"][0]["name"]].model_fields
+    given = {field: env(pod)[variable(field)] for field in fields if variable(field) in env(pod)}
+    return SETTINGS[pod["spec"]["containers"][0]["name"]](**given | {"internal_token": "x" * 32})
 
 
 def expand(text, variables):

@@ -196,7 +196,7 @@ def test_workers_that_are_not_told_their_name_are_scraped_under_it(values):
     [
         ([{"name": "b"}], {}, "missing property 'id'"),
         ([{"id": "b", "replicas": 2}], {}, "'replicas' not allowed"),
-        ([{"id": "b", "worker": {"gpus": 2}}], {}, "extraModels/0/worker/gpus"),
+        ([{"id": "b", "worker": {"gpus": 2}}], {}, "extraModels[0].worker.gpus is 2"),
         ([{"id": "b", "worker": {"options": {"decoder": "x"}}}], {}, "options/decoder"),
         ([{"id": "b", "samplingDefaults": "vllm"}], {}, "extraModels/0/samplingDefaults"),
         ([{"id": "b", "group": "B_1"}], {}, "extraModels/0/group"),

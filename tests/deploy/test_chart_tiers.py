@@ -6,10 +6,8 @@ import re
 import pytest
 
 from prefixgate.internal.config.settings import StoreUse
-from prefixgate_cli.options import variable
 from tests.deploy.chart import (
     MODELS,
-    SETTINGS,
     TIERS,
     Failed,
     by_part,
@@ -17,18 +15,13 @@ from tests.deploy.chart import (
     example,
     pods,
     render,
+    settings_of,
 )
 
 pytestmark = pytest.mark.slow
 
 BUCKET = "store.s3.url=s3://kv/prod"
 USERS = {"cache-service", "worker", "worker-large-8b", "worker-idle"}
-
-
-def settings_of(pod):
-    fields = SETTINGS[pod["spec"]["containers"][0]["name"]].model_fields
-    given = {field: env(pod)[variable(field)] for field in fields if variable(field) in env(pod)}
-    return SETTINGS[pod["spec"]["containers"][0]["name"]](**given | {"internal_token": "x" * 32})
 
 
 def having(text, rendered):

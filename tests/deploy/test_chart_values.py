@@ -13,6 +13,7 @@ from tests.deploy.chart import (
     MODELS,
     SETTINGS,
     TIERS,
+    VLLM,
     Failed,
     by_part,
     env,
@@ -28,8 +29,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     "values",
-    [(), CPU, EVERYTHING, MODELS, TIERS],
-    ids=["default", "cpu", "everything", "models", "tiers"],
+    [(), CPU, EVERYTHING, MODELS, TIERS, VLLM],
+    ids=["default", "cpu", "everything", "models", "tiers", "vllm"],
 )
 def test_lint(values):
     run("helm", "lint", "--strict", CHART, *values)
@@ -43,7 +44,7 @@ def test_lint(values):
         ("gateway.service.httpPort=70000", "httpPort.*maximum"),
         ("gateway.service.httpPort=50051", "must differ"),
         ("gateway.options.cors-origin={app.test}", "cors-origin.*does not match"),
-        ("worker.gpus=2", "worker.gpus.*maximum"),
+        ("worker.gpus=2", "worker.gpus is 2, but only vLLM"),
         ("worker.options.kv-block=9", "'kv-block' not allowed"),
         ("worker.options.kv-memory-fraction=1.5", "kv-memory-fraction"),
         ("worker.options.dtype=int8", "dtype.*must be one of"),

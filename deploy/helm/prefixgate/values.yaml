@@ -1,4 +1,4 @@
-# For workers without a GPU, add values-cpu.yaml.
+# For workers without a GPU, add values-cpu.yaml. To serve through vLLM, add values-vllm.yaml.
 
 # Of the gateways and cache services: the Dockerfile's slim target.
 image:
@@ -131,7 +131,7 @@ worker:
     tag: ""
     pullPolicy: IfNotPresent
   replicas: 1
-  gpus: 1  # of each worker: 1, or 0 to run on the CPU
+  gpus: 1  # of each worker: 1, or 0 to run on the CPU. With vLLM, any number
   runtimeClassName: ""
   modelCache:
     existingClaim: ""  # Without one, each new pod downloads the model. Many pods need ReadWriteMany.
@@ -159,6 +159,20 @@ worker:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   affinity: {}
+  # Runs vLLM in each worker's pod, to hold the model and the GPUs. `resources` and `extraEnv` above
+  # are then for the worker's container alone.
+  vllm:
+    enabled: false
+    image:
+      repository: vllm/vllm-openai
+      tag: v0.30.0
+      pullPolicy: IfNotPresent
+    events: true  # whether vLLM tells the worker which blocks it keeps and drops
+    extraArgs: []  # flags of `vllm serve`, as in [--max-model-len=32768]
+    extraEnv: []
+    resources:
+      requests: {cpu: "4", memory: 16Gi}
+    sharedMemory: 8Gi  # the size of /dev/shm; what is used of it counts as vLLM's memory
 
 redis:
   # Naming a Secret here turns the bundled Redis off.

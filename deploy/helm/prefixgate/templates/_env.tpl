@@ -48,13 +48,18 @@ is a repeated flag, whose variable has one value on each line.
 {{- end }}
 {{- end }}
 
+{{/* Of whatever downloads a model's files. Takes the model. */}}
+{{- define "prefixgate.hubEnv" -}}
+- {name: HF_HOME, value: /cache}
+{{- if .tokenSecret.name }}
+{{ include "prefixgate.fromSecret" (list "HF_TOKEN" .tokenSecret.name .tokenSecret.key) }}
+{{- end }}
+{{- end }}
+
 {{/* What gateways and workers must be given alike. Takes root and model. */}}
 {{- define "prefixgate.modelEnv" -}}
 {{- $model := .model -}}
-- {name: HF_HOME, value: /cache}
-{{- if $model.tokenSecret.name }}
-{{ include "prefixgate.fromSecret" (list "HF_TOKEN" $model.tokenSecret.name $model.tokenSecret.key) }}
-{{- end }}
+{{ include "prefixgate.hubEnv" $model }}
 {{- include "prefixgate.options" (dict
   "model" $model.id
   "revision" $model.revision

@@ -8,6 +8,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
   part     its workers' component. The first keeps `worker`, as a Deployment's selector cannot
            change. The others must differ in that very label, or that selector would take their pods
   own      its workers' values
+  vllm     its values of vLLM, if it is served through that
 */}}
 {{- define "prefixgate.readModels" }}
 {{- $values := .root.Values }}
@@ -35,6 +36,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
       {{- $_ := set $own $key $value }}
     {{- end }}
   {{- end }}
+  {{- include "prefixgate.readVllm" (dict "root" $.root "model" $model) }}
   {{- $models = append $models (set $model "own" $own) }}
 {{- end }}
 

@@ -130,6 +130,10 @@ livenessProbe:
 
 {{- define "prefixgate.modelMounts" -}}
 {{ include "prefixgate.tenantsMount" . }}
+{{ include "prefixgate.checkpointMounts" . }}
+{{- end }}
+
+{{- define "prefixgate.checkpointMounts" -}}
 - {name: model-cache, mountPath: /cache}
 {{- if .model.existingClaim }}
 - {name: models, mountPath: /models, readOnly: true}

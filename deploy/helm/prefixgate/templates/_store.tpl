@@ -97,7 +97,7 @@ sure of, as they would be killed only once traffic had filled them. A request de
 {{- define "prefixgate.checkMemory" }}
 {{- range $model := .models }}
   {{- $sizes := pick (.own.options | default dict) "kv-host-bytes" "kv-store-buffer-bytes" }}
-  {{- if and (include "prefixgate.store" $.root) (kindIs "invalid" (index $sizes "kv-store-buffer-bytes")) }}
+  {{- if and (include "prefixgate.store" $.root) (not .vllm) (kindIs "invalid" (index $sizes "kv-store-buffer-bytes")) }}
     {{- $_ := set $sizes "kv-store-buffer-bytes" "1GiB" }}{{/* the worker's default */}}
   {{- end }}
   {{- $bytes := 0.0 }}

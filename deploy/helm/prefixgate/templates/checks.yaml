@@ -43,6 +43,7 @@
 {{- $all := dict "root" . }}
 {{- include "prefixgate.readModels" $all }}
 {{- include "prefixgate.checkModels" $all }}
+{{- include "prefixgate.checkVllm" $all }}
 {{- include "prefixgate.checkStore" $all }}
 {{- include "prefixgate.checkMemory" $all }}
 

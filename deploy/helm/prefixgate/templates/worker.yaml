@@ -2,8 +2,17 @@
 {{- include "prefixgate.readModels" $all }}
 {{- range $all.models }}
 {{- $it := dict "root" $ "part" .part "own" .own "model" . "store" (include "prefixgate.store" $) "tls" $.Values.tls.internal.secretName }}
+{{- if .vllm }}
+{{- /* vLLM holds the KV, so the GPUs are its own, and the worker has nothing to store. */}}
+{{- $_ := set $it "own" (omit .own "gpus") }}
+{{- $_ = unset $it "store" }}
+{{- end }}
 ---
 {{ include "prefixgate.deployment" $it }}
+      {{- if .vllm }}
+      initContainers:
+        - {{ include "prefixgate.vllmContainer" $it | indent 10 | trim }}
+      {{- end }}
       containers:
         - {{ include "prefixgate.container" $it | indent 10 | trim }}
           command: [prefixgate, worker]
@@ -11,9 +20,13 @@
             - {name: grpc, containerPort: 50053}
             - {name: metrics, containerPort: 9093}
           env:
+            {{- if .vllm }}
+            {{- include "prefixgate.vllmOptions" .vllm | nindent 12 }}
+            {{- else }}
             # Never auto: a worker that cannot see its GPU should fail, and not crawl on the CPU.
             - {name: PREFIXGATE_DEVICE, value: {{ ternary "cpu" "cuda" (empty .own.gpus) }}}
             - {name: TRITON_CACHE_DIR, value: /tmp/triton}
+            {{- end }}
             {{- with .workerName }}
             {{- include "prefixgate.options" (dict "model-name" .) | trim | nindent 12 }}
             {{- end }}
@@ -26,6 +39,9 @@
       volumes:
         {{- include "prefixgate.volumes" $it | nindent 8 }}
         {{- include "prefixgate.modelVolumes" $it | nindent 8 }}
+        {{- with .vllm }}
+        {{- include "prefixgate.vllmVolumes" . | nindent 8 }}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

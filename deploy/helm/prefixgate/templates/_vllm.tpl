@@ -1,0 +1,123 @@
+{{/* vLLM's container, in the pod of a worker that serves through it. */}}
+
+{{/*
+Takes root and model. Sets the model's `vllm`: its values if they are enabled, or else nothing. The
+defaults repeat values.yaml, which an upgrade with --reuse-values does not read.
+*/}}
+{{- define "prefixgate.readVllm" }}
+{{- $image := dict "repository" "vllm/vllm-openai" "tag" "v0.30.0" "pullPolicy" "IfNotPresent" }}
+{{- $vllm := dict "events" true "sharedMemory" "8Gi" "resources" (dict "requests" (dict "cpu" "4" "memory" "16Gi")) }}
+{{- range list .root.Values.worker.vllm (.model.worker).vllm }}
+  {{- range $key, $value := . }}{{ $_ := set $vllm $key $value }}{{ end }}
+  {{- range $key, $value := (. | default dict).image }}{{ $_ := set $image $key $value }}{{ end }}
+{{- end }}
+{{- $_ := set .model "vllm" (and $vllm.enabled (set $vllm "image" $image) | default dict) }}
+{{- end }}
+
+{{/*
+Takes a model's `vllm`. Sets its `words`, the extra arguments as text; its `flags`, each as vLLM
+would look it up; and its `split`, the number of GPUs for each way in which they divide the model.
+*/}}
+{{- define "prefixgate.readVllmArgs" }}
+{{- $words := list }}
+{{- range .extraArgs }}{{ $words = append $words (ternary . (toJson .) (kindIs "string" .)) }}{{ end }}
+{{- $flags := list }}
+{{- $split := dict }}
+{{- range $n, $word := $words }}
+  {{- with $flag := regexFind `^(--|-[A-Za-z])[^=.]*` $word | replace "_" "-" }}
+    {{- $flags = append $flags $flag }}
+    {{- range $short, $long := dict "-tp" "--tensor-parallel-size" "-pp" "--pipeline-parallel-size" "-pcp" "--prefill-context-parallel-size" }}
+      {{- if or (eq $flag $short) (hasPrefix $flag $long) }}
+        {{- $_ := set $split $long (ternary (splitList "=" $word | last) (index (append $words "") (add1 $n)) (contains "=" $word)) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- $_ := set . "words" $words }}
+{{- $_ = set . "flags" $flags }}
+{{- $_ = set . "split" $split }}
+{{- end }}
+
+{{/* Prompts and salts cross both in clear, so they stay on the pod's loopback. */}}
+{{- define "prefixgate.vllmPort" }}8000{{ end }}
+{{- define "prefixgate.vllmEvents" }}tcp://127.0.0.1:5557{{ end }}
+
+{{/* Takes a model's `vllm`. The worker's way to it. */}}
+{{- define "prefixgate.vllmOptions" }}
+{{- include "prefixgate.options" (dict
+  "vllm-url" (print "http://127.0.0.1:" (include "prefixgate.vllmPort" .))
+  "vllm-events" (ternary (include "prefixgate.vllmEvents" .) "" .events)
+) | trim }}
+{{- end }}
+
+{{/* Takes a model. The variables that the chart gives vLLM. */}}
+{{- define "prefixgate.vllmEnv" -}}
+# The image's homes are read-only here, and its /etc/passwd lacks the pod's user.
+- {name: HOME, value: /tmp}
+- {name: USER, value: vllm}
+# Or vLLM's processes would call each other, without a password, at the pod's address.
+- {name: VLLM_HOST_IP, value: 127.0.0.1}
+- {name: VLLM_LOOPBACK_IP, value: 127.0.0.1}
+- {name: GLOO_SOCKET_IFNAME, value: lo}
+- {name: NCCL_SOCKET_IFNAME, value: lo}
+- {name: VLLM_NO_USAGE_STATS, value: "1"}
+{{ include "prefixgate.hubEnv" . }}
+{{- end }}
+
+{{/* Takes root and model. */}}
+{{- define "prefixgate.vllmContainer" -}}
+{{- $model := .model }}
+{{- $vllm := $model.vllm }}
+{{- include "prefixgate.readVllmArgs" $vllm }}
+{{- $port := include "prefixgate.vllmPort" . }}
+{{- $args := list $model.id "--host=127.0.0.1" (print "--port=" $port) (print "--block-size=" (int $model.blockSize))
+  "--enable-prefix-caching" "--enable-prompt-tokens-details" `--structured-outputs-config={"backend":"guidance"}` }}
+{{- if $vllm.events }}
+{{- $events := dict "enable_kv_cache_events" true "publisher" "zmq" "endpoint" (include "prefixgate.vllmEvents" .) }}
+{{- $args = append $args (print "--kv-events-config=" (toJson $events)) }}
+{{- end }}
+{{- with $model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
+{{- if and (gt (int $model.own.gpus) 1) (not $vllm.split) }}
+{{- $args = append $args (print "--tensor-parallel-size=" (int $model.own.gpus)) }}
+{{- end }}
+{{- include "prefixgate.container" (dict "root" .root "part" "vllm" "own" (dict "image" $vllm.image "resources" $vllm.resources "gpus" $model.own.gpus)) }}
+# A sidecar: the kubelet stops it only once the worker has drained.
+restartPolicy: Always
+command: [vllm, serve]
+args:
+  {{- range concat $args $vllm.words }}
+  - {{ replace "$" "$$" . | quote }}
+  {{- end }}
+env:
+  {{- include "prefixgate.vllmEnv" $model | nindent 2 }}
+  {{- with $vllm.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+# A command, as the kubelet cannot reach the pod's loopback. A delay in place of a startup probe,
+# which would hold the worker back, while gateways already look for it at the pod's address.
+livenessProbe:
+  exec:
+    command:
+      - python3
+      - -c
+      - >-
+        import http.client, sys;
+        vllm = http.client.HTTPConnection("127.0.0.1", {{ $port }}, timeout=8);
+        vllm.request("GET", "/health");
+        sys.exit(vllm.getresponse().status != 200)
+  initialDelaySeconds: {{ int $model.own.startupSeconds }}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 6
+volumeMounts:
+  - {name: vllm-tmp, mountPath: /tmp}
+  - {name: vllm-shm, mountPath: /dev/shm}
+  {{- include "prefixgate.checkpointMounts" . | nindent 2 }}
+{{- end }}
+
+{{/* Takes a model's `vllm`. */}}
+{{- define "prefixgate.vllmVolumes" -}}
+- {name: vllm-tmp, emptyDir: {}}
+# Its processes pass each step through /dev/shm, of which a container has only 64 MiB by default.
+- {name: vllm-shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .sharedMemory }}}}
+{{- end }}
