@@ -1,4 +1,5 @@
-# Targets: slim (gateway, cache service and CLI; the default), worker (CUDA) and worker-cpu.
+# Targets: slim (gateway, cache service and CLI; the default), worker (CUDA), worker-cpu, and
+# worker-vllm (a worker that serves through vLLM, which has an image of its own).
 # BASE is a Debian image with Python 3.11 or later. For `worker` it needs Python's headers too.
 ARG BASE=python:3.12-slim
 
@@ -10,6 +11,10 @@ FROM build AS build-slim
 COPY . /src
 RUN pip install '/src[gateway,cache-service]'
 
+FROM build AS build-worker-vllm
+COPY . /src
+RUN pip install --constraint /src/constraints.txt '/src[vllm-worker]'
+
 FROM build AS build-worker
 # The default index has torch's CUDA build, which also runs on a CPU. PyTorch's own indexes have
 # one for CPUs alone, several GB smaller, and those for other CUDA versions.
@@ -18,7 +23,7 @@ ARG TORCH_INDEX=
 COPY constraints.txt /src/
 RUN pip install --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY . /src
-RUN pip install --constraint /src/constraints.txt '/src[worker]'
+RUN pip install --constraint /src/constraints.txt '/src[worker,vllm-worker]'
 
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-log-init prefixgate \
@@ -46,6 +51,12 @@ ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here and leaves the linker's cache alone. Triton looks in that cache for
 # libcuda, and then on this path. TRITON_LIBCUDA_PATH would hide the cache, which other hosts use.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM runtime AS worker-vllm
+COPY --from=build-worker-vllm /opt/prefixgate /opt/prefixgate
+USER 10001:10001
+EXPOSE 50053 9093
+CMD ["worker"]
 
 FROM runtime AS slim
 COPY --from=build-slim /opt/prefixgate /opt/prefixgate

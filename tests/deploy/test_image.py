@@ -1,4 +1,4 @@
-"""The Dockerfile's slim target, built by buildah on a Debian base that is made here."""
+"""The Dockerfile's targets without torch, built by buildah on a Debian base that is made here."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,17 @@ import shutil
 import ssl
 import subprocess
 
+import httpx
 import pytest
 
 from prefixgate import AsyncClient, Error
 from prefixgate_cli.options import variable
 from prefixgate_cli.private_redis import wait_until_listening
 from tests.deploy.chart import run
+from tests.deploy.cluster import wait_until
 from tests.support.needs import ROOT, program
 from tests.support.ports import free_port
-from tests.support.system import eventually, key_of
+from tests.support.system import eventually, key_of, write_tenants
 
 pytestmark = [
     pytest.mark.slow,
@@ -58,24 +60,33 @@ def mirror():
 
 
 @pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    """Yields a function that gives the command line of a container."""
+def build(tmp_path_factory):
+    """Yields a function that builds a target. Its result gives the command line of a container."""
     folder = tmp_path_factory.mktemp("image")
     buildah = Buildah(folder)
     base = make_base(buildah)
-    options = ["--pull-never", "--build-arg", f"BASE={base}", "--target", "slim", "--tag", "slim"]
-    buildah("build", *options, ROOT)
-    container = buildah("from", "--pull-never", "slim")
-    template = "{{range .OCIv1.Config.Entrypoint}}{{.}} {{end}}"
-    entrypoint = buildah("inspect", "--format", template, container).split()
 
-    def command(*arguments, options=(), entrypoint=entrypoint):
-        run_in = ["run", "--isolation=chroot", *options, container, "--"]
-        return [*map(str, [*buildah.argv, *run_in, *entrypoint, *arguments])]
+    def build(target):
+        options = ["--pull-never", "--build-arg", f"BASE={base}", "--target", target]
+        buildah("build", *options, "--tag", target, ROOT)
+        container = buildah("from", "--pull-never", target)
+        template = "{{range .OCIv1.Config.Entrypoint}}{{.}} {{end}}"
+        entrypoint = buildah("inspect", "--format", template, container).split()
 
-    yield command
+        def command(*arguments, options=(), entrypoint=entrypoint):
+            run_in = ["run", "--isolation=chroot", *options, container, "--"]
+            return [*map(str, [*buildah.argv, *run_in, *entrypoint, *arguments])]
+
+        return command
+
+    yield build
     buildah("rm", "--all")
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def image(build):
+    return build("slim")
 
 
 def test_it_runs_as_an_ordinary_user_without_torch(image):
@@ -128,3 +139,36 @@ async def test_its_gateway_and_cache_service_serve_a_hit(
             return system.engine.stats.reused_blocks["planned"]
 
         await eventually(has_planned_hit, 60)
+
+
+def test_the_vllm_worker_starts_without_torch_or_a_compiler(build, group, tiny_model, tmp_path):
+    image = build("worker-vllm")
+    installed = run(*image("list", entrypoint=["pip"]))
+    assert "llguidance" in installed and "torch" not in installed
+    assert run(*image("-c", "id -u; command -v cc gcc; true", entrypoint=["sh"])) == "10001\n"
+
+    shutil.copytree(tiny_model, tmp_path / "model")
+    write_tenants(tmp_path / "tenants.yaml", {"a": {}})
+    run("chmod", "-R", "a+rX", tmp_path)
+    settings = {
+        "host": "127.0.0.1",
+        "grpc_port": free_port(),
+        "metrics_port": free_port(),
+        "internal_token": "x" * 32,
+        "model": "/mnt/model",
+        "tenants": "/mnt/tenants.yaml",
+        "cache_addresses": f"127.0.0.1:{free_port()}",
+    }
+    options = [f"--env={variable(key)}={value}" for key, value in settings.items()]
+    options.append(f"--volume={tmp_path}:/mnt:ro")
+    url = f"http://127.0.0.1:{free_port()}"
+    worker = group.spawn("worker", image("worker", "--vllm-url", url, options=options))
+
+    def is_waiting():
+        assert worker.is_alive, worker.last_words()
+        return any("waiting for vLLM" in line for line in list(worker.output))
+
+    wait_until(is_waiting)
+    metrics = f"http://127.0.0.1:{settings['metrics_port']}"
+    with httpx.Client(base_url=metrics, trust_env=False) as probe:
+        assert probe.get("/healthz").is_success and not probe.get("/readyz").is_success
