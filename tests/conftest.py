@@ -8,6 +8,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
+import contextlib
 import gc
 import sys
 from unittest import mock
@@ -27,6 +28,7 @@ from tests.support.s3 import Minio, S3Proxy, reaching
 from tests.support.stores import Files
 from tests.support.system import System
 from tests.support.templates import THINKS
+from tests.support.vllm.stand_in import StandIn
 
 sys.dont_write_bytecode = False
 
@@ -46,6 +48,7 @@ LONGEST = [
     "tests/agents/test_granite.py",
     "tests/system/test_identical.py",
     "tests/system/test_schemas.py",
+    "tests/system/test_engine_contract.py",
     "tests/system/test_keepalive.py",
     "tests/cli/test_replay.py",
     "tests/test_packaging.py",
@@ -165,6 +168,19 @@ def real_model():
 @pytest.fixture(scope="session")
 def real_tokenizer(real_model):
     return Tokenizer(Checkpoint(real_model))
+
+
+@pytest.fixture
+async def stand_in(tiny_model):
+    """`await stand_in(...)` returns a running stand-in for a vLLM with the tiny model."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def stand_in(*, binds=False, **options):
+            server = StandIn(**options).serve(tiny_model)
+            server.binds |= binds
+            return await stack.enter_async_context(server.running())
+
+        yield stand_in
 
 
 @pytest.fixture

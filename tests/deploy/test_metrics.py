@@ -13,6 +13,7 @@ from prefixgate_worker.api.metrics import EngineCollector
 from prefixgate_worker.kv.events import Cause, Dropped
 from tests.support.needs import ROOT
 from tests.support.system import GREEDY, B, cached, eventually, parse_metrics, tokens, write_tenants
+from tests.support.vllm.stand_in import BLOCK
 
 
 def total(samples, name):
@@ -109,12 +110,18 @@ async def test_unknown_keys_and_models_share_one_series_each(start):
     assert await system.gateway.metric("prefixgate_requests_total", code="NOT_FOUND") == 20
 
 
-async def test_the_manual_lists_exactly_the_metrics_that_are_served(start, tmp_path):
+async def test_the_manual_lists_exactly_the_metrics_that_are_served(stand_in, start, tmp_path):
     system = await start(kv_store=str(tmp_path / "store"))
+    beside_vllm = await start(**(await stand_in()).settings, block_size=BLOCK)
     await eventually(lambda: system.cache_services[0].metric("prefixgate_store_limit_bytes"))
     served = set()
     async with httpx.AsyncClient(trust_env=False) as http:
-        for service in (system.gateway, *system.cache_services, *system.workers):
+        for service in (
+            system.gateway,
+            *system.cache_services,
+            *system.workers,
+            *beside_vllm.workers,
+        ):
             page = await http.get(f"http://127.0.0.1:{service.settings.metrics_port}/metrics")
             served |= set(re.findall(r"^# TYPE (prefixgate_\w+)", page.text, re.MULTILINE))
     manual = (ROOT / "docs/monitoring.md").read_text()

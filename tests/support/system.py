@@ -14,7 +14,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from prefixgate import AsyncClient
-from prefixgate.internal.cache.hashing import pack_tokens
+from prefixgate.internal.cache.hashing import PUBLIC, pack_tokens
 from prefixgate.internal.config.settings import CacheSettings, GatewaySettings, WorkerSettings
 from prefixgate.internal.config.tenants import key_digest
 from prefixgate.v1 import admin_pb2, admin_pb2_grpc, gateway_pb2_grpc
@@ -28,6 +28,7 @@ B = 16  # the block size
 VOCAB = 259  # the tiny checkpoints'
 ADMIN = "_admin"
 GREEDY = {"temperature": 0, "ignore_eos": True}
+_NATIVE = {"model_free": True, "kv_blocks": 256, "device": "cpu"}
 _KINDS = {
     "cache_services": (CacheSettings, run_cache_service),
     "workers": (WorkerSettings, run_worker),
@@ -164,9 +165,7 @@ class System:
             "secret": "a-secret-for-tests",
             "internal_token": "a-token-for-tests",
             "model_name": "tiny",
-            "model_free": True,
-            "kv_blocks": 256,
-            "device": "cpu",
+            **({} if "vllm_url" in settings else _NATIVE),
             "drain_seconds": 0,
             "index_timeout_seconds": 2,  # A busy test machine is not an outage.
             **settings,
@@ -253,7 +252,8 @@ class System:
 
         async def is_settled():
             check = await self.admin("CheckIndex")
-            holdings = [h for w in self.workers for h in w.engine.kv.pool.holdings.values()]
+            pools = [worker.inner.engine.listings.pool for worker in self.workers]
+            holdings = [h for p in pools for tenant, h in p.holdings.items() if tenant != PUBLIC]
             return check.clean and not check.leases and not any(h.num_referenced for h in holdings)
 
         await eventually(is_settled, seconds)
