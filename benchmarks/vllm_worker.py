@@ -12,6 +12,8 @@ import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from pydantic import TypeAdapter
+
 from benchmarks.harness import (
     GREEDY,
     NEW_TOKENS,
@@ -25,6 +27,7 @@ from benchmarks.pairs import Ratios
 from benchmarks.turns import turns
 from prefixgate import AsyncClient
 from prefixgate.internal.config.settings import DEFAULT_MODEL
+from prefixgate.internal.config.vllm import ServerUrl
 from prefixgate_cli.output import print_table
 from prefixgate_worker.vllm import completion, survey
 from prefixgate_worker.vllm.client import Client
@@ -87,6 +90,7 @@ async def beside_a_flood(ask: Ask, prefix: list[int], count: int) -> list[float]
             await ask("loud", fresh_tokens(SHARED_TOKENS + NEW_TOKENS))
 
     cold_seconds, _ = await ask("loud", fresh_tokens(SHARED_TOKENS + NEW_TOKENS))
+    await ask("quiet", prefix + fresh_tokens(NEW_TOKENS))  # The other side's flood may evict it.
     flooders = [asyncio.create_task(flood()) for _ in range(_QUEUED)]
     probes, rng = [], random.Random(0)
     for _ in range(count):
@@ -129,7 +133,7 @@ async def measure(address: str, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm-url", required=True)
+    parser.add_argument("--vllm-url", required=True, type=TypeAdapter(ServerUrl).validate_python)
     parser.add_argument("--vllm-events")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=60)
