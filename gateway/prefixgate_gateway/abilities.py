@@ -6,6 +6,7 @@ from typing import TypeAlias
 import grpc
 
 from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1 import worker_pb2 as pb
 
@@ -27,8 +28,9 @@ _DESCRIPTIONS = {
 }
 
 
-def with_included(declared: frozenset[Ability]) -> frozenset[Ability]:
-    """Adds the lesser abilities that some include."""
+def abilities_of(status: pb.WatchResponse) -> frozenset[Ability]:
+    """Those that a worker declares, and the lesser ones that they include."""
+    declared = released.abilities_of(status)
     return declared | {lesser for ability, lesser in _INCLUDED.items() if ability in declared}
 
 

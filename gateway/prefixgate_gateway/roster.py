@@ -6,12 +6,11 @@ from typing import Any
 
 import grpc
 
-from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.discovery import discover
 from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate_gateway.abilities import with_included
+from prefixgate_gateway.abilities import abilities_of
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.membership import fleet_for
 from prefixgate_gateway.worker import Worker
@@ -101,8 +100,7 @@ class Roster:
                 if own is not fleet:  # It speaks of the wrong prefixes.
                     status.public_state = pb.PUBLIC_STATE_UNSPECIFIED
                 worker.has_served &= status.worker_id == worker.id
-                worker.status = status
-                worker.abilities = with_included(released.abilities_of(status))
+                worker.status, worker.abilities = status, abilities_of(status)
                 worker.is_watched = True
                 self._move(worker, own)
                 self._review(worker, mismatch)

@@ -5,13 +5,12 @@ from collections.abc import Callable
 import grpc
 import structlog
 
-from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.multiplex import Multiplexer
 from prefixgate.internal.rpc.stubs import WorkerStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate_gateway.abilities import with_included
+from prefixgate_gateway.abilities import abilities_of
 
 log = structlog.get_logger()
 
@@ -26,7 +25,7 @@ class Worker:
         self.model = ""  # the served model whose fleet it is in, if any
         self.status = pb.WatchResponse(problem="not reached yet")
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
-        self.abilities = with_included(released.abilities_of(self.status))
+        self.abilities = abilities_of(self.status)
         self.is_watched = False  # `status` is current
         self.has_served = False
         self.own_load = 0  # from this gateway's requests; `status` has the other gateways'

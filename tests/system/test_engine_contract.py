@@ -297,6 +297,17 @@ async def test_a_schema_is_obeyed(system, min_tokens):
     jsonschema.validate(json.loads(answer.text), CITY)
 
 
+async def test_a_stop_token_cuts_no_schema_short(system):
+    needs(system, pb.ABILITY_GRAMMARS)
+    options = {"response_format": AS_CITY, "max_tokens": 40, "temperature": 0}
+    try:
+        answer = await system.client().generate(messages=CHAT, stop_token_ids=[28], **options)
+    except Error as error:
+        assert system.vllm and "stop_token_ids" in error.message
+    else:
+        jsonschema.validate(json.loads(answer.text), CITY)
+
+
 async def test_a_schema_that_would_overflow_the_stack_is_refused(system):
     needs(system, pb.ABILITY_GRAMMARS)
     chain = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(20_000)}

@@ -9,6 +9,7 @@ from structlog.testing import capture_logs
 
 from prefixgate import Error
 from prefixgate_gateway import dispatch
+from prefixgate_worker.vllm import relay
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.cli import run_against
 from tests.support.system import eventually, key_of, reaches, tokens
@@ -66,9 +67,32 @@ async def test_what_vllm_cannot_do_is_refused_by_name(serve, vllm):
     assert (await ask(client)).usage.cached_tokens == 0
 
 
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [
+        (400, Code.INVALID_ARGUMENT, r"vLLM refuses the request: no, \.\.\.$"),
+        (500, Code.INTERNAL, "the model failed"),
+    ],
+)
+async def test_an_error_of_one_request_is_neither_tried_again_nor_metered(
+    serve, vllm, monkeypatch, status, code, cause
+):
+    monkeypatch.setattr(relay, "REFUSAL_SECONDS", 60)
+    system = await serve()
+    vllm.stream_error, num_sent = status, len(vllm.bodies)
+    await refused(ask(system.client(), tokens(500, 1)), code, cause)
+    assert len(vllm.bodies) == num_sent + 1
+    assert await system.gateway.metric("prefixgate_prompt_tokens_total") == 0
+
+
 async def test_the_operator_may_accept_a_tenant_whose_quotas_are_not_kept(serve):
     system = await serve(tenants={"a": {"idle_ttl_seconds": 60}}, route_without_quotas=True)
     assert (await ask(system.client())).token_ids == [TOKEN]
+
+
+async def test_a_schema_reaches_vllm_as_a_grammar(serve, vllm):
+    await ask((await serve()).client(), response_format={"type": "json_object"})
+    assert "%json" in vllm.bodies[-1]["structured_outputs"]["grammar"]
 
 
 async def test_vllm_learns_no_tenant_and_the_log_no_salt(serve, vllm):

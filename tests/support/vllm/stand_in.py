@@ -36,6 +36,7 @@ class StandIn(Server):
         self.loses_events = False
         self.counts_cached = self.takes_salts = self.takes_grammars = True
         self.api_key = None
+        self.stream_error = None  # a status, with which each stream ends at its start
         self.pages = {e["path"]: e["text"] for e in recording.exchanges() if "chunks" not in e}
         for name, value in cache_info.items():
             page = self.pages["/metrics"]
@@ -53,6 +54,11 @@ class StandIn(Server):
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         ids = tokenizer.encode(asked, add_special_tokens=False).ids
         self.pages["/tokenize"] = json.dumps({"tokens": ids})
+        for question, exchange in self._answers.items():
+            if "structured_outputs" in question and exchange["request"]["max_tokens"] == 1:
+                self._answers[question] = exchange = copy.deepcopy(exchange)  # the worker's trial
+                [choice] = exchange["chunks"][0]["choices"]
+                choice["token_ids"] = [tokenizer.token_to_id(choice["text"])]
         return self
 
     async def start(self):
@@ -89,6 +95,10 @@ class StandIn(Server):
         if known and "chunks" not in known:
             return web.Response(status=known["status"], text=known["text"])
         response = await self.open_stream(request)
+        if self.stream_error:
+            error = {"message": f"no, {body['cache_salt']}", "code": self.stream_error}
+            await response.write(f"data: {json.dumps({'error': error})}\n\n".encode())
+            return response
         self.num_running += 1
         try:
             await self.prefills.wait()

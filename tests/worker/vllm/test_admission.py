@@ -44,6 +44,30 @@ def test_a_flood_waits_outside_and_a_short_prompt_goes_past_it():
     assert line.running() == [line.requests[0], short, long]
 
 
+def test_a_short_prompt_goes_past_several_floods_again_and_again():
+    line = Line()
+    for tenant in "wxyz":
+        line.join(tenant, 4000, 8)
+    for _ in range(5):
+        short = line.join("quiet", 30)
+        assert short.state is State.RUNNING
+        line.finish(short)
+
+
+def test_time_at_the_limit_of_places_earns_no_credit():
+    line = Line()
+    line.join("capped", 1, 57)
+    answering = line.running()
+    line.join("capped", 2000, 100)
+    for _ in range(100):
+        line.finish(line.join("other", 2000))
+    for request in answering:
+        line.finish(request)
+    line.join("other", 2000, 10)
+    served = Counter(line.finish(line.running()[0]) for _ in range(12))
+    assert served["other"] >= 5
+
+
 def test_short_prompts_of_many_tenants_do_not_fill_vllm_or_starve_a_long_one():
     line = Line(places=1000)
     for n in range(100):
@@ -57,10 +81,9 @@ def test_short_prompts_of_many_tenants_do_not_fill_vllm_or_starve_a_long_one():
     pytest.fail("it never got a turn")
 
 
-@pytest.mark.parametrize("bound_by", ["tokens", "places"])
-def test_busy_tenants_are_served_by_weight(bound_by):
+@pytest.mark.parametrize("size", [2000, 600, 1], ids=["long prompts", "short ones", "places"])
+def test_busy_tenants_are_served_by_weight(size):
     line, rng, served = Line(heavy=3), random.Random(0), Counter()
-    size = 2000 if bound_by == "tokens" else 1
     for tenant in ("light", "heavy"):
         line.join(tenant, size, 100)
     for _ in range(2000):

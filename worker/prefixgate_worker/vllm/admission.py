@@ -16,7 +16,7 @@ from prefixgate_worker.request import Request, State
 MIN_BUDGET = 256
 _MAX_BUDGET = 65_536
 _BUDGET_SECONDS = 0.25
-# A tenant may have this many times the places that are still free, so none can take the last.
+# A tenant may have this many times the places that are still free, which leaves some for others.
 _PLACES_PER_FREE = 8
 
 
@@ -33,6 +33,7 @@ class _Prefill(NamedTuple):
     num_tokens: int
     num_ahead: int  # with its own
     started: float
+    is_extra: bool  # on the second budget
 
 
 class Admission:
@@ -72,7 +73,7 @@ class Admission:
 
     def prefilled(self, request: Request) -> None:
         """Its first token has come."""
-        _, num_ahead, started = self._prefills[request]
+        _, num_ahead, started, _ = self._prefills[request]
         if self._adapts and num_ahead >= self.budget:  # Less would time vLLM's overhead.
             fitting = num_ahead * _BUDGET_SECONDS / max(self._clock() - started, 1e-6)
             middle = (self.budget + min(fitting, 3 * self.budget)) / 2
@@ -98,33 +99,51 @@ class Admission:
         self._admit()
 
     def _admit(self) -> None:
-        while account := self._next_in_line():
-            request = account.waiting[0]
-            ahead = [each.num_tokens for each in self._prefills.values()]
-            pending = sum(min(num_tokens, self.budget) for num_tokens in ahead)
-            if pending >= self.budget and account.num_prefilling:
+        while line := self._line():
+            pending = sum(each.num_tokens for each in self._prefills.values() if not each.is_extra)
+            if pending < self.budget:
+                self._level = max(self._level, line[0].served)
+                self._start(line[0], is_extra=False)
+            elif account := self._may_go_past(line):
+                self._start(account, is_extra=True)
+            else:
                 return
-            cost = self._uncached(request)
-            # Behind other tenants' prompts a short one still goes in, and joins vLLM's next step.
-            if pending >= self.budget and pending + cost > 2 * self.budget:
-                return
-            self._step_out(account, request)
-            self._level = max(self._level, account.served)
-            self.charge(request, cost)
-            self._prefills[request] = _Prefill(cost, sum(ahead) + cost, self._clock())
-            account.num_prefilling += 1
-            account.num_running += 1
-            self.num_running += 1
-            request.state = State.RUNNING
-            self._turns[request].set()
 
-    def _next_in_line(self) -> _Account | None:
-        """The least served of those that may have another place."""
+    def _line(self) -> list[_Account]:
+        """The tenants that may have another place, the least served first."""
         weights = {account: self._weight(account.tenant) for account in self._in_line}
         num_free = self._places - self.num_running
         per_weight = _PLACES_PER_FREE * num_free / max(weights.values(), default=1)
-        able = (each for each, weight in weights.items() if each.num_running < per_weight * weight)
-        return min(able, key=lambda each: (each.served, each.num_running), default=None)
+        line = []
+        for account, weight in weights.items():
+            if account.num_running < per_weight * weight:
+                line.append(account)
+            else:  # Time at its limit earns no credit either.
+                account.served = max(account.served, self._level)
+        return sorted(line, key=lambda each: (each.served, each.num_running))
+
+    def _may_go_past(self, line: list[_Account]) -> _Account | None:
+        """Short prompts have a second budget, so that one need not wait for others' long ones."""
+        room = self.budget - sum(p.num_tokens for p in self._prefills.values() if p.is_extra)
+        for account in line:
+            lead = (account.served - line[0].served) * self._weight(account.tenant)
+            is_quiet = not account.num_prefilling and lead < self.budget
+            if is_quiet and self._uncached(account.waiting[0]) <= room:
+                return account
+        return None
+
+    def _start(self, account: _Account, *, is_extra: bool) -> None:
+        request = account.waiting[0]
+        cost = self._uncached(request)
+        num_ahead = cost + sum(each.num_tokens for each in self._prefills.values())
+        self._step_out(account, request)
+        self.charge(request, cost)
+        self._prefills[request] = _Prefill(cost, num_ahead, self._clock(), is_extra)
+        account.num_prefilling += 1
+        account.num_running += 1
+        self.num_running += 1
+        request.state = State.RUNNING
+        self._turns[request].set()
 
     def _step_out(self, account: _Account, request: Request) -> None:
         account.waiting.remove(request)

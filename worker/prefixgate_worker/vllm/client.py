@@ -16,6 +16,10 @@ class Away(Exception):
     """vLLM cannot be reached, or has failed. The message quotes nothing of a request."""
 
 
+class Failed(Away):
+    """An internal error, which may be one request's alone."""
+
+
 class Refused(Exception):
     """vLLM has turned a request down. `said` may quote it, so that is never logged."""
 
@@ -126,4 +130,6 @@ def _message(body: bytes) -> str:
 
 
 def _error(status: int, said: str) -> Exception:
-    return Away(f"status {status}") if status >= 500 else Refused(status, said)
+    if status < 500:
+        return Refused(status, said)
+    return (Failed if status == 500 else Away)(f"status {status}")

@@ -17,8 +17,11 @@ _MAX_CAUSE_CHARS = 300
 Body = dict[str, object]
 
 
-def check(request: Request) -> None:
+def check(request: Request, eos_ids: frozenset[int]) -> None:
     """Raises Refusal for what vLLM must not be sent."""
+    if request.sampling.grammar and not request.stop_token_ids <= eos_ids:
+        message = "stop_token_ids: vLLM would stop at one inside a schema or a call; leave them out"
+        raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, message)
     for name, count, limit in [
         ("logit_bias", len(request.sampling.logit_bias), _MAX_BIASED_TOKENS),
         ("stop_token_ids", len(request.stop_token_ids), _MAX_STOP_TOKENS),

@@ -49,8 +49,9 @@ class VllmEngine:
         self.listings, self.stats = relay.mirror, relay.stats
         self.block_size = relay.server.block_size
         self.problem = ""
-        self.described = pb.WatchResponse()  # These two are set each time that vLLM is found.
+        self.described = pb.WatchResponse()  # These three are set each time that vLLM is found.
         self.follows_grammars = False
+        self.eos_ids: frozenset[int] = frozenset()
         self.suspects = asyncio.Event()  # A request has found vLLM away.
         self._grammars = grammars
         self._vocab_size = vocab_size
@@ -71,7 +72,7 @@ class VllmEngine:
     def submit(self, request: Request) -> None:
         self.listings.lease(request)
         serving.check(request, self.relay.server.context_tokens, self._vocab_size)
-        completion.check(request)
+        completion.check(request, self.eos_ids)
         own = self._tasks.get(request.tenant, {})
         if sum(each.state is not State.RUNNING for each in own) >= self._max_waiting:
             raise serving.queue_is_full(self._max_waiting)

@@ -4,10 +4,13 @@ vLLM tells how many tokens it reused only after an answer's last. Until then, an
 is cut short, the count is the mirror's.
 """
 
+import asyncio
+import contextlib
 from collections.abc import Mapping
 
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.rpc import refusals
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.kv.blocks import Block
 from prefixgate_worker.kv.events import Dropped
@@ -16,12 +19,13 @@ from prefixgate_worker.request import Request
 from prefixgate_worker.stats import Stats
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.admission import MIN_BUDGET, Admission
-from prefixgate_worker.vllm.client import Away, Choice, Client, Refused
+from prefixgate_worker.vllm.client import Away, Choice, Client, Failed, Refused
 from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.salts import Salts, namespace_of
 from prefixgate_worker.vllm.survey import Server
 from prefixgate_worker.vllm.tracking import Following, Guessing, Tracker
 
+REFUSAL_SECONDS = 0.25  # vLLM refuses some requests only once their stream has begun.
 _REPORT_REUSED = {"vllm_xargs": {"kv_cache_report_mode": "full"}}
 
 
@@ -60,7 +64,12 @@ class Relay:
                     if chunk.usage and (details := chunk.usage.prompt_tokens_details):
                         self._correct(request, details.cached_tokens)
         except Refused as error:
+            self._reused.pop(request, None)
             raise completion.refusal_for(error, salt) from None
+        except Failed:
+            with contextlib.suppress(Refused):
+                await self._client.fetch("/health")
+            raise refusals.model_failed() from None  # Another server would fail in the same way.
         if not request.finish_reason:
             raise Away("its answer broke off")
         self.tracker.computed(request)
@@ -97,7 +106,8 @@ class Relay:
         request.miss_reason = self._misses.explain(request, len(request.blocks))
         request.is_estimate = True
         if request.num_uncomputed >= MIN_BUDGET:
-            request.changed.set()  # So that the gateway can meter a cancel during a long prefill.
+            # So that the gateway can meter a cancel during a long prefill, but not a refusal.
+            asyncio.get_running_loop().call_later(REFUSAL_SECONDS, request.changed.set)
 
     def _take(self, request: Request, choice: Choice) -> None:
         is_first = not (request.logprobs or request.finish_reason) and choice.token_ids

@@ -96,6 +96,7 @@ async def _check(
         problem = f"schemas and required calls will be refused; {advice}"
         log.warning("schemas are refused", model=settings.served_name, error=problem)
     relay.server, engine.follows_grammars = server, bool(follows)
+    engine.eos_ids = frozenset(vocabulary.eos_tokens if vocabulary else ())
     relay.mirror.resize(server.num_blocks)
     # vLLM does not tell its weights. This keeps its answers apart from a native worker's, at least.
     told = repr((checkpoint.read_json("config.json"), settings.revision, server.kv_dtype))
