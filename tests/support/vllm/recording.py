@@ -30,7 +30,7 @@ def exchanges():
 
 def question(body):
     """What decides an answer's tokens."""
-    ignored = {"cache_salt", "vllm_xargs", *(() if body["temperature"] else ("seed",))}
+    ignored = {"model", "cache_salt", "vllm_xargs", *(() if body["temperature"] else ("seed",))}
     return json.dumps({k: v for k, v in body.items() if k not in ignored}, sort_keys=True)
 
 

@@ -58,7 +58,7 @@ class StandIn(Server):
             if "structured_outputs" in question and exchange["request"]["max_tokens"] == 1:
                 self._answers[question] = exchange = copy.deepcopy(exchange)  # the worker's trial
                 [choice] = exchange["chunks"][0]["choices"]
-                choice["token_ids"] = [tokenizer.token_to_id(choice["text"])]
+                choice["token_ids"] = tokenizer.encode(choice["text"], add_special_tokens=False).ids
         return self
 
     async def start(self):
