@@ -10,7 +10,7 @@ from prefixgate import Error
 from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.rpc.released import ABILITIES
 from prefixgate.internal.v1 import worker_pb2
-from prefixgate_worker import app
+from prefixgate_worker.engine import serving
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.fake_worker import FakeWorker
 from tests.support.models import twin, with_another_tokenizer
@@ -125,8 +125,8 @@ async def test_a_worker_that_declares_nothing_serves_only_if_its_tokenizer_is_on
 
 
 async def test_a_worker_counts_for_its_model_while_it_loads(start, models, monkeypatch):
-    go_on, load, port = threading.Event(), app._load, free_port()
-    monkeypatch.setattr(app, "_load", lambda settings: go_on.wait(30) and load(settings))
+    go_on, load, port = threading.Event(), serving._load, free_port()
+    monkeypatch.setattr(serving, "_load", lambda settings: go_on.wait(30) and load(settings))
     system = await start(models=models, workers=0, worker_addresses=f"127.0.0.1:{port}")
     adding = asyncio.create_task(system.add_worker("large", grpc_port=port))
     try:

@@ -17,6 +17,8 @@ from tests.support.vllm.real import variable
 from tests.support.vllm.server import Remote
 from tests.support.vllm.stand_in import BLOCK
 
+pytestmark = pytest.mark.slow
+
 CHATS, TURNS = 32, 4
 
 
@@ -36,9 +38,7 @@ class Real(Remote):
             process.kill()
 
 
-@pytest.fixture(
-    params=["stand-ins", "stand-ins without events", pytest.param("real", marks=pytest.mark.slow)]
-)
+@pytest.fixture(params=["stand-ins", "stand-ins without events", "real"])
 async def fleet(request, group, stand_in, start):
     """The system, and its servers by their workers' ids."""
     settings = {"block_size": BLOCK, "gateways": 0}

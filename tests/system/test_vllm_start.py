@@ -17,6 +17,8 @@ from tests.support.ports import PICKS_OWN_PORTS, free_port
 from tests.support.system import eventually, tokens
 from tests.support.vllm.stand_in import BLOCK
 
+pytestmark = pytest.mark.slow
+
 PROMPT = tokens(2 * BLOCK + 1, 0)
 
 
@@ -135,7 +137,6 @@ async def test_up_takes_the_block_size_from_vllm_and_its_workers_have_no_torch(
         assert not [each for each in worker.memory_maps() if "torch" in each.path]
 
 
-@pytest.mark.slow
 async def test_up_ends_at_once_with_what_is_wrong(stand_in, tiny_model):
     vllm, other = await stand_in(), await stand_in(block_size=64)
     for arguments, cause in [

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 
 import httpx
+import pytest
 
 from tests.support.vllm import recording
 from tests.support.vllm.recording import COMPLETIONS, RESET
@@ -32,6 +33,7 @@ def stretches():
             yield [*itertools.takewhile(lambda each: each["chunks"][-1].get("usage"), streams)]
 
 
+@pytest.mark.slow
 async def test_it_gives_the_recorded_counts_and_events_for_the_recorded_requests():
     kinds, server = Counter(), StandIn(improvises=False)
     server.token_seconds = 0

@@ -11,6 +11,7 @@ from prometheus_client import Metric
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.store.store import Store
 from prefixgate.internal.v1 import worker_pb2 as pb
@@ -21,6 +22,7 @@ from prefixgate_worker.engine.public_prefixes import PublicPrefixes
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.model_free import ModelFreeRunner
+from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Runner
 from prefixgate_worker.serving import Occupancy
 from prefixgate_worker.store.tier import Storage
@@ -46,7 +48,6 @@ class NativeEngine:
     def __init__(self, engine: Engine, tokenizer_fingerprint: str) -> None:
         self.engine = engine
         self.listings, self.stats, self.block_size = engine.kv, engine.stats, engine.block_size
-        self.requests, self.submit, self.end = engine.requests, engine.submit, engine.end
         self._tokenizer_fingerprint = tokenizer_fingerprint
 
     def status(self) -> pb.WatchResponse:
@@ -62,6 +63,15 @@ class NativeEngine:
 
     def abilities(self) -> list["pb.Ability.ValueType"]:
         return ABILITIES
+
+    def requests(self) -> list[Request]:
+        return self.engine.requests()
+
+    def submit(self, request: Request) -> None:
+        self.engine.submit(request)
+
+    def end(self, request: Request, refusal: Refusal | None = None) -> None:
+        self.engine.end(request, refusal)
 
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         return await erasure.purge(self.engine, tenant, scope_id)
