@@ -13,7 +13,7 @@ from pydantic import ByteSize, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.config.per_model import problem_of
+from prefixgate.internal.config.per_model import flag_of, problem_of
 from prefixgate.internal.config.settings import INTERNAL, Options
 
 ExtraFor = Callable[[Mapping[str, Any]], str]  # by the options, before they are checked
@@ -33,7 +33,7 @@ _EXTRA_MODULES = {
 
 
 def flag(name: str) -> str:
-    return "--" + name.removesuffix("_").replace("_", "-")
+    return flag_of(name.removesuffix("_"))
 
 
 def variable(name: str) -> str:

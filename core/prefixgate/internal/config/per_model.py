@@ -72,7 +72,7 @@ class ModelList:
 
     def read(self, kind: type[Kind], options: Mapping[str, Sequence[str]]) -> list[Kind]:
         """Makes one `kind` for each model, from repeated options that are named as its fields."""
-        values = {field: self.spread(_flag(field), options[field]) for field in kind.model_fields}
+        values = {field: self.spread(flag_of(field), options[field]) for field in kind.model_fields}
         result = []
         for i, name in enumerate(self.names):
             try:
@@ -80,7 +80,7 @@ class ModelList:
             except ValidationError as error:
                 detail = error.errors()[0]
                 whose = f" for {name}" if len(self.names) > 1 else ""
-                flag = _flag(str(detail["loc"][0]))
+                flag = flag_of(str(detail["loc"][0]))
                 raise ValueError(f"{flag}{whose}: {problem_of(detail)}") from None
         return result
 
@@ -90,5 +90,5 @@ def problem_of(detail: ErrorDetails) -> str:
     return detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
 
 
-def _flag(field: str) -> str:
+def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")

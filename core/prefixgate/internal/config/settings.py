@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE, BlockSize, ModelSpec, model_specs
+from prefixgate.internal.config.per_model import flag_of
 from prefixgate.internal.config.storage import Size, StoreLocation
 from prefixgate.internal.config.vllm import ApiKey, EventsEndpoint, ServerUrl
 
@@ -266,7 +267,7 @@ def refuse_native_options(values: Mapping[str, object]) -> None:
         name for name in NATIVE_ONLY if name in values and values[name] != fields[name].default
     ]
     if given:
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        flags = ", ".join(map(flag_of, given))
         raise ValueError(f"{flags} cannot be used with --vllm-url, where vLLM runs the model")
 
 
