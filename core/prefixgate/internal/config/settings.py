@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from prefixgate.internal.config.database import DatabaseUrl
 from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE, BlockSize, ModelSpec, model_specs
 from prefixgate.internal.config.per_model import flag_of
 from prefixgate.internal.config.storage import Size, StoreLocation
@@ -305,6 +306,15 @@ class OptIns(Options):
     )
 
 
+class DatabaseOptions(Options):
+    database_url: DatabaseUrl | None = Field(
+        None,
+        repr=False,
+        description="Keeps usage, and the tenants made through the API: "
+        "postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE.",
+    )
+
+
 class ConnectionOptions(Options):
     """What any caller may take of a port, before it has shown a key."""
 
@@ -431,7 +441,7 @@ class WorkerSettings(VllmOptions, StoreUse, ComputeOptions, ModelOptions, _Tenan
         return self
 
 
-class GatewaySettings(OptIns, RequestOptions, ServedOptions, _TenantAwareSettings):
+class GatewaySettings(DatabaseOptions, OptIns, RequestOptions, ServedOptions, _TenantAwareSettings):
     grpc_port: Port = Field(50051, description="Port of the public gRPC API.")
     http_port: Port = Field(8000, description="Port of the OpenAI-compatible API.")
     metrics_port: Port = Field(9091, description="Port for /metrics, /healthz and /readyz.")
