@@ -264,3 +264,68 @@ tests:
             exp_annotations:
               summary: The store of prefixgate holds more than its limit.
               runbook_url: docs/monitoring.md#prefixgatestoreoverlimit
+
+  - name: one gateway misses the database for a moment, and later for ten minutes
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_database_away{job="prefixgate", instance="g1"}', values: 0x40}
+      - {series: 'prefixgate_database_away{job="prefixgate", instance="g2"}', values: 0x4 1 0x9 1x9 0x14}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: PrefixgateDatabaseAway, exp_alerts: []}
+      - eval_time: 20m
+        alertname: PrefixgateDatabaseAway
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: critical}
+            exp_annotations:
+              summary: A gateway of prefixgate cannot read the database, so revoked keys may still work.
+              runbook_url: docs/monitoring.md#prefixgatedatabaseaway
+      - {eval_time: 30m, alertname: PrefixgateDatabaseAway, exp_alerts: []}
+
+  - name: usage waits half a minute, then for a short outage, and then for a long one
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_usage_unwritten_seconds{job="prefixgate", instance="g1"}', values: 1x60}
+      - {series: 'prefixgate_usage_unwritten_seconds{job="prefixgate", instance="g2"}', values: 30x10 60+60x3 1x9 60+60x19 1x14}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PrefixgateUsageUnwritten, exp_alerts: []}
+      - {eval_time: 15m, alertname: PrefixgateUsageUnwritten, exp_alerts: []}
+      - eval_time: 35m
+        alertname: PrefixgateUsageUnwritten
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: critical}
+            exp_annotations:
+              summary: A gateway of prefixgate holds usage that it would lose if it stopped.
+              runbook_url: docs/monitoring.md#prefixgateusageunwritten
+      - {eval_time: 50m, alertname: PrefixgateUsageUnwritten, exp_alerts: []}
+
+  - name: one erasure waits for a worker to restart, and another for an hour
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_pending_erasures{job="prefixgate", instance="g1"}', values: 0x100}
+      - {series: 'prefixgate_pending_erasures{job="prefixgate", instance="g2"}', values: 1x15 0x9 2x59 0x14}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: PrefixgateErasurePending, exp_alerts: []}
+      - eval_time: 60m
+        alertname: PrefixgateErasurePending
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: The cache of a deleted tenant of prefixgate is not yet erased everywhere.
+              runbook_url: docs/monitoring.md#prefixgateerasurepending
+      - {eval_time: 95m, alertname: PrefixgateErasurePending, exp_alerts: []}
+
+  - name: a tenant is in both places while it moves, and later one stays in both
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_tenant_name_clashes{job="prefixgate", instance="g1"}', values: 0x60}
+      - {series: 'prefixgate_tenant_name_clashes{job="prefixgate", instance="g2"}', values: 1x10 0x9 1x29 0x9}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: PrefixgateTenantNameClash, exp_alerts: []}
+      - eval_time: 40m
+        alertname: PrefixgateTenantNameClash
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: The tenants file and the database of prefixgate each have a tenant of the same name.
+              runbook_url: docs/monitoring.md#prefixgatetenantnameclash
+      - {eval_time: 55m, alertname: PrefixgateTenantNameClash, exp_alerts: []}

@@ -21,6 +21,10 @@ MODEL_OF = {"a": "small", "b": "large"}
 OF_ALL_MODELS = {
     "workers",
     "tenants_file_rejected",
+    "database_away",
+    "usage_unwritten_seconds",
+    "pending_erasures",
+    "tenant_name_clashes",
     "resumed_requests_total",
     "unplanned_requests_total",
     "acquire_seconds_bucket",

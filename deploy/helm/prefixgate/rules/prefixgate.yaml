@@ -178,3 +178,36 @@ groups:
         annotations:
           summary: The store of {{ $labels.job }} holds more than its limit.
           runbook_url: docs/monitoring.md#prefixgatestoreoverlimit
+
+      - alert: PrefixgateDatabaseAway
+        expr: max by (job) (prefixgate_database_away{job="prefixgate"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway of {{ $labels.job }} cannot read the database, so revoked keys may still work.
+          runbook_url: docs/monitoring.md#prefixgatedatabaseaway
+
+      # Apart from the alert above, as a full or read-only database can still be read.
+      - alert: PrefixgateUsageUnwritten
+        expr: max by (job) (prefixgate_usage_unwritten_seconds{job="prefixgate"}) > 60
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway of {{ $labels.job }} holds usage that it would lose if it stopped.
+          runbook_url: docs/monitoring.md#prefixgateusageunwritten
+
+      - alert: PrefixgateErasurePending
+        expr: max by (job) (prefixgate_pending_erasures{job="prefixgate"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The cache of a deleted tenant of {{ $labels.job }} is not yet erased everywhere.
+          runbook_url: docs/monitoring.md#prefixgateerasurepending
+
+      - alert: PrefixgateTenantNameClash
+        expr: max by (job) (prefixgate_tenant_name_clashes{job="prefixgate"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The tenants file and the database of {{ $labels.job }} each have a tenant of the same name.
+          runbook_url: docs/monitoring.md#prefixgatetenantnameclash
