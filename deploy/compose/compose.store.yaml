@@ -17,7 +17,7 @@ services:
       - store:/store
     # Compose stops a service before those that it depends on, so the last writes are still listed.
     depends_on: [cache-service]
-    stop_grace_period: 70s  # It drains for up to 30 s, and then flushes for as long.
+    stop_grace_period: 80s  # It drains for up to 30 s, flushes for as long, and sends its last spans.
 
 volumes:
   store:  # A new volume takes its owner and mode from the image's /store.

@@ -7,13 +7,20 @@ x-service: &service
   tmpfs: ["/tmp:exec"]  # A worker loads the kernels that it compiles there.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  stop_grace_period: 40s
+  stop_grace_period: 50s  # A service drains for up to 30 s, and sends its last spans for up to 10.
 
-x-token: &token
+x-common: &common
   PREFIXGATE_INTERNAL_TOKEN: ${PREFIXGATE_INTERNAL_TOKEN:?run ./setup.sh first}
+  # Each of these is passed on only if .env or the shell sets it. The first turns tracing on.
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_PROTOCOL:
+  OTEL_EXPORTER_OTLP_HEADERS:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
+  OTEL_RESOURCE_ATTRIBUTES:
 
 x-model: &model
-  <<: *token
+  <<: *common
   HF_TOKEN: ${HF_TOKEN:-}
   PREFIXGATE_MODEL: ${PREFIXGATE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   PREFIXGATE_TENANTS: /etc/prefixgate/tenants/tenants.yaml
@@ -41,7 +48,7 @@ services:
     build: {context: ../.., target: slim}
     command: [cache-service]
     environment:
-      <<: *token
+      <<: *common
       PREFIXGATE_REDIS_URL: redis://:${REDIS_PASSWORD:?run ./setup.sh first}@redis:6379
 
   worker:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes what compose.yaml needs and is missing: secrets in .env, and a tenant named starter.
+# Makes what the compose files need and is missing: secrets in .env, and a tenant named starter.
 set -eu
 cd "$(dirname "$0")"
 
@@ -7,7 +7,8 @@ random() { od -An -N24 -tx1 /dev/urandom | tr -d ' \n'; }
 
 (umask 077 && touch .env)
 [ -z "$(tail -c1 .env)" ] || echo >> .env
-for name in PREFIXGATE_SECRET PREFIXGATE_INTERNAL_TOKEN REDIS_PASSWORD GRAFANA_PASSWORD PREFIXGATE_API_KEY; do
+for name in PREFIXGATE_SECRET PREFIXGATE_INTERNAL_TOKEN REDIS_PASSWORD POSTGRES_PASSWORD \
+    GRAFANA_PASSWORD PREFIXGATE_API_KEY; do
     grep -q "^$name=" .env || echo "$name=$(random)" >> .env
 done
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -13,6 +15,9 @@ from tests.deploy.chart import SETTINGS, Failed, example, load_yaml, run
 from tests.support.needs import ROOT
 
 pytestmark = pytest.mark.slow
+
+# What a service may take after its drain, to write its last usage and to send its last spans.
+USAGE_SECONDS, SPAN_SECONDS = 5, 10
 
 
 @pytest.fixture
@@ -37,6 +42,11 @@ def settings_of(service):
     mounts = {each["target"]: each["source"] for each in service.get("volumes", [])}
     given = {fields[k]: mounts.get(v, v) for k, v in env.items() if k.startswith("PREFIXGATE_")}
     return model(**given)
+
+
+def grace_seconds(service):
+    minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", service["stop_grace_period"]).groups(0)
+    return int(minutes) * 60 + int(seconds)
 
 
 def test_setup_is_asked_for_and_keeps_what_it_has_made(folder):
@@ -128,8 +138,55 @@ def test_the_store_is_one_volume_and_workers_stop_first(folder, workers):
     for name in workers:
         worker = settings_of(config[name])
         assert worker.kv_host_bytes == 2 << 30 and "cache-service" in config[name]["depends_on"]
-        minutes, seconds = config[name]["stop_grace_period"].removesuffix("s").split("m")
-        assert int(minutes) * 60 + int(seconds) > 2 * worker.drain_seconds
+        assert grace_seconds(config[name]) > 2 * worker.drain_seconds + SPAN_SECONDS
+
+
+def test_only_the_database_needs_its_password_and_setup_adds_it(folder):
+    run("sh", folder / "setup.sh")
+    older = re.sub(r"POSTGRES_PASSWORD=.*\n", "", (folder / ".env").read_text())
+    (folder / ".env").write_text(older)
+    assert settings_of(services(folder)["gateway"]).database_url is None
+
+    (folder / ".env").write_text(older + example("With a database"))
+    with pytest.raises(Failed, match=r"POSTGRES_PASSWORD.*run \./setup\.sh first"):
+        services(folder)
+    run("sh", folder / "setup.sh")
+    assert (folder / ".env").read_text().startswith(older)
+    assert "postgres" in services(folder)
+
+
+def test_the_gateway_alone_has_the_database_and_stops_before_it(folder):
+    run("sh", folder / "setup.sh")
+    config = services(folder, "compose.yaml", "compose.store.yaml", "compose.database.yaml")
+    gateway, settings = config["gateway"], settings_of(config["gateway"])
+    url = urlsplit(settings.database_url)
+    server, password = config[url.hostname], gateway["environment"]["PGPASSWORD"]
+
+    assert server["environment"] == {
+        "POSTGRES_USER": url.username,
+        "POSTGRES_DB": url.path.removeprefix("/"),
+        "POSTGRES_PASSWORD": password,
+    }
+    knowing = {name for name, service in config.items() if password in json.dumps(service)}
+    assert knowing == {"gateway", "postgres"} and "ports" not in server
+    assert [(each["type"], each["source"]) for each in server["volumes"]] == [
+        ("volume", "database")
+    ]
+    assert gateway["depends_on"]["postgres"]["condition"] == "service_healthy"
+    assert "pg_isready" in server["healthcheck"]["test"]
+    assert grace_seconds(gateway) > settings.drain_seconds + USAGE_SECONDS + SPAN_SECONDS
+
+
+def test_every_service_gets_just_the_tracing_variables_that_are_set(folder):
+    lines = f"{example('With tracing')}OTEL_EXPORTER_OTLP_HEADERS=team=llm\n"
+    (folder / ".env").write_text(lines)
+    run("sh", folder / "setup.sh")
+    config = services(folder, "compose.yaml", "compose.second-model.yaml")
+    for name in (*SETTINGS, "second-worker"):
+        variables = config[name]["environment"].items()
+        given = {f"{k}={v}" for k, v in variables if k.startswith("OTEL_") and v is not None}
+        assert given == set(lines.splitlines())
+        assert grace_seconds(config[name]) > settings_of(config[name]).drain_seconds + SPAN_SECONDS
 
 
 def test_the_manuals_override_file_sets_what_it_says(folder):
