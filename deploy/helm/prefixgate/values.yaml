@@ -41,6 +41,13 @@ credentials:
   # Without one they are generated at install, and kept through upgrades.
   existingSecret: ""
 
+# A PostgreSQL of your own, for usage and for tenants made through the API. Only gateways get it.
+# Give url, urlSecret or neither.
+database:
+  url: ""  # postgresql://USER:PASSWORD@HOST/NAME. The chart puts it in a Secret.
+  urlSecret: {name: "", key: url}
+  tlsSecret: ""  # mounted at /etc/prefixgate/database, for the URL's sslrootcert
+
 # Where KV outlives the workers, which share it. Give a bucket, a claim or neither. Its size is
 # cacheService.options.kv-store-bytes. What lies under its keys/ must not be versioned or backed up.
 store:

@@ -1,6 +1,7 @@
 {{/*
 What the pods have in common. Each takes root, part, and that part's values as `own`.
-Those that reach the store also take its location as `store`.
+Those that reach the store also take its location as `store`, and a gateway with a database
+takes `database`.
 */}}
 
 {{/* A Deployment, down to where its pod's containers begin. */}}
@@ -41,7 +42,13 @@ spec:
       {{- end }}
       {{- /* After its drain, a worker has as long again to finish its writes to the store. */}}
       {{- $flushSeconds := and .store (hasPrefix "worker" .part) .own.drainSeconds | default 0 }}
-      terminationGracePeriodSeconds: {{ add .own.drainSeconds $flushSeconds .own.preStopSeconds 10 }}
+      {{- /* A gateway then writes its last usage, and any service that traces sends its last spans. */}}
+      {{- $usageSeconds := ternary 0 5 (empty .database) }}
+      {{- $spanSeconds := 0 }}
+      {{- range .own.extraEnv }}
+      {{- if has .name (list "OTEL_EXPORTER_OTLP_ENDPOINT" "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") }}{{ $spanSeconds = 10 }}{{ end }}
+      {{- end }}
+      terminationGracePeriodSeconds: {{ add .own.drainSeconds $flushSeconds $usageSeconds $spanSeconds .own.preStopSeconds 10 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -82,7 +89,10 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* Also takes `tls`. No probe depends on another pod, so one outage cannot cause a second. */}}
+{{/*
+Also takes `tls`. No probe of a started pod depends on another pod, so one outage cannot cause a
+second. A new gateway does wait for its database.
+*/}}
 {{- define "prefixgate.probes" -}}
 {{- $scheme := ternary "HTTPS" "HTTP" (not (empty .tls)) -}}
 startupProbe:

@@ -30,6 +30,8 @@
 {{- fail "redis.external.tlsSecret needs redis.external.urlSecret.name" }}
 {{- end }}
 
+{{- include "prefixgate.checkDatabase" . }}
+
 {{- if eq (int .Values.gateway.service.grpcPort) (int .Values.gateway.service.httpPort) }}
 {{- fail "gateway.service.grpcPort and httpPort must differ" }}
 {{- end }}

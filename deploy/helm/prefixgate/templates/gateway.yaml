@@ -1,11 +1,14 @@
 {{- $tls := .Values.tls.gateway.secretName }}
-{{- $it := dict "root" . "part" "gateway" "own" (deepCopy .Values.gateway) "tls" $tls }}
+{{- $it := dict "root" . "part" "gateway" "own" (deepCopy .Values.gateway) "tls" $tls "database" (include "prefixgate.databaseEnv" .) }}
 {{- include "prefixgate.readModels" $it }}
 {{- include "prefixgate.joinModels" $it }}
 {{- $templates := include "prefixgate.chatTemplates" $it.models }}
 {{- if $templates }}
 {{- /* A gateway reads its templates at start, so an edit must replace the pods. */}}
 {{- $_ := set $it.own "podAnnotations" (merge (dict "checksum/chat-templates" (sha256sum $templates)) ($it.own.podAnnotations | default dict)) }}
+{{- end }}
+{{- with (.Values.database).url }}
+{{- $_ := set $it.own "podAnnotations" (merge (dict "checksum/database" (sha256sum .)) ($it.own.podAnnotations | default dict)) }}
 {{- end }}
 {{- include "prefixgate.deployment" $it }}
       containers:
@@ -17,6 +20,9 @@
             - {name: metrics, containerPort: 9091}
           env:
             {{- include "prefixgate.fromSecret" (list "PREFIXGATE_SECRET" (include "prefixgate.credentials" .) "secret") | nindent 12 }}
+            {{- with $it.database }}
+            {{- . | nindent 12 }}
+            {{- end }}
             {{- include "prefixgate.options" $it.options | trim | nindent 12 }}
             {{- if $tls }}
             - {name: PREFIXGATE_TLS_CERT, value: /etc/prefixgate/tls/tls.crt}
@@ -39,6 +45,9 @@
             {{- if $templates }}
             - {name: chat-templates, mountPath: /etc/prefixgate/chat-templates, readOnly: true}
             {{- end }}
+            {{- if (.Values.database).tlsSecret }}
+            - {name: database-tls, mountPath: /etc/prefixgate/database, readOnly: true}
+            {{- end }}
       volumes:
         {{- include "prefixgate.volumes" $it | nindent 8 }}
         {{- include "prefixgate.modelVolumes" $it | nindent 8 }}
@@ -49,6 +58,10 @@
         {{- if $templates }}
         - name: chat-templates
           configMap: {name: {{ include "prefixgate.name" . }}-chat-templates}
+        {{- end }}
+        {{- with (.Values.database).tlsSecret }}
+        - name: database-tls
+          secret: {secretName: {{ quote . }}}
         {{- end }}
 ---
 apiVersion: v1
