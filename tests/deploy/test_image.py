@@ -99,6 +99,11 @@ def test_it_runs_as_an_ordinary_user_without_torch(image):
     assert run(*image("-c", "%u %a", "/store", entrypoint=["stat"])).strip() == "10001 700"
 
 
+def test_it_has_the_database_driver_with_a_libpq_of_its_own(image):
+    script = "import alembic, psycopg, sqlalchemy; print(psycopg.pq.__impl__)"
+    assert run(*image("-c", script, entrypoint=["python"])).strip() == "binary"
+
+
 async def test_its_gateway_and_cache_service_serve_a_hit(
     image, group, start, redis_url, tiny_model, tmp_path
 ):
