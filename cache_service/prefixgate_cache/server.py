@@ -13,6 +13,7 @@ from prefixgate.internal.config.settings import CacheSettings
 from prefixgate.internal.rpc.calls import Context, Refusal, abort
 from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Detached, Health, background
 from prefixgate.internal.v1 import cache_pb2 as pb
@@ -41,17 +42,19 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
         self._quiet_until = 0.0
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
-        # It outlives the deadline, which is too short to get past a silent Sentinel or Cluster
-        # node. Cancelled each time, the client would never find its way to Redis again.
-        call = self.calls.start(self._acquire(request))
-        seconds = context.time_remaining()
-        await asyncio.wait([call], timeout=seconds and seconds * _REDIS_PART)
-        reply: pb.AcquireResponse | IndexAway = (
-            call.result() if call.done() else IndexAway("no reply within the caller's deadline")
-        )
-        if isinstance(reply, IndexAway):
-            await self._abort(context, reply)
-        return reply
+        with tracing.continuing("acquire", request.trace):
+            # It outlives the deadline, which is too short to get past a silent Sentinel or Cluster
+            # node. Cancelled each time, the client would never find its way to Redis again.
+            call = self.calls.start(self._acquire(request))
+            seconds = context.time_remaining()
+            await asyncio.wait([call], timeout=seconds and seconds * _REDIS_PART)
+            reply: pb.AcquireResponse | IndexAway = (
+                call.result() if call.done() else IndexAway("no reply within the caller's deadline")
+            )
+            if isinstance(reply, IndexAway):
+                await self._abort(context, reply)
+            tracing.describe({"prefixgate.matched_blocks": reply.plan.num_blocks})
+            return reply
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
         release = pb.Change(release=request.lease_id)
@@ -137,6 +140,8 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
     service = CacheService(index, metrics, store)
     cache_pb2_grpc.add_CacheServiceServicer_to_server(service, server)
     serve_multiplexed(server, pb.AcquireRequest, service.Acquire)
+    if store:
+        store.quotas.add_to(server)
     await Health(server).set(True)
     await server.start()
     try:

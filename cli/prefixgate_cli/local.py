@@ -22,16 +22,24 @@ from prefixgate.internal.config.settings import (
     StoreUse,
     join_address,
 )
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.listen import listen
 from prefixgate_cli.local_options import LocalOptions
 from prefixgate_cli.options import flag, variable
 from prefixgate_cli.private_redis import start_redis
 from prefixgate_cli.processes import Child, OnLine, ProcessGroup, free_port, stop_together
-from prefixgate_cli.state import check_store_folder, kept_secret, new_secret
+from prefixgate_cli.state import (
+    check_database,
+    check_store_folder,
+    database_in,
+    kept_secret,
+    new_secret,
+)
 
 __all__ = ["LocalOptions", "LocalSystem", "spawn_service"]
 
 _EXIT_SECONDS = 1
+_LAST_WRITES_SECONDS = 6  # for usage and spans
 _GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
 _GATEWAY_FIELDS = {
     *(*_GATEWAY_PORTS, "host", "tls_cert", "tls_key", *OptIns.model_fields),
@@ -83,6 +91,10 @@ class LocalSystem:
         if options.kv_store:
             check_store_folder(options.kv_store)
         self._secret = kept_secret(options.state_dir) if options.state_dir else new_secret()
+        kept = database_in(options.state_dir) if options.state_dir else None
+        self._database_url = options.database_url or kept
+        if self._database_url:
+            check_database(self._database_url)
         self.group = ProcessGroup()
         self.tenants = options.tenants or self.group.folder / "tenants.yaml"
         self.metrics_ports = {"gateway": self.options.metrics_port}
@@ -113,6 +125,7 @@ class LocalSystem:
         ]
         gateway = options.model_dump(include=_GATEWAY_FIELDS)
         gateway |= {"secret": self._secret, "worker_addresses": ",".join(workers)}
+        gateway["database_url"] = self._database_url
         spawn_service(self.group, "gateway", "gateway", common | gateway, self._on_line)
 
         started, models = time.monotonic(), ", ".join(model.name for model in options.served())
@@ -139,11 +152,12 @@ class LocalSystem:
         return all(record["model"] != first for record in self.logged("no chat template"))
 
     def drain(self) -> None:
-        """Lets running requests finish, and then the writes to the store."""
+        """Lets running requests finish, and then the writes of usage, KV and spans."""
         children, seconds = self.group.children, self.options.drain_seconds + _EXIT_SECONDS
-        # Without a store, the other services keep nothing worth saving.
-        stages = ("gateway", "worker", "cache-service") if self.options.kv_store else ("gateway",)
-        for stage in stages:
+        if self._database_url or tracing.is_asked_for():
+            seconds += _LAST_WRITES_SECONDS
+        others_save = self.options.kv_store or tracing.is_asked_for()
+        for stage in ("gateway", "worker", "cache-service") if others_save else ("gateway",):
             stop_together([c for name, c in children.items() if name.startswith(stage)], seconds)
 
     def __enter__(self) -> Self:

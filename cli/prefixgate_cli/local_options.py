@@ -9,6 +9,7 @@ from prefixgate.internal.config.models import ModelSpec, model_list
 from prefixgate.internal.config.settings import (
     IGNORED,
     ConnectionOptions,
+    DatabaseOptions,
     DeviceOptions,
     LogLevel,
     OptIns,
@@ -49,6 +50,7 @@ def _of_each_group(name: str) -> Any:
 
 
 class LocalOptions(
+    DatabaseOptions,
     OptIns,
     VllmKey,
     RequestOptions,
@@ -78,7 +80,9 @@ class LocalOptions(
         None, description="The tenants file. Without one, a temporary tenant is made."
     )
     state_dir: Folder | None = Field(
-        None, description="A folder that keeps the secret, so that a restart can read --kv-store."
+        None,
+        description="A folder that keeps the database of tenants and usage, unless there is a "
+        "--database-url, and the secret, so that a restart can read --kv-store.",
     )
     redis_url: str | None = Field(
         None, repr=False, description="A Redis to use. By default, a private one is started."

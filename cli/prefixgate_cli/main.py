@@ -12,7 +12,7 @@ import typer
 
 from prefixgate import Error
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_cli import audit, demo, generate, services, status, tenant, up
+from prefixgate_cli import audit, demo, generate, services, status, tenant, up, usage
 from prefixgate_cli.explain import command as explain
 from prefixgate_cli.options import command
 from prefixgate_cli.output import printable, stderr
@@ -34,6 +34,7 @@ app.command("demo")(command(demo.demo, "gateway", "cache-service", "worker"))
 app.command("up")(command(up.up, "gateway", "cache-service"))
 app.command("generate")(command(generate.generate))
 app.command("status")(command(status.status))
+app.command("usage")(command(usage.usage))
 app.command("audit")(command(audit.audit))
 app.command("replay")(command(replay.replay, "cache-service"))
 app.command("explain")(command(explain.explain, "gateway"))
@@ -41,9 +42,13 @@ app.command("gateway")(command(services.gateway, "gateway"))
 app.command("cache-service")(command(services.cache_service, "cache-service"))
 app.command("worker")(command(services.worker, services.worker_extra))
 
-tenants = _group("Edit the tenants in a tenants file.")
+tenants = _group("Manage tenants, in a tenants file or through a gateway.")
 tenants.command("add")(command(tenant.add))
 tenants.command("list")(command(tenant.list_))
+tenants.command("show")(command(tenant.show))
+tenants.command("set")(command(tenant.set_))
+tenants.command("suspend")(command(tenant.suspend))
+tenants.command("resume")(command(tenant.resume))
 tenants.command("rotate")(command(tenant.rotate))
 tenants.command("revoke")(command(tenant.revoke))
 tenants.command("remove")(command(tenant.remove))

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -22,9 +23,13 @@ _POSITIONAL: dict[str, Any] = {"positional": True}
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # How Python passes on bytes that are not UTF-8.
 _PLAIN = (str, int, float, bool, Path)
-_SERVICE_MODULES = ("numpy", "structlog", "prometheus_client", "grpc_health", "starlette", "uvloop")
+_SERVICE_MODULES = (
+    *("numpy", "structlog", "prometheus_client", "grpc_health", "starlette", "uvloop"),
+    "opentelemetry",
+)
+_SQL_MODULES = ("alembic", "psycopg", "sqlalchemy")
 _EXTRA_MODULES = {
-    "gateway": (*_SERVICE_MODULES, "transformers", "grpc_reflection", "jinja2"),
+    "gateway": (*_SERVICE_MODULES, *_SQL_MODULES, "transformers", "grpc_reflection", "jinja2"),
     "cache-service": (*_SERVICE_MODULES, "redis", "obstore"),
     "worker": (*_SERVICE_MODULES, "torch", "transformers", "psutil", "obstore", "cryptography"),
     "vllm-worker": (*_SERVICE_MODULES, "aiohttp", "llguidance", "msgspec", "psutil", "zmq"),
@@ -125,7 +130,7 @@ def _plain_type(annotation: Any) -> Any:
     """What typer should parse. The model checks the rest."""
     if get_origin(annotation) in (list, tuple):
         return list[str]
-    if get_origin(annotation) is Literal or annotation is ByteSize:
+    if get_origin(annotation) is Literal or annotation in (ByteSize, datetime):
         return str
     return annotation if annotation in _PLAIN else _plain_type(get_args(annotation)[0])
 

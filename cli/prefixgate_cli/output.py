@@ -1,6 +1,7 @@
 """The terminal. Markup is off, so that users' text prints as it is."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from rich import box
 from rich.console import Console
@@ -27,6 +28,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     if not stdout.is_terminal:
         stdout.width = 240  # A pipe has no width, and its reader wants whole lines.
     stdout.print(table)
+
+
+def minute(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M}" if moment else "-"
 
 
 def percent(part: float, whole: float) -> str:

@@ -1,14 +1,25 @@
 """The options of the commands that call a running gateway."""
 
+from datetime import UTC, datetime
 from typing import Annotated
 
-from pydantic import Field, FilePath, StringConstraints
+from pydantic import BeforeValidator, Field, FilePath, StringConstraints
 
-from prefixgate import Client
+from prefixgate import AdminClient, Client
 from prefixgate.internal.config.settings import Options
 from prefixgate.internal.rpc.client_wire import DEFAULT_ADDRESS
 from prefixgate_cli.options import with_variable
 
+
+def _moment(given: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(given.strip())
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("must be like 2026-12-01, or 2026-12-01T09:00+01:00") from None
+
+
+Moment = Annotated[datetime, BeforeValidator(_moment)]
 ApiKey = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
 
 
@@ -20,6 +31,9 @@ class RemoteOptions(Options):
 
     def client(self, api_key: str | None = None) -> Client:
         return Client(self.address, api_key or self.api_key, tls=self.tls, ca_file=self.ca_file)
+
+    def admin(self) -> AdminClient:
+        return AdminClient(self.address, self.api_key, tls=self.tls, ca_file=self.ca_file)
 
 
 class RemoteModelOptions(RemoteOptions):

@@ -59,6 +59,7 @@ def keep_torch_out() -> None:
 def _serve(
     name: str, run: Callable[[Settings], AbstractAsyncContextManager[object]], settings: Settings
 ) -> None:
+    from prefixgate.internal.runtime import tracing
     from prefixgate.internal.runtime.connections import raise_file_limit
     from prefixgate.internal.runtime.serving import run_until_signalled
     from prefixgate.internal.runtime.telemetry import configure_logging
@@ -66,4 +67,5 @@ def _serve(
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would break the JSON lines.
     configure_logging(name, settings.log_level)
     raise_file_limit(settings)
-    run_until_signalled(run(settings))
+    with tracing.exporting(name):
+        run_until_signalled(run(settings))

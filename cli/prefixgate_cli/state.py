@@ -6,6 +6,7 @@ import re
 import secrets
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
 from prefixgate.internal.config.errors import ConfigError
 
@@ -31,6 +32,18 @@ def kept_secret(folder: Path) -> str:
             "nothing else. Restore it, or delete it to start with an empty cache"
         )
     return secret
+
+
+def database_in(folder: Path) -> str:
+    return f"sqlite:///{quote(str(folder / 'prefixgate.db'))}"
+
+
+def check_database(url: str) -> None:
+    """A gateway would wait for it, which at a terminal only hides a slip in the URL."""
+    from prefixgate_gateway.database.connection import Database
+
+    with contextlib.closing(Database(url)) as database:
+        database.check()
 
 
 def check_store_folder(location: str) -> None:

@@ -4,16 +4,16 @@ import contextlib
 import fcntl
 import os
 import re
-import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.config.tenants import Tenants, key_digest, parse, read
+from prefixgate.internal.config.quotas import CEILING_TOO_LOW
+from prefixgate.internal.config.tenants import Tenant, Tenants, key_digest, new_api_key, parse, read
 from prefixgate.internal.config.yaml_file import decode
 from prefixgate_cli import yaml_edit
 
@@ -46,6 +46,14 @@ class _Edit:
         self.at(place).append(entry)
         return key
 
+    def set_quotas(self, tenant: str, quotas: Mapping[str, float | None]) -> None:
+        place = self.keys_of(tenant)[:-1]
+        self.at(place).update(quotas)
+        if Tenant.model_validate(self.at(place)).ceiling_is_too_low:
+            raise ConfigError(CEILING_TOO_LOW)
+        for name, value in quotas.items():
+            self.text = yaml_edit.put(self.text, place, name, value)
+
     def remove_key(self, place: yaml_edit.Path, key_id: str) -> None:
         ids = [each["id"] for each in self.at(place)]
         if key_id not in ids:
@@ -56,7 +64,7 @@ class _Edit:
         del self.at(place)[ids.index(key_id)]
 
 
-def add_tenant(path: Path, name: str) -> str:
+def add_tenant(path: Path, name: str, quotas: Mapping[str, float | None] | None = None) -> str:
     """Returns the new API key. The file keeps only its digest."""
     with _editing(path, create=True) as edit:
         if name in edit.expected["tenants"]:
@@ -64,7 +72,13 @@ def add_tenant(path: Path, name: str) -> str:
         key, entry = _new_key(set())
         edit.text = yaml_edit.append(edit.text, ("tenants",), {name: {"keys": [entry]}})
         edit.expected["tenants"][name] = {"keys": [entry]}
+        edit.set_quotas(name, quotas or {})
     return key
+
+
+def set_quotas(path: Path, name: str, quotas: Mapping[str, float | None]) -> None:
+    with _editing(path) as edit:
+        edit.set_quotas(name, quotas)
 
 
 def rotate_key(path: Path, name: str, *, keep_old: bool) -> str:
@@ -101,7 +115,7 @@ def remove_admin_key(path: Path, key_id: str) -> None:
 
 
 def _new_key(taken_ids: set[str]) -> tuple[str, dict[str, str]]:
-    key = f"pg-{secrets.token_hex(24)}"
+    key = new_api_key()
     numbers = [int(each[1:]) for each in taken_ids if re.fullmatch(r"k\d{1,9}", each)]
     return key, {"id": f"k{max(numbers, default=0) + 1}", "sha256": key_digest(key)}
 

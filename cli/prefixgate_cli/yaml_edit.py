@@ -1,4 +1,4 @@
-"""Adds and removes items in YAML text. The rest of the text, comments included, stays as it is.
+"""Adds, sets and removes items in YAML text. The rest, comments included, stays as it is.
 
 Loading and dumping would move or lose the comments beside a removed item.
 """
@@ -35,6 +35,17 @@ def append(text: str, path: Path, item: dict[str, Any] | list[Any]) -> str:
     if parent.flow_style:
         return f"{head} {json.dumps(item)}{tail}"
     return _insert_lines(head + tail, len(head), _block(item, " " * (key.start_mark.column + 2)))
+
+
+def put(text: str, path: Path, name: str, value: float | None) -> str:
+    """Sets one entry of the mapping at `path`."""
+    key, node = _entry(_find(text, path), name)
+    if node is None:
+        return append(text, path, {name: value})
+    if node.value:
+        return text[: node.start_mark.index] + _scalar(value) + text[node.end_mark.index :]
+    after = text.index(":", key.end_mark.index) + 1
+    return f"{text[:after]} {_scalar(value)}{text[after:]}"
 
 
 def delete(text: str, path: Path, position: int) -> str:
@@ -96,12 +107,17 @@ def _block(item: dict[str, Any] | list[Any], indent: str) -> list[str]:
         return [f"{indent}- {{{each}}}" for each in fields]
     lines = []
     for key, value in item.items():
-        lines += [f"{indent}{_scalar(key)}:", *_block(value, indent + "  ")]
+        if isinstance(value, dict | list):
+            lines += [f"{indent}{_scalar(key)}:", *_block(value, indent + "  ")]
+        else:
+            lines.append(f"{indent}{_scalar(key)}: {_scalar(value)}")
     return lines
 
 
-def _scalar(value: str) -> str:
-    """Quoted wherever some YAML parser could take it for anything but a string."""
+def _scalar(value: str | float | None) -> str:
+    """Text is quoted wherever some YAML parser could take it for anything else."""
+    if not isinstance(value, str):
+        return json.dumps(value).removesuffix(".0")
     words = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
     return (
         value if re.fullmatch(r"[a-z][a-z0-9_-]*", value) and value not in words else f'"{value}"'

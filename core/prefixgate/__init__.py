@@ -3,6 +3,8 @@
 The names below and the stubs in `prefixgate.v1` are public. Everything else is internal.
 """
 
+from prefixgate.admin_client import AdminClient
+from prefixgate.admin_results import Deletion, Key, NewKey, Quotas, Tenant, TenantChange, UsageRow
 from prefixgate.async_client import AsyncClient
 from prefixgate.client import Client
 from prefixgate.errors import Error
@@ -21,18 +23,26 @@ from prefixgate.results import (
 )
 
 __all__ = [
+    "AdminClient",
     "AsyncClient",
     "CacheStatus",
     "Choice",
     "Chunk",
     "Client",
     "Completion",
+    "Deletion",
     "Error",
     "GenerateOptions",
+    "Key",
     "Model",
     "ModelCacheStatus",
+    "NewKey",
+    "Quotas",
+    "Tenant",
+    "TenantChange",
     "ToolCall",
     "ToolCallDelta",
     "Usage",
+    "UsageRow",
     "Warmed",
 ]

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import grpc
 
-from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1 import worker_pb2 as pb
@@ -34,7 +34,7 @@ def abilities_of(status: pb.WatchResponse) -> frozenset[Ability]:
     return declared | {lesser for ability, lesser in _INCLUDED.items() if ability in declared}
 
 
-def needed(quota: Tenant, sampling: pb.Sampling, *, pins: bool, resumes: bool) -> set[Ability]:
+def needed(quota: Quota, sampling: pb.Sampling, *, pins: bool, resumes: bool) -> set[Ability]:
     limits = (quota.max_cached_tokens_per_worker, quota.idle_ttl_seconds)
     # These depend on where the answer began, which a worker that only continues is not told.
     replays = sampling.grammar or sampling.presence_penalty or sampling.frequency_penalty

@@ -5,17 +5,21 @@ import contextlib
 import enum
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
 import grpc
 import structlog
 
+from prefixgate.internal.config.tenants import Key
 from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.pace import Pace
-from prefixgate_gateway.access import Access, Account, OverLimit
+from prefixgate_gateway import spans
+from prefixgate_gateway.access import Access, Account, Credential, OverLimit
 from prefixgate_gateway.job import Answer, Job
+from prefixgate_gateway.meter import Meter
 from prefixgate_gateway.metrics import GatewayMetrics, miss_reason_name
 from prefixgate_gateway.turns import Refusals
 
@@ -44,6 +48,7 @@ class Kind(enum.StrEnum):
     MODELS = "models"
     STATUS = "status"
     PURGE = "purge"
+    USAGE = "usage"
 
 
 @dataclass(slots=True)
@@ -111,17 +116,21 @@ def request_id(given: str) -> str:
 
 
 class Admission:
-    def __init__(self, access: Access, metrics: GatewayMetrics, max_cache_calls: int) -> None:
+    def __init__(
+        self, access: Access, metrics: GatewayMetrics, meter: Meter | None, max_cache_calls: int
+    ) -> None:
+        """There is a meter only where there is a ledger to empty it."""
         self.jobs: set[Job] = set()  # of the generations and warms that hold a place
         self._access = access
         self._metrics = metrics
+        self._meter = meter
         self._max_cache_calls = max_cache_calls
         self._keyless_lines = Pace(KEYLESS_LINES_PER_SECOND, KEYLESS_LINES_AT_ONCE - 1)
         self._keyless_refusals = Refusals()
         self._num_unlogged = 0
 
-    async def identify(self, kind: Kind, authorization: str, request_id: str) -> Account:
-        """Returns the account of the key's tenant, or raises Refusal."""
+    async def identify(self, kind: Kind, authorization: str, request_id: str) -> Credential:
+        """Raises Refusal unless it is a tenant's key."""
         try:
             return self._access.tenant(authorization)
         except Refusal as refusal:
@@ -132,40 +141,54 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def admit(
-        self, kind: Kind, account: Account, request_id: str, timeout: float | None = None
+        self,
+        kind: Kind,
+        credential: Credential,
+        request_id: str,
+        headers: Mapping[str, str],
+        timeout: float | None = None,
     ) -> AsyncIterator[Caller]:
         """Holds one of the tenant's places, and accounts for the call at its end.
 
         Send the last of the answer after the block. A caller that has seen it then finds its place
         free, and the counters complete.
         """
+        account = credential.account
         caller = Caller(account, Job(account.tenant, request_id), timeout)
         code = grpc.StatusCode.INTERNAL
-        try:
-            async with self._place(kind, caller):
-                await account.turns.to_start()
-                yield caller
-            code = grpc.StatusCode.OK
-        except Refusal as refusal:
-            code = refusal.code
-            if isinstance(refusal, OverLimit):
-                outcomes = self._metrics.outcomes(account.tenant, caller.job.model)
-                outcomes.rejections[refusal.reason].inc()
-            raise
-        except (asyncio.CancelledError, grpc.aio.BaseError):
-            code = _why_cancelled(caller)
-            raise
-        finally:
-            _settle(caller, code)
-            if kind is Kind.GENERATE:
-                self._meter(caller.job, code)
-            # Soon, not now: the last message can be on its way meanwhile.
-            asyncio.get_running_loop().call_soon(_log, kind, caller, code)
+        meter = self._meter if kind in (Kind.GENERATE, Kind.WARM) else None
+        with tracing.serving(kind, headers):
+            if meter:
+                meter.begin(caller.job, credential.key_id, warms=kind is Kind.WARM)
+            try:
+                async with self._place(kind, caller):
+                    await account.turns.to_start()
+                    yield caller
+                code = grpc.StatusCode.OK
+            except Refusal as refusal:
+                code = refusal.code
+                if isinstance(refusal, OverLimit):
+                    outcomes = self._metrics.outcomes(account.tenant, caller.job.model)
+                    outcomes.rejections[refusal.reason].inc()
+                raise
+            except (asyncio.CancelledError, grpc.aio.BaseError):
+                code = _why_cancelled(caller)
+                raise
+            finally:
+                _settle(caller, code)
+                if kind is Kind.GENERATE:
+                    self._count(caller.job, code)
+                if meter:
+                    meter.end(caller.job)
+                if tracing.is_on():
+                    spans.describe_end(caller.job, code)
+                # Soon, not now: the last message can be on its way meanwhile.
+                asyncio.get_running_loop().call_soon(_log, kind, caller, code)
 
-    async def admin(self, authorization: str, request_id: str) -> None:
+    async def admin(self, authorization: str, request_id: str) -> Key:
         """Operators are trusted, so their calls take no place."""
         try:
-            self._access.admin(authorization)
+            return self._access.admin(authorization)
         except Refusal as refusal:
             await self.refuse_keyless("admin", request_id, refusal.code)
             raise
@@ -186,7 +209,7 @@ class Admission:
         account, runs = caller.account, kind in (Kind.GENERATE, Kind.WARM)
         limit = account.quota.max_concurrent_requests_per_gateway
         name = "max_concurrent_requests_per_gateway"
-        if kind in (Kind.STATUS, Kind.PURGE):
+        if kind in (Kind.STATUS, Kind.PURGE, Kind.USAGE):
             limit, name = self._max_cache_calls, f"the limit of {kind} calls at once"
         account.turns.note_arrival()
         group = Kind.GENERATE if runs else kind
@@ -207,7 +230,7 @@ class Admission:
             account.places[group] -= 1
             self.jobs.discard(caller.job)
 
-    def _meter(self, job: Job, code: grpc.StatusCode) -> None:
+    def _count(self, job: Job, code: grpc.StatusCode) -> None:
         self._metrics.outcomes(job.tenant, job.model).count_request(code)
         for answer in job.answers:
             if answer.cached_tokens is None:

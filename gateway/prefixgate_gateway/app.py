@@ -27,6 +27,7 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
 
     gRPC health says whether a request for some model would succeed. /readyz says only that this
     process takes requests: without workers it should tell callers so, not vanish from its Service.
+    One that has never read its database is not ready, or it would replace one that knows the keys.
     """
     tenants = TenantsFile(settings.tenants)
     models = [await asyncio.to_thread(load_model, spec) for spec in settings.served()]
@@ -40,12 +41,16 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     reflection.enable_server_reflection(listed, server)
 
     ready = False
+
+    def is_ready() -> bool:
+        return ready and not gateway.access.awaits_database
+
     async with contextlib.AsyncExitStack() as stack:
         await server.start()
         stack.push_async_callback(server.stop, None)
         await stack.enter_async_context(gateway.running())
         await stack.enter_async_context(
-            metrics_listener(gateway.metrics.registry, lambda: ready, settings)
+            metrics_listener(gateway.metrics.registry, is_ready, settings)
         )
         app = with_cors(http_app(gateway), settings.cors_origin)
         drain_http = await stack.enter_async_context(

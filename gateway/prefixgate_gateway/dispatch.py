@@ -11,10 +11,11 @@ import structlog
 from prefixgate.errors import retry_hint
 from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.cache.routing import load_tokens
-from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.rpc import refusals, released
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.rpc.multiplex import Call
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway import abilities
 from prefixgate_gateway.abilities import Ability
@@ -70,7 +71,7 @@ class Dispatcher:
         self._metrics = metrics
 
     async def run(
-        self, job: Job, answer: Answer, quota: Tenant, work: Work, receive: Receiver
+        self, job: Job, answer: Answer, quota: Quota, work: Work, receive: Receiver
     ) -> None:
         """Returns when the answer has ended, which may be before `max_tokens`. Raises Refusal."""
         avoided: set[str] = set()
@@ -99,7 +100,8 @@ class Dispatcher:
                 continue
             avoided.add(route.worker_id)
             try:
-                await self._attempt(job, answer, work, route, receive)
+                with tracing.span("dispatch", "CLIENT"):
+                    await self._attempt(job, answer, work, route, receive)
             except OverLimit as refusal:
                 fits_nowhere &= refusal.message.endswith(refusals.DO_NOT_FIT)
                 if self._fleet.able_to(needs).keys() - avoided:
@@ -156,6 +158,7 @@ class Dispatcher:
             pin_seconds=work.pin_seconds,
             omit_logprobs=not work.logprobs,
             resumed=answer.cached_tokens is not None or answer.leader is not None,
+            trace=tracing.carrier(),
         )
         released.copy_sampling(spec)
         return spec

@@ -87,6 +87,8 @@ class Fleet:
             return (
                 f"incompatible: another tokenizer{whose}; give it the same --model and --revision"
             )
+        if worker.awaits_quotas and not worker.has_served:
+            return "receiving the tenants' quotas"
         holds_public = pb.ABILITY_PUBLIC_PREFIXES in worker.abilities
         if holds_public and not status.public_state and not worker.has_served:
             return "computing the public prefixes"

@@ -1,9 +1,10 @@
-"""Puts the gateway's parts together, and keeps them in step with the tenants file."""
+"""Puts the gateway's parts together, and keeps them in step with the tenants."""
 
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -21,16 +22,26 @@ from prefixgate_gateway.dispatch import Dispatcher
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.generation import Generation
 from prefixgate_gateway.index_client import IndexClient
+from prefixgate_gateway.meter import Meter
 from prefixgate_gateway.metrics import NO_MODEL, GatewayMetrics
 from prefixgate_gateway.prompts import Prompts
 from prefixgate_gateway.public_prefixes import PublicPrefixes, checked
+from prefixgate_gateway.quota_feed import QuotaFeed
+from prefixgate_gateway.records import TenantRecord
 from prefixgate_gateway.roster import Roster
 from prefixgate_gateway.router import Router
 from prefixgate_gateway.served_model import LoadedModel, ServedModel, ServedModels
 from prefixgate_gateway.threads import Threads
 from prefixgate_gateway.validation import MAX_SCOPE_CHARS
 
+if TYPE_CHECKING:
+    from prefixgate_gateway.database.books import Books
+
 _HOUSEKEEPING_SECONDS = 10
+_CLASH = (
+    "the name is both in the tenants file and in the database. They are two tenants, and both are "
+    "served; remove one"
+)
 
 log = structlog.get_logger()
 
@@ -40,17 +51,21 @@ class Gateway:
         self, settings: GatewaySettings, file: TenantsFile, models: Sequence[LoadedModel]
     ) -> None:
         self.settings = settings
-        self.access = Access(file.current)
+        url = settings.database_url
+        self.access = Access(file.current, awaits_database=bool(url))
         presumed = models[0].spec.name if len(models) == 1 else NO_MODEL
         self.metrics = metrics = GatewayMetrics(presumed, settings.max_tenant_labels)
-        self.admission = Admission(self.access, metrics, settings.max_cache_calls)
+        meter = Meter() if url else None
+        self.admission = Admission(self.access, metrics, meter, settings.max_cache_calls)
         self.serving_changed = asyncio.Event()
         self._id = secrets.token_hex(8)
         dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
-        self._index = IndexClient(dialer, metrics)
+        self._quotas = QuotaFeed(dialer.metadata)
+        quotas = self._quotas if url else None
+        self._index = IndexClient(dialer, metrics, quotas)
         self._router = Router(self._index, settings.index_timeout_seconds, metrics)
         self.models = ServedModels([self._served_model(model) for model in models])
-        self.roster = Roster(self._id, dialer, [model.fleet for model in self.models])
+        self.roster = Roster(self._id, dialer, [model.fleet for model in self.models], quotas)
         self.threads = Threads()
         self.generation = Generation(
             self.models, metrics, self.threads, clamps=settings.clamp_max_tokens
@@ -59,19 +74,28 @@ class Gateway:
         self._tenants = file.current
         self._purges = Detached()
         self._public = public = PublicPrefixes(self.models, metrics)
+        self._clashes: set[str] = set()
+        self.books: Books | None = None
+        if url and meter:  # Only then are the SQL libraries loaded.
+            from prefixgate_gateway.database import books
+
+            self.books = books.Books(url, meter, metrics, self._take_news, self._erase)
 
         public.declare(checked(public.render(file.current.public_prefixes)))
         metrics.count_workers(self.roster)
-        self._open_series()
+        self._review_tenants()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
-            async with background(
-                self._index.run(self.settings.cache_addresses),
-                self.roster.run(self.settings.worker_addresses),
-                self._follow_tenants(),
-                self._keep_house(),
+            async with (
+                self.books.running() if self.books else contextlib.nullcontext(),
+                background(
+                    self._index.run(self.settings.cache_addresses),
+                    self.roster.run(self.settings.worker_addresses),
+                    self._follow_tenants(),
+                    self._keep_house(),
+                ),
             ):
                 yield
         finally:
@@ -137,9 +161,9 @@ class Gateway:
         public = checked(await asyncio.to_thread(self._public.render, tenants.public_prefixes))
         removed = self._tenants.tenants.keys() - tenants.tenants.keys()
         self._tenants = tenants
-        self.access.set(tenants)
+        self.access.set_file(tenants)
         self._public.declare(public)
-        self._open_series()
+        self._review_tenants()
         self._purges.start(self._purge_removed(removed))
 
     async def _purge_removed(self, tenants: set[str]) -> None:
@@ -148,6 +172,19 @@ class Gateway:
                 await self.purge(tenant, "")
             except Refusal as refusal:  # Each worker also purges when it reads the file itself.
                 log.warning("purge incomplete", tenant=tenant, error=refusal.message)
+
+    def _take_news(
+        self, records: Sequence[TenantRecord], vanished: Collection[str], read_at: float
+    ) -> None:
+        deleted = [record.full_name for record in records if record.is_deleted]
+        existing = [record for record in records if not record.is_deleted]
+        self.access.update_from_database(existing, [*vanished, *deleted])
+        self._quotas.publish(records, vanished, read_at)
+        self._review_tenants()
+
+    async def _erase(self, tenant: str) -> None:
+        await self._quotas.delivered()  # The workers then refuse what other gateways still send.
+        await self.purge(tenant, "")
 
     async def _keep_house(self) -> None:
         while True:
@@ -160,10 +197,14 @@ class Gateway:
             if tenants is self._tenants:
                 self._public.declare(public)
 
-    def _open_series(self) -> None:
-        """If every tenant can have a label, none waits for its first request to get one."""
-        if len(self._tenants.tenants) <= self.settings.max_tenant_labels:
-            for tenant in self._tenants.tenants:
+    def _review_tenants(self) -> None:
+        before, self._clashes = self._clashes, self.access.clashes()
+        self.metrics.tenant_name_clashes.set(len(self._clashes))
+        for name in sorted(self._clashes - before):
+            log.error("tenant name clash", tenant=name, error=_CLASH)
+        # If every tenant can have a label, none waits for its first request to get one.
+        if len(self.access.accounts) <= self.settings.max_tenant_labels:
+            for tenant in self.access.accounts:
                 self.metrics.outcomes(tenant, "")
                 for model in self.models:
                     self.metrics.of(tenant, model.name)

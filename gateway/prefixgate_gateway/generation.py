@@ -11,9 +11,10 @@ from functools import partial
 from typing import TypeVar
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1.worker_pb2 import RunResponse, Sampling
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway import validation
+from prefixgate_gateway import spans, validation
 from prefixgate_gateway.admission import Caller
 from prefixgate_gateway.answer_form import AnswerForm, answer_form
 from prefixgate_gateway.answer_stream import AnswerStream
@@ -43,6 +44,8 @@ class Generation:
     ) -> pb.GenerateResponse:
         """Sends all messages but the last, which it returns. Raises Refusal at any point."""
         job, model = caller.job, self._model_of(caller, request)
+        if tracing.is_on():
+            spans.describe_request(request, model.name)
         prompts, (form, sampling) = await self._prepare(
             caller, model, request, partial(_form_and_sampling, model, request)
         )
@@ -76,7 +79,7 @@ class Generation:
             work = Work(prompts[which], limits[which], own, logprobs=request.logprobs)
             await model.dispatcher.run(job, answer, caller.account.quota, work, receive)
             stream.finish(response)
-            response.worker_id = answer.worker_id
+            answer.finish_reason, response.worker_id = response.finish_reason, answer.worker_id
             response.miss_reason = (answer.leader or answer).miss_reason
             return response
 
@@ -134,7 +137,8 @@ class Generation:
         if long:
             caller.account.admit(0)  # A tenant in debt is refused whatever the count would be.
         try:
-            return await self._threads.run(caller, prepare, is_long=long)
+            with tracing.span("tokenize"):
+                return await self._threads.run(caller, prepare, is_long=long)
         finally:
             if job.purged:
                 model.prompts.memo.forget(job.tenant)  # The purge came before these entries.

@@ -5,7 +5,6 @@ So each method is registered as a two-way stream, the same on the wire, and read
 """
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,13 +13,14 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from prefixgate.internal.config.tenants import NAME_PATTERN, NAME_RULE
 from prefixgate.internal.rpc.calls import Context, Refusal, read_message, refuse
 from prefixgate.internal.rpc.decoding import decode, inflate, is_compressed
 from prefixgate.internal.rpc.grpc_connections import GrpcConnections
+from prefixgate.internal.runtime import tracing
 from prefixgate.v1 import admin_pb2
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import operations, shape
+from prefixgate_gateway.admin.service import AdminService
 from prefixgate_gateway.admission import Caller, Kind, request_id
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.validation import invalid
@@ -37,6 +37,7 @@ _KINDS = {
     "ListModels": Kind.MODELS,
     "GetCacheStatus": Kind.STATUS,
     "Purge": Kind.PURGE,
+    "GetUsage": Kind.USAGE,
 }
 _INLINE_BYTES = 32 * 1024
 
@@ -69,23 +70,28 @@ class _Calls:
         self._gateway = gateway
         self._connections = connections
         self._tenant_service = _GatewayService(gateway)
-        self._admin_service = _AdminService(gateway)
+        self._admin_service = AdminService(gateway)
 
     async def tenant(self, method: str, kind: type[Message], context: Context) -> None:
-        admission, purpose = self._gateway.admission, _KINDS[method]
-        authorization, call_id = _credentials(context)
-        account = await admission.identify(purpose, authorization, call_id)
-        serve = getattr(self._tenant_service, method)
-        async with admission.admit(purpose, account, call_id, context.time_remaining()) as caller:
+        admission, purpose, headers = self._gateway.admission, _KINDS[method], _headers(context)
+        authorization, call_id = _credentials(headers)
+        credential = await admission.identify(purpose, authorization, call_id)
+        serve, seconds = getattr(self._tenant_service, method), context.time_remaining()
+        async with admission.admit(purpose, credential, call_id, headers, seconds) as caller:
             with self._connections.in_use(context.peer(), caller.job.tenant):
                 last = await serve(caller, await self._request(caller, kind, context), context)
         await context.write(last)
 
     async def admin(self, method: str, kind: type[Message], context: Context) -> None:
-        await self._gateway.admission.admin(*_credentials(context))
-        with self._connections.in_use(context.peer(), "_admin"):
+        headers = _headers(context)
+        authorization, call_id = _credentials(headers)
+        if method in _KINDS and not self._gateway.access.is_admin(authorization):
+            await self.tenant(method, kind, context)
+            return
+        key = await self._gateway.admission.admin(authorization, call_id)
+        with self._connections.in_use(context.peer(), "_admin"), tracing.serving(method, headers):
             request = self._decode(kind, await self._read(context))
-            await context.write(await getattr(self._admin_service, method)(request))
+            await context.write(await getattr(self._admin_service, method)(key, request))
 
     async def _request(self, caller: Caller, kind: type[Request], context: Context) -> Request:
         async with caller.account.turns.to_read():
@@ -116,9 +122,12 @@ class _Calls:
         return data
 
 
-def _credentials(context: Context) -> tuple[str, str]:
+def _headers(context: Context) -> dict[str, str]:
     metadata: Any = context.invocation_metadata() or ()
-    headers = {key: str(value) for key, value in reversed(metadata)}
+    return {key: str(value) for key, value in reversed(metadata)}
+
+
+def _credentials(headers: dict[str, str]) -> tuple[str, str]:
     return headers.get("authorization", ""), request_id(headers.get("x-request-id", ""))
 
 
@@ -160,27 +169,8 @@ class _GatewayService:
         num_tokens = await self._gateway.purge(caller.job.tenant, request.cache_scope)
         return pb.PurgeResponse(purged_tokens=num_tokens)
 
-
-class _AdminService:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-
-    async def ListTenants(self, _: admin_pb2.ListTenantsRequest) -> admin_pb2.ListTenantsResponse:
-        tenants = sorted(self._gateway.access.accounts)
-        statuses = await operations.cache_statuses(self._gateway.roster, tenants)
-        return admin_pb2.ListTenantsResponse(tenants=statuses)
-
-    async def ListWorkers(self, _: admin_pb2.ListWorkersRequest) -> admin_pb2.ListWorkersResponse:
-        workers = await operations.list_workers(self._gateway.roster)
-        return admin_pb2.ListWorkersResponse(workers=workers)
-
-    async def PurgeTenantCache(
-        self, request: admin_pb2.PurgeTenantCacheRequest
-    ) -> admin_pb2.PurgeTenantCacheResponse:
-        if not re.fullmatch(NAME_PATTERN, request.tenant):
-            raise invalid(f"tenant {NAME_RULE}")
-        num_tokens = await self._gateway.purge(request.tenant, request.cache_scope)
-        return admin_pb2.PurgeTenantCacheResponse(purged_tokens=num_tokens)
-
-    async def CheckIndex(self, _: admin_pb2.CheckIndexRequest) -> admin_pb2.CheckIndexResponse:
-        return await operations.check_index(self._gateway.roster, [*self._gateway.access.accounts])
+    async def GetUsage(
+        self, caller: Caller, request: admin_pb2.GetUsageRequest, _: Context
+    ) -> admin_pb2.GetUsageResponse:
+        """AdminService's one call that takes a tenant's key."""
+        return await AdminService(self._gateway).own_usage(caller.job.tenant, request)

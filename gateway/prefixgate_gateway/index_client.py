@@ -18,6 +18,7 @@ from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import Detached, is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_gateway.metrics import GatewayMetrics
+from prefixgate_gateway.quota_feed import QuotaFeed
 
 _OPEN_SECONDS = 1.0
 _RELEASE_SECONDS = 1.0
@@ -61,8 +62,10 @@ class Breaker:
 
 
 class IndexClient:
-    def __init__(self, dialer: Dialer, metrics: GatewayMetrics) -> None:
+    def __init__(self, dialer: Dialer, metrics: GatewayMetrics, quotas: QuotaFeed | None) -> None:
         self._dialer = dialer
+        self._quotas = quotas
+        self._informing: dict[str, asyncio.Task[None]] = {}
         self._metrics = metrics
         self._replicas: dict[str, _Replica] = {}
         self._turn = itertools.count()
@@ -75,6 +78,8 @@ class IndexClient:
             async for found in discover(addresses):
                 for address in self._replicas.keys() - found.keys():
                     self._by_replica.close(address)
+                    if informing := self._informing.pop(address, None):
+                        informing.cancel()
                     self._tasks.start(self._replicas.pop(address).channel.close(_RELEASE_SECONDS))
                 for address in found.keys() - self._replicas.keys():
                     channel = self._dialer.open(address, found[address])
@@ -82,6 +87,8 @@ class IndexClient:
                     acquires = Multiplexer(self._dialer, channel)
                     replica = _Replica(channel, CacheStub(channel), acquires, Outage())
                     self._replicas[address] = replica
+                    if self._quotas:
+                        self._informing[address] = self._tasks.start(self._quotas.inform(channel))
         finally:
             await self._tasks.close()
             for replica in self._replicas.values():

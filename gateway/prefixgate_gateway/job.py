@@ -15,13 +15,14 @@ class Answer:
     cached_tokens: int | None = None  # None until a worker has taken it up
     loaded_tokens: int = 0  # the part of them that came from the store
     miss_reason: "pb.MissReason.ValueType" = pb.MISS_REASON_UNSPECIFIED
+    finish_reason: "pb.FinishReason.ValueType" = pb.FINISH_REASON_UNSPECIFIED
     worker_id: str = ""
     lease_id: bytes = b""  # of the latest run sent to a worker
 
 
 @dataclass(eq=False)
 class Job:
-    tenant: str
+    tenant: str  # its full name
     request_id: str
     model: str = ""  # as served; empty until the request has named a known one
     cache_scope: str | None = None  # None until the request has been read

@@ -116,6 +116,24 @@ class GatewayMetrics:
             "1 while the tenants file is invalid, and its last good version is in use.",
             registry=registry,
         )
+        self.tenant_name_clashes = Gauge(
+            "prefixgate_tenant_name_clashes",
+            "Names that are both in the tenants file and in the database.",
+            registry=registry,
+        )
+        self.database_away = Gauge(
+            "prefixgate_database_away", "1 while the database cannot be read.", registry=registry
+        )
+        self.usage_unwritten_seconds = Gauge(
+            "prefixgate_usage_unwritten_seconds",
+            "Age of the oldest usage that the database has not taken yet.",
+            registry=registry,
+        )
+        self.pending_erasures = Gauge(
+            "prefixgate_pending_erasures",
+            "Deleted tenants whose erasure is not confirmed yet.",
+            registry=registry,
+        )
 
     def of(self, tenant: str, model: str = "") -> TenantSeries:
         labels = (self._label(tenant), model or self._presumed_model)

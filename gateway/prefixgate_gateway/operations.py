@@ -10,6 +10,7 @@ import structlog
 from google.protobuf.message import Message
 
 from prefixgate.internal.cache import hashing
+from prefixgate.internal.config.full_names import name_of
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.serving import is_cancelling
@@ -92,7 +93,9 @@ async def cache_statuses(roster: Roster, tenants: Sequence[str]) -> list[gateway
         for name in places
     ]
     totals = {
-        tenant: gateway_pb2.CacheStatus(tenant=tenant, missing_workers=len(missing), models=models)
+        tenant: gateway_pb2.CacheStatus(
+            tenant=name_of(tenant), missing_workers=len(missing), models=models
+        )
         for tenant in tenants
     }
     for worker, report in reports.items():

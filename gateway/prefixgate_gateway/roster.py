@@ -8,11 +8,12 @@ import grpc
 
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.discovery import discover
-from prefixgate.internal.runtime.serving import Detached
+from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.abilities import abilities_of
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.membership import fleet_for
+from prefixgate_gateway.quota_feed import QuotaFeed
 from prefixgate_gateway.worker import Worker
 
 SILENCE_SECONDS = 4.0  # Workers speak at least once a second.
@@ -21,11 +22,14 @@ _RETRY_SECONDS = 0.1
 
 
 class Roster:
-    def __init__(self, gateway_id: str, dialer: Dialer, fleets: Sequence[Fleet]) -> None:
+    def __init__(
+        self, gateway_id: str, dialer: Dialer, fleets: Sequence[Fleet], quotas: QuotaFeed | None
+    ) -> None:
         self.workers: dict[str, Worker] = {}  # by address, those of no fleet included
         self.fleets = fleets
         self._gateway_id = gateway_id
         self._dialer = dialer
+        self._quotas = quotas
         self._by_model = {fleet.model.name: fleet for fleet in fleets}
         self._presumed, _ = fleet_for(pb.WatchResponse(), fleets)  # before a worker has spoken
         self._unanswered: set[str] = set()
@@ -61,7 +65,7 @@ class Roster:
     async def _follow(self, worker: Worker) -> None:
         """Watches a worker until it has left DNS and is gone. Till then a purge must reach it."""
         fleet = self._presumed
-        async with worker.channel:
+        async with worker.channel, background(self._inform(worker)):
             while True:
                 try:
                     await self._watch(worker, fleet)
@@ -79,6 +83,17 @@ class Roster:
                         return
                     fleet = self._presumed  # Another model's worker may be the next to answer.
                     await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _inform(self, worker: Worker) -> None:
+        def report(has_quotas: bool) -> None:
+            if worker.awaits_quotas == has_quotas:
+                worker.awaits_quotas = not has_quotas
+                if worker.model:
+                    self._review(worker)
+
+        if self._quotas:
+            worker.awaits_quotas = True
+            await self._quotas.inform(worker.channel, report)
 
     async def _watch(self, worker: Worker, fleet: Fleet | None) -> None:
         """Has the worker hold that fleet's public prefixes. Returns if it should hold others."""

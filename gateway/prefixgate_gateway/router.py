@@ -8,6 +8,7 @@ import structlog
 
 from prefixgate.internal.cache.routing import cheapest, load_tokens, rendezvous
 from prefixgate.internal.rpc import released
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_gateway.index_client import IndexClient
 from prefixgate_gateway.metrics import GatewayMetrics
@@ -116,7 +117,10 @@ class Router:
         # Even an empty chain is worth asking about: the answer may fill a run.
         if not (request.hashes or request.run_chains):
             return None
-        reply = await self._index.acquire(request, self._timeout_seconds)
+        with tracing.span("lookup", "CLIENT"):
+            if trace := tracing.carrier():
+                request.trace.update(trace)
+            reply = await self._index.acquire(request, self._timeout_seconds)
         if reply and request.run_chains and not (reply.stored_runs or self._has_warned):
             self._has_warned = True
             problem = "workers have a store, but a cache service has none; give it their --kv-store"

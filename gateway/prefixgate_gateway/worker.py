@@ -28,6 +28,7 @@ class Worker:
         self.abilities = abilities_of(self.status)
         self.is_watched = False  # `status` is current
         self.has_served = False
+        self.awaits_quotas = False  # those of the database's tenants
         self.own_load = 0  # from this gateway's requests; `status` has the other gateways'
         self.on_lost: set[Callable[[], object]] = set()  # one for each request that it is running
         self.retired = False  # it has left DNS

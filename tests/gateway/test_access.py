@@ -3,11 +3,14 @@ import pytest
 from prefixgate.internal.config.tenants import Tenant
 from prefixgate_gateway.access import Account, OverLimit
 from prefixgate_gateway.admission import request_id
+from prefixgate_gateway.records import record_of
 
 
 def test_the_retry_hint_is_when_the_request_will_be_admitted():
     now = 0.0
-    account = Account("a", Tenant(keys=[], tokens_per_minute_per_gateway=600), lambda: now)
+    account = Account(
+        record_of("a", Tenant(keys=[], tokens_per_minute_per_gateway=600)), lambda: now
+    )
     account.admit(500)
     account.charge(50)
     with pytest.raises(OverLimit) as caught:
@@ -22,7 +25,9 @@ def test_the_retry_hint_is_when_the_request_will_be_admitted():
 
 def test_a_prompt_over_a_minutes_tokens_runs_alone_and_is_paid_for():
     now = 0.0
-    account = Account("a", Tenant(keys=[], tokens_per_minute_per_gateway=60), lambda: now)
+    account = Account(
+        record_of("a", Tenant(keys=[], tokens_per_minute_per_gateway=60)), lambda: now
+    )
     now = 1000.0  # Idle time earns no more than a minute's worth.
     account.admit(180)
     with pytest.raises(OverLimit) as caught:

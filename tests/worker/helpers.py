@@ -20,7 +20,7 @@ def make_engine(
     runner = ModelFreeRunner(num_blocks, B, VOCAB, host_bytes=host_blocks * B * TOKEN_BYTES)
     parts = {"grammars": grammars, "storage": storage, "max_tenant_labels": 10}
     engine = Engine(runner, B, ComputeOptions(**options), **parts)
-    engine.kv.quotas.set(
+    engine.kv.quotas.update(
         {name: Tenant(keys=[], **quota) for name, quota in (tenants or {}).items()}
     )
     return engine

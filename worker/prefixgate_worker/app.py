@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 import structlog
 
-from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.config.tenants import TenantsFile
 from prefixgate.internal.rpc.calls import Refusal
@@ -17,7 +16,7 @@ from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
 from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
-from prefixgate.internal.runtime.telemetry import new_registry
+from prefixgate.internal.runtime.telemetry import log_rejected_file, new_registry
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate_worker.api.metrics import EngineCollector, name_the_model
@@ -50,6 +49,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     server = internal_server(settings)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
     serve_multiplexed(server, pb.RunRequest, service.Run)
+    service.quotas.add_to(server)
     health = Health(server)
     await health.set(False)
 
@@ -61,10 +61,10 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
         )
         engine = await stack.enter_async_context(opening)
         outbox = Outbox(engine.listings)
-        await engine.set_tenants(tenants.current.tenants)
+        await engine.update_tenants(tenants.current.tenants)
         registry.register(EngineCollector(engine, outbox))
         await stack.enter_async_context(
-            background(link.run(outbox), _follow_tenants(engine, tenants))
+            background(link.run(outbox), tenants.follow(engine.update_tenants, log_rejected_file))
         )
         await _until(lambda: outbox.connected, _FIRST_SYNC_SECONDS)
         loading.set_result(Loaded(engine, outbox))
@@ -101,14 +101,6 @@ def _engine(settings: WorkerSettings, link: Link) -> tuple[Opening, pb.WatchResp
         declaration=pb.Declaration(abilities=ABILITIES),
         store=pb.Store() if settings.kv_store else None,
     )
-
-
-async def _follow_tenants(engine: ServingEngine, tenants: TenantsFile) -> None:
-    async for edit in tenants.edits():
-        if isinstance(edit, ConfigError):
-            log.error("tenants file rejected", error=str(edit))
-        else:
-            await engine.set_tenants(edit.tenants)
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

@@ -10,6 +10,7 @@ from prefixgate.internal.cache.routing import load_tokens
 from prefixgate.internal.cache.runs import run_blocks
 from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.grammars.constraint import Constraint
@@ -30,6 +31,8 @@ class Request:
         self.spec = spec
         self.state = State.NEW
         self.arrived_at = time.monotonic()
+        # When it first reached each stage, or 0.
+        self.loading_at = self.prefill_at = self.first_token_at = 0.0
         self.tenant = spec.tenant
         self.block_size = block_size
         self.sampling = released.sampling_of(spec)
@@ -75,6 +78,11 @@ class Request:
     @property
     def done(self) -> bool:
         return self.state is State.DONE
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        own = {"request_id": self.spec.request_id, "tenant": self.tenant}
+        return own | tracing.log_fields(self.spec.trace)
 
     @property
     def num_uncomputed(self) -> int:
@@ -130,6 +138,7 @@ class Request:
             self.changed.clear()
 
     def append(self, sampled: Sampled) -> None:
+        self.first_token_at = self.first_token_at or time.monotonic()
         self.tokens.append(sampled.token_id)
         self.logprobs.append(sampled.logprob)
         if sampled.top:

@@ -1,6 +1,6 @@
 """What the worker's API asks of an engine, be it our own or vLLM, and what both refuse alike."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 import structlog
 from prometheus_client import Metric
 
-from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1 import worker_pb2 as pb
@@ -68,7 +68,7 @@ class ServingEngine(Protocol):
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         """Returns how many blocks were cached. An empty scope means all. May raise Refusal."""
 
-    async def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+    async def update_tenants(self, changes: QuotaChanges) -> None:
         """Applies new quotas, and purges the tenants that are gone."""
 
     def holding(self, watch: pb.WatchRequest) -> AbstractAsyncContextManager[HeldPrefixes]:
@@ -114,7 +114,5 @@ def grammar_refusal(request: Request, error: BaseException) -> Refusal:
         return Refusal(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     # Only the system's own errors are sure not to quote the schema.
     said = str(error) if isinstance(error, OSError) else type(error).__name__
-    log.error(
-        "a grammar failed", request_id=request.spec.request_id, tenant=request.tenant, error=said
-    )
+    log.error("a grammar failed", **request.log_fields, error=said)
     return refusals.model_failed()

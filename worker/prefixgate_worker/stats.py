@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from prefixgate.internal.cache.hashing import PUBLIC
+from prefixgate.internal.config.full_names import name_of
 from prefixgate.internal.runtime.telemetry import OTHER_TENANTS, TenantLabels
 from prefixgate_worker.kv.blocks import BlockPool
 from prefixgate_worker.kv.events import Cause, Dropped
@@ -45,9 +46,13 @@ class Stats:
     def held_by_label(self, pool: BlockPool) -> dict[str, int]:
         held = dict.fromkeys(self.dropped_blocks, 0)
         for tenant, holding in pool.holdings.items():
-            if tenant != PUBLIC and (label := tenant if tenant in held else OTHER_TENANTS) in held:
+            if tenant != PUBLIC and (label := self.label_given(tenant)) in held:
                 held[label] += holding.num_held
         return held
+
+    def label_given(self, tenant: str) -> str:
+        """Gives out no new label, since a scrape must change nothing."""
+        return name if (name := name_of(tenant)) in self.dropped_blocks else OTHER_TENANTS
 
     def dropped(self, event: Dropped) -> None:
         if event.tenant != PUBLIC:

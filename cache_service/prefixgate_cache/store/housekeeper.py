@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import structlog
 
+from prefixgate.internal.config.quotas import Quota, QuotaChanges
 from prefixgate.internal.config.settings import StoreLimits
-from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import background
 from prefixgate_cache.index import IndexAway
@@ -41,24 +41,28 @@ class Housekeeper:
         store: WatchedStore,
         index: StoreIndex,
         limits: StoreLimits,
-        tenants: Mapping[str, Tenant],
+        tenants: Mapping[str, Quota],
         metrics: StoreMetrics,
         index_metrics: CacheMetrics,
     ) -> None:
         self._store = store
         self._index = index
         self._limits = limits
-        self._tenants = tenants
+        self._tenants = dict(tenants)
         self._metrics = metrics
         self._index_errors = index_metrics.errors
         self._id = secrets.token_hex(8)
         self._outage = Outage()
         self._failed_at = 0.0
 
-    def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
-        self._tenants = tenants
+    def update_tenants(self, changes: QuotaChanges) -> None:
+        for tenant, quota in changes.items():
+            if quota:
+                self._tenants[tenant] = quota
+            else:
+                self._tenants.pop(tenant, None)
         if self._metrics.ledger is not None:
-            self._metrics.ledger.set_tenants(tenants)
+            self._metrics.ledger.review(changes)
 
     async def run(self) -> None:
         while True:

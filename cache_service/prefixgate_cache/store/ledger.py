@@ -1,20 +1,16 @@
 """What each tenant has in the store and is entitled to, and so who is first to lose objects."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefixgate.internal.cache.eviction import Eviction, Usage
 from prefixgate.internal.cache.hashing import PUBLIC
-from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.quotas import DEFAULT_QUOTA, Quota, quota_of_unlisted
 from prefixgate_cache.store.index import Holding
 
-# A gateway may read an edit first, so a tenant that is not in the file is served. If it was removed
-# rather than added, as while every service was down, the short TTL erases it.
-UNLISTED = Tenant(keys=[], idle_ttl_seconds=120)
-_PUBLIC = Tenant(keys=[])
 _MAX_IN_LINE = 64
 _ROW = np.dtype([(name, float) for name in ("held", "oldest", "weight", "ttl")])
 
@@ -22,9 +18,8 @@ _ROW = np.dtype([(name, float) for name in ("held", "oldest", "weight", "ttl")])
 class Ledger:
     """A row for each tenant with objects. It is an array, as a full store needs many searches."""
 
-    def __init__(
-        self, limit: int, protection_seconds: float, tenants: Mapping[str, Tenant]
-    ) -> None:
+    def __init__(self, limit: int, protection_seconds: float, tenants: Mapping[str, Quota]) -> None:
+        """After a change to `tenants`, `review` those concerned."""
         self.limit = limit
         self.total = 0
         self._protection_seconds = protection_seconds
@@ -36,13 +31,14 @@ class Ledger:
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
-    def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
-        self._tenants = tenants
-        self._rows["weight"] = [self._terms(name).weight for name in self._names]
-        self._rows["ttl"] = [self.ttl(name) for name in self._names]
+    def review(self, tenants: Iterable[str]) -> None:
+        for tenant in tenants:
+            if (number := self._numbers.get(tenant)) is not None:
+                self._table["weight"][number] = self._terms(tenant).weight
+                self._table["ttl"][number] = self.ttl(tenant)
 
     def knows(self, tenant: str) -> bool:
-        return self._terms(tenant) is not UNLISTED
+        return tenant == PUBLIC or tenant in self._tenants
 
     def ttl(self, tenant: str) -> float:
         return self._terms(tenant).idle_ttl_seconds or math.inf
@@ -93,8 +89,10 @@ class Ledger:
     def _rows(self) -> NDArray[np.void]:
         return self._table[: len(self._names)]
 
-    def _terms(self, tenant: str) -> Tenant:
-        return _PUBLIC if tenant == PUBLIC else self._tenants.get(tenant, UNLISTED)
+    def _terms(self, tenant: str) -> Quota:
+        if tenant == PUBLIC:
+            return DEFAULT_QUOTA
+        return self._tenants.get(tenant) or quota_of_unlisted(tenant)
 
     def _shares(self) -> NDArray[np.float64]:
         weights = self._rows["weight"]

@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 
 import grpc
-import structlog
 
 from prefixgate.internal.cache.hashing import HASH_BYTES
-from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.quotas import Quota, QuotaChanges
 from prefixgate.internal.config.settings import CacheSettings
 from prefixgate.internal.config.tenants import NAME_RULE, TenantsFile
 from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.rpc.quotas import QuotaService
 from prefixgate.internal.rpc.refusals import store_away
 from prefixgate.internal.runtime.serving import Job
+from prefixgate.internal.runtime.telemetry import log_rejected_file
 from prefixgate.internal.store.paths import ObjectPath, is_owner
 from prefixgate.internal.store.store import StoreAway
 from prefixgate.internal.v1 import cache_pb2 as pb
@@ -26,7 +27,8 @@ from prefixgate_cache.store.watched import WatchedStore
 
 RETRY_SECONDS = 1.0
 
-log = structlog.get_logger()
+# The gateways erase a deleted tenant. This ends what a worker that was away may write after that.
+_DELETED = Quota(idle_ttl_seconds=0.001)
 
 
 class StoreService:
@@ -43,9 +45,11 @@ class StoreService:
         )
         self._removed: asyncio.Queue[str] = asyncio.Queue()  # tenants
         self.id = self._index.id
+        self.quotas = QuotaService(self._database_changed)
 
     def jobs(self) -> list[Job]:
-        return [self._housekeeper.run(), self._follow_tenants(), self._erase_removed()]
+        following = self._file.follow(self._file_changed, log_rejected_file)
+        return [self._housekeeper.run(), following, self._erase_removed()]
 
     async def close(self) -> None:
         await self._housekeeper.resign()
@@ -91,16 +95,14 @@ class StoreService:
             await self._index.announce(tenant)
         return None
 
-    async def _follow_tenants(self) -> None:
-        before = self._file.current.tenants
-        async for edit in self._file.edits():
-            if isinstance(edit, ConfigError):
-                log.error("tenants file rejected", error=str(edit))
-                continue
-            self._housekeeper.set_tenants(edit.tenants)
-            for tenant in before.keys() - edit.tenants.keys():
+    async def _file_changed(self, changes: QuotaChanges) -> None:
+        self._housekeeper.update_tenants(changes)
+        for tenant, quota in changes.items():
+            if not quota:
                 self._removed.put_nowait(tenant)
-            before = edit.tenants
+
+    async def _database_changed(self, changes: QuotaChanges) -> None:
+        self._housekeeper.update_tenants({t: quota or _DELETED for t, quota in changes.items()})
 
     async def _erase_removed(self) -> None:
         """On every replica, so that it needs no Redis. A name that comes back may be another's."""

@@ -8,40 +8,647 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import prefixgate.v1.gateway_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
-class ListTenantsRequest(google.protobuf.message.Message):
-    """Takes no arguments."""
+class Tenant(google.protobuf.message.Message):
+    """A tenant, of the database or of the tenants file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
+    SUSPENDED_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    CREATE_TIME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen."""
+    id: builtins.str
+    """Random, and never reused. Empty for a tenant of the file."""
+    suspended: builtins.bool
+    """Its keys are refused with PERMISSION_DENIED. Its cache is kept."""
+    @property
+    def quotas(self) -> global___Quotas:
+        """A limit that is unset does not apply."""
+
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Key]:
+        """Those that have not been revoked, expired ones included."""
+
+    @property
+    def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset for a tenant of the file."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        id: builtins.str = ...,
+        quotas: global___Quotas | None = ...,
+        suspended: builtins.bool = ...,
+        keys: collections.abc.Iterable[global___Key] | None = ...,
+        create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "quotas", b"quotas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "id", b"id", "keys", b"keys", "name", b"name", "quotas", b"quotas", "suspended", b"suspended"]) -> None: ...
+
+global___Tenant = Tenant
+
+@typing.final
+class Quotas(google.protobuf.message.Message):
+    """As in the tenants file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHT_FIELD_NUMBER: builtins.int
+    RESERVED_TOKENS_PER_WORKER_FIELD_NUMBER: builtins.int
+    MAX_CACHED_TOKENS_PER_WORKER_FIELD_NUMBER: builtins.int
+    IDLE_TTL_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_CONCURRENT_REQUESTS_PER_GATEWAY_FIELD_NUMBER: builtins.int
+    TOKENS_PER_MINUTE_PER_GATEWAY_FIELD_NUMBER: builtins.int
+    weight: builtins.float
+    """Its part of the cache and of the compute, against other tenants'. By default 1."""
+    reserved_tokens_per_worker: builtins.int
+    """Cache that no other tenant can take from it. By default 0."""
+    max_cached_tokens_per_worker: builtins.int
+    """The most that it may cache. By default, no limit."""
+    idle_ttl_seconds: builtins.float
+    """How long an unused block stays. By default, no limit."""
+    max_concurrent_requests_per_gateway: builtins.int
+    """By default 64."""
+    tokens_per_minute_per_gateway: builtins.int
+    """Of input and output. By default, no limit."""
+    def __init__(
+        self,
+        *,
+        weight: builtins.float | None = ...,
+        reserved_tokens_per_worker: builtins.int | None = ...,
+        max_cached_tokens_per_worker: builtins.int | None = ...,
+        idle_ttl_seconds: builtins.float | None = ...,
+        max_concurrent_requests_per_gateway: builtins.int | None = ...,
+        tokens_per_minute_per_gateway: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds", "_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker", "_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway", "_reserved_tokens_per_worker", b"_reserved_tokens_per_worker", "_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway", "_weight", b"_weight", "idle_ttl_seconds", b"idle_ttl_seconds", "max_cached_tokens_per_worker", b"max_cached_tokens_per_worker", "max_concurrent_requests_per_gateway", b"max_concurrent_requests_per_gateway", "reserved_tokens_per_worker", b"reserved_tokens_per_worker", "tokens_per_minute_per_gateway", b"tokens_per_minute_per_gateway", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds", "_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker", "_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway", "_reserved_tokens_per_worker", b"_reserved_tokens_per_worker", "_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway", "_weight", b"_weight", "idle_ttl_seconds", b"idle_ttl_seconds", "max_cached_tokens_per_worker", b"max_cached_tokens_per_worker", "max_concurrent_requests_per_gateway", b"max_concurrent_requests_per_gateway", "reserved_tokens_per_worker", b"reserved_tokens_per_worker", "tokens_per_minute_per_gateway", b"tokens_per_minute_per_gateway", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds"]) -> typing.Literal["idle_ttl_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker"]) -> typing.Literal["max_cached_tokens_per_worker"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway"]) -> typing.Literal["max_concurrent_requests_per_gateway"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reserved_tokens_per_worker", b"_reserved_tokens_per_worker"]) -> typing.Literal["reserved_tokens_per_worker"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway"]) -> typing.Literal["tokens_per_minute_per_gateway"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
+
+global___Quotas = Quotas
+
+@typing.final
+class Key(google.protobuf.message.Message):
+    """An API key, without its secret."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    CREATE_TIME_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Unique within its tenant, and never reused there."""
+    @property
+    def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset for a key of the file."""
+
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset if it does not expire."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id"]) -> None: ...
+
+global___Key = Key
+
+@typing.final
+class TenantChange(google.protobuf.message.Message):
+    """A change to a tenant or to its keys."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    ADMIN_KEY_ID_FIELD_NUMBER: builtins.int
+    ADMIN_KEY_SHA256_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    DETAILS_FIELD_NUMBER: builtins.int
+    admin_key_id: builtins.str
+    """The id of the admin key that made it."""
+    admin_key_sha256: builtins.str
+    """That key's SHA-256, as in the tenants file, where an id can be used again."""
+    action: builtins.str
+    """The call's name, such as UpdateTenant."""
+    details: builtins.str
+    """What it set, as a JSON object."""
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was made."""
+
+    def __init__(
+        self,
+        *,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        admin_key_id: builtins.str = ...,
+        admin_key_sha256: builtins.str = ...,
+        action: builtins.str = ...,
+        details: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "admin_key_id", b"admin_key_id", "admin_key_sha256", b"admin_key_sha256", "details", b"details", "time", b"time"]) -> None: ...
+
+global___TenantChange = TenantChange
+
+@typing.final
+class CreateTenantRequest(google.protobuf.message.Message):
+    """The tenant to make."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
+    UNLIMITED_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """See Tenant."""
+    request_id: builtins.str
+    """Tells a retry from another sign-up that wants the same name, which gets ALREADY_EXISTS. Up to
+    128 printable ASCII characters. Without one, a call with the same quotas counts as a retry.
+    """
+    @property
+    def quotas(self) -> global___Quotas:
+        """Those that are unset take their defaults."""
+
+    @property
+    def unlimited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Fields of Quotas that are to be no limit."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        quotas: global___Quotas | None = ...,
+        unlimited: collections.abc.Iterable[builtins.str] | None = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["quotas", b"quotas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "quotas", b"quotas", "request_id", b"request_id", "unlimited", b"unlimited"]) -> None: ...
+
+global___CreateTenantRequest = CreateTenantRequest
+
+@typing.final
+class CreateTenantResponse(google.protobuf.message.Message):
+    """The tenant exists."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    @property
+    def tenant(self) -> global___Tenant:
+        """As it is now."""
+
+    def __init__(
+        self,
+        *,
+        tenant: global___Tenant | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tenant", b"tenant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["tenant", b"tenant"]) -> None: ...
+
+global___CreateTenantResponse = CreateTenantResponse
+
+@typing.final
+class GetTenantRequest(google.protobuf.message.Message):
+    """Whom to describe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The tenant's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___GetTenantRequest = GetTenantRequest
+
+@typing.final
+class GetTenantResponse(google.protobuf.message.Message):
+    """A tenant and its history."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    @property
+    def tenant(self) -> global___Tenant:
+        """As it is now."""
+
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantChange]:
+        """The last 100, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        tenant: global___Tenant | None = ...,
+        changes: collections.abc.Iterable[global___TenantChange] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tenant", b"tenant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "tenant", b"tenant"]) -> None: ...
+
+global___GetTenantResponse = GetTenantResponse
+
+@typing.final
+class UpdateTenantRequest(google.protobuf.message.Message):
+    """What to change. Whatever is unset stays as it is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
+    UNLIMITED_FIELD_NUMBER: builtins.int
+    SUSPENDED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The tenant's name."""
+    suspended: builtins.bool
+    """See Tenant."""
+    @property
+    def quotas(self) -> global___Quotas:
+        """New values."""
+
+    @property
+    def unlimited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Fields of Quotas that are to be no limit."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        quotas: global___Quotas | None = ...,
+        unlimited: collections.abc.Iterable[builtins.str] | None = ...,
+        suspended: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_suspended", b"_suspended", "quotas", b"quotas", "suspended", b"suspended"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_suspended", b"_suspended", "name", b"name", "quotas", b"quotas", "suspended", b"suspended", "unlimited", b"unlimited"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_suspended", b"_suspended"]) -> typing.Literal["suspended"] | None: ...
+
+global___UpdateTenantRequest = UpdateTenantRequest
+
+@typing.final
+class UpdateTenantResponse(google.protobuf.message.Message):
+    """The change is made."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    @property
+    def tenant(self) -> global___Tenant:
+        """As it is now."""
+
+    def __init__(
+        self,
+        *,
+        tenant: global___Tenant | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tenant", b"tenant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["tenant", b"tenant"]) -> None: ...
+
+global___UpdateTenantResponse = UpdateTenantResponse
+
+@typing.final
+class DeleteTenantRequest(google.protobuf.message.Message):
+    """Whom to delete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The tenant's name."""
+    id: builtins.str
+    """If given, the call means this tenant only, and never a later one of the same name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "name", b"name"]) -> None: ...
+
+global___DeleteTenantRequest = DeleteTenantRequest
+
+@typing.final
+class DeleteTenantResponse(google.protobuf.message.Message):
+    """The tenant is deleted, by this call or an earlier one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERASED_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    erased: builtins.bool
+    """Every worker and the store have confirmed. Until then the gateways keep trying."""
+    problem: builtins.str
+    """Why it is not erased yet."""
+    def __init__(
+        self,
+        *,
+        erased: builtins.bool = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["erased", b"erased", "problem", b"problem"]) -> None: ...
+
+global___DeleteTenantResponse = DeleteTenantResponse
+
+@typing.final
+class CreateKeyRequest(google.protobuf.message.Message):
+    """The key to make."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    KEY_ID_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name."""
+    key_id: builtins.str
+    """Up to 128 printable ASCII characters. With one, a retry gets ALREADY_EXISTS and makes no second
+    key. By default, it is random.
+    """
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Unset for a key that does not expire."""
+
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        key_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "key_id", b"key_id", "tenant", b"tenant"]) -> None: ...
+
+global___CreateKeyRequest = CreateKeyRequest
+
+@typing.final
+class CreateKeyResponse(google.protobuf.message.Message):
+    """A new key."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    secret: builtins.str
+    """What callers send. It cannot be shown again."""
+    @property
+    def key(self) -> global___Key:
+        """Without its secret."""
+
+    def __init__(
+        self,
+        *,
+        key: global___Key | None = ...,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["key", b"key"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "secret", b"secret"]) -> None: ...
+
+global___CreateKeyResponse = CreateKeyResponse
+
+@typing.final
+class RevokeKeyRequest(google.protobuf.message.Message):
+    """The key to end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    KEY_ID_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name."""
+    key_id: builtins.str
+    """See Key."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        key_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key_id", b"key_id", "tenant", b"tenant"]) -> None: ...
+
+global___RevokeKeyRequest = RevokeKeyRequest
+
+@typing.final
+class RevokeKeyResponse(google.protobuf.message.Message):
+    """The key is revoked."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+global___RevokeKeyResponse = RevokeKeyResponse
+
+@typing.final
+class GetUsageRequest(google.protobuf.message.Message):
+    """Which rows to read."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    TENANT_ID_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """All that have had this name, deleted tenants included. Empty means every tenant."""
+    tenant_id: builtins.str
+    """Only the tenant with this id."""
+    page_size: builtins.int
+    """The most rows to return. 0, or more than 5,000, means 5,000."""
+    page_token: builtins.str
+    """The previous response's next_page_token."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only hours that begin at this time or later."""
+
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Only hours that begin before this time."""
+
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        tenant_id: builtins.str = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end_time", b"end_time", "page_size", b"page_size", "page_token", b"page_token", "start_time", b"start_time", "tenant", b"tenant", "tenant_id", b"tenant_id"]) -> None: ...
+
+global___GetUsageRequest = GetUsageRequest
+
+@typing.final
+class GetUsageResponse(google.protobuf.message.Message):
+    """A page of the ledger."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageRow]:
+        """In order of hour, tenant, tenant_id, key_id and model."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___UsageRow] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "rows", b"rows"]) -> None: ...
+
+global___GetUsageResponse = GetUsageResponse
+
+@typing.final
+class UsageRow(google.protobuf.message.Message):
+    """What one key used of one model, in the requests that arrived in one hour."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOUR_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    TENANT_ID_FIELD_NUMBER: builtins.int
+    KEY_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
+    WARM_TOKENS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name."""
+    tenant_id: builtins.str
+    """Empty for a tenant of the file."""
+    key_id: builtins.str
+    """See Key."""
+    model: builtins.str
+    """Its served name, never an alias."""
+    requests: builtins.int
+    """Generations that a worker took up, whether they finished, failed or were cancelled."""
+    prompt_tokens: builtins.int
+    """Their input, cached tokens included."""
+    cached_tokens: builtins.int
+    """The part of it that was not computed."""
+    completion_tokens: builtins.int
+    """Their output."""
+    warm_tokens: builtins.int
+    """The input of Warm calls that was not cached yet. Those calls count in no other field."""
+    @property
+    def hour(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the hour begins."""
+
+    def __init__(
+        self,
+        *,
+        hour: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        tenant: builtins.str = ...,
+        tenant_id: builtins.str = ...,
+        key_id: builtins.str = ...,
+        model: builtins.str = ...,
+        requests: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        completion_tokens: builtins.int = ...,
+        warm_tokens: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["hour", b"hour"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "hour", b"hour", "key_id", b"key_id", "model", b"model", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "tenant_id", b"tenant_id", "warm_tokens", b"warm_tokens"]) -> None: ...
+
+global___UsageRow = UsageRow
+
+@typing.final
+class ListTenantsRequest(google.protobuf.message.Message):
+    """Without arguments, it lists every tenant."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    DESCRIBE_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """The most tenants to return. 0 means all."""
+    page_token: builtins.str
+    """The previous response's next_page_token."""
+    describe: builtins.bool
+    """Fills `descriptions`. That needs the database, if there is one."""
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        describe: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["describe", b"describe", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListTenantsRequest = ListTenantsRequest
 
 @typing.final
 class ListTenantsResponse(google.protobuf.message.Message):
-    """The tenants in the tenants file."""
+    """The tenants of the file and of the database."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TENANTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    DESCRIPTIONS_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[prefixgate.v1.gateway_pb2.CacheStatus]:
         """In order of name, each summed over the workers that answered."""
+
+    @property
+    def descriptions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tenant]:
+        """One for each of `tenants`, if asked for."""
 
     def __init__(
         self,
         *,
         tenants: collections.abc.Iterable[prefixgate.v1.gateway_pb2.CacheStatus] | None = ...,
+        next_page_token: builtins.str = ...,
+        descriptions: collections.abc.Iterable[global___Tenant] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["descriptions", b"descriptions", "next_page_token", b"next_page_token", "tenants", b"tenants"]) -> None: ...
 
 global___ListTenantsResponse = ListTenantsResponse
 

@@ -26,7 +26,12 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """What operators call. Every call needs an admin key in "authorization: Bearer KEY".
+    """What operators call, with an admin key in "authorization: Bearer KEY". Only GetUsage also takes a
+    tenant's key.
+
+    Changes and usage are kept in the gateways' database. Without one, such calls fail with
+    FAILED_PRECONDITION. While it is away they fail with UNAVAILABLE; a change may then have been made
+    or not, so repeat it.
     """
 
     def __init__(self, channel):
@@ -35,6 +40,41 @@ class AdminServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.CreateTenant = channel.unary_unary(
+                '/prefixgate.v1.AdminService/CreateTenant',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.CreateTenantRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.CreateTenantResponse.FromString,
+                _registered_method=True)
+        self.GetTenant = channel.unary_unary(
+                '/prefixgate.v1.AdminService/GetTenant',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.GetTenantRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.GetTenantResponse.FromString,
+                _registered_method=True)
+        self.UpdateTenant = channel.unary_unary(
+                '/prefixgate.v1.AdminService/UpdateTenant',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.UpdateTenantRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.UpdateTenantResponse.FromString,
+                _registered_method=True)
+        self.DeleteTenant = channel.unary_unary(
+                '/prefixgate.v1.AdminService/DeleteTenant',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.DeleteTenantRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.DeleteTenantResponse.FromString,
+                _registered_method=True)
+        self.CreateKey = channel.unary_unary(
+                '/prefixgate.v1.AdminService/CreateKey',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.CreateKeyRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.CreateKeyResponse.FromString,
+                _registered_method=True)
+        self.RevokeKey = channel.unary_unary(
+                '/prefixgate.v1.AdminService/RevokeKey',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.RevokeKeyRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.RevokeKeyResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/prefixgate.v1.AdminService/GetUsage',
+                request_serializer=prefixgate_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
         self.ListTenants = channel.unary_unary(
                 '/prefixgate.v1.AdminService/ListTenants',
                 request_serializer=prefixgate_dot_v1_dot_admin__pb2.ListTenantsRequest.SerializeToString,
@@ -58,8 +98,62 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """What operators call. Every call needs an admin key in "authorization: Bearer KEY".
+    """What operators call, with an admin key in "authorization: Bearer KEY". Only GetUsage also takes a
+    tenant's key.
+
+    Changes and usage are kept in the gateways' database. Without one, such calls fail with
+    FAILED_PRECONDITION. While it is away they fail with UNAVAILABLE; a change may then have been made
+    or not, so repeat it.
     """
+
+    def CreateTenant(self, request, context):
+        """Makes a tenant, without a key. A retry returns the tenant that the first call made.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTenant(self, request, context):
+        """Describes a tenant of the database, or else of the tenants file.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateTenant(self, request, context):
+        """Changes a tenant's quotas, or suspends or resumes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteTenant(self, request, context):
+        """Ends a tenant's keys and requests, frees its name, and erases its cache. Its usage stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateKey(self, request, context):
+        """Makes an API key. Only its hash is kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeKey(self, request, context):
+        """Ends a key. Requests that are running finish. Revoking it again changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Reads the ledger. A tenant's key reads that tenant's rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ListTenants(self, request, context):
         """Reports each tenant's use of the cache.
@@ -92,6 +186,41 @@ class AdminServiceServicer(object):
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'CreateTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateTenant,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.CreateTenantRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.CreateTenantResponse.SerializeToString,
+            ),
+            'GetTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTenant,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.GetTenantRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.GetTenantResponse.SerializeToString,
+            ),
+            'UpdateTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateTenant,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.UpdateTenantRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.UpdateTenantResponse.SerializeToString,
+            ),
+            'DeleteTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteTenant,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.DeleteTenantRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.DeleteTenantResponse.SerializeToString,
+            ),
+            'CreateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateKey,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.CreateKeyRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.CreateKeyResponse.SerializeToString,
+            ),
+            'RevokeKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeKey,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.RevokeKeyRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.RevokeKeyResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=prefixgate_dot_v1_dot_admin__pb2.GetUsageRequest.FromString,
+                    response_serializer=prefixgate_dot_v1_dot_admin__pb2.GetUsageResponse.SerializeToString,
+            ),
             'ListTenants': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTenants,
                     request_deserializer=prefixgate_dot_v1_dot_admin__pb2.ListTenantsRequest.FromString,
@@ -121,8 +250,202 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """What operators call. Every call needs an admin key in "authorization: Bearer KEY".
+    """What operators call, with an admin key in "authorization: Bearer KEY". Only GetUsage also takes a
+    tenant's key.
+
+    Changes and usage are kept in the gateways' database. Without one, such calls fail with
+    FAILED_PRECONDITION. While it is away they fail with UNAVAILABLE; a change may then have been made
+    or not, so repeat it.
     """
+
+    @staticmethod
+    def CreateTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/CreateTenant',
+            prefixgate_dot_v1_dot_admin__pb2.CreateTenantRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.CreateTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/GetTenant',
+            prefixgate_dot_v1_dot_admin__pb2.GetTenantRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.GetTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/UpdateTenant',
+            prefixgate_dot_v1_dot_admin__pb2.UpdateTenantRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.UpdateTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/DeleteTenant',
+            prefixgate_dot_v1_dot_admin__pb2.DeleteTenantRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.DeleteTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/CreateKey',
+            prefixgate_dot_v1_dot_admin__pb2.CreateKeyRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.CreateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/RevokeKey',
+            prefixgate_dot_v1_dot_admin__pb2.RevokeKeyRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.RevokeKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.v1.AdminService/GetUsage',
+            prefixgate_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
+            prefixgate_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ListTenants(request,

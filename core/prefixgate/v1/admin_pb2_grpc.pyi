@@ -18,9 +18,57 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class AdminServiceStub:
-    """What operators call. Every call needs an admin key in "authorization: Bearer KEY"."""
+    """What operators call, with an admin key in "authorization: Bearer KEY". Only GetUsage also takes a
+    tenant's key.
+
+    Changes and usage are kept in the gateways' database. Without one, such calls fail with
+    FAILED_PRECONDITION. While it is away they fail with UNAVAILABLE; a change may then have been made
+    or not, so repeat it.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    CreateTenant: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.CreateTenantRequest,
+        prefixgate.v1.admin_pb2.CreateTenantResponse,
+    ]
+    """Makes a tenant, without a key. A retry returns the tenant that the first call made."""
+
+    GetTenant: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.GetTenantRequest,
+        prefixgate.v1.admin_pb2.GetTenantResponse,
+    ]
+    """Describes a tenant of the database, or else of the tenants file."""
+
+    UpdateTenant: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.UpdateTenantRequest,
+        prefixgate.v1.admin_pb2.UpdateTenantResponse,
+    ]
+    """Changes a tenant's quotas, or suspends or resumes it."""
+
+    DeleteTenant: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.DeleteTenantRequest,
+        prefixgate.v1.admin_pb2.DeleteTenantResponse,
+    ]
+    """Ends a tenant's keys and requests, frees its name, and erases its cache. Its usage stays."""
+
+    CreateKey: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.CreateKeyRequest,
+        prefixgate.v1.admin_pb2.CreateKeyResponse,
+    ]
+    """Makes an API key. Only its hash is kept."""
+
+    RevokeKey: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.RevokeKeyRequest,
+        prefixgate.v1.admin_pb2.RevokeKeyResponse,
+    ]
+    """Ends a key. Requests that are running finish. Revoking it again changes nothing."""
+
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.GetUsageRequest,
+        prefixgate.v1.admin_pb2.GetUsageResponse,
+    ]
+    """Reads the ledger. A tenant's key reads that tenant's rows."""
+
     ListTenants: grpc.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.ListTenantsRequest,
         prefixgate.v1.admin_pb2.ListTenantsResponse,
@@ -46,7 +94,55 @@ class AdminServiceStub:
     """Compares the index with what the workers hold. Requests in flight can show as differences."""
 
 class AdminServiceAsyncStub:
-    """What operators call. Every call needs an admin key in "authorization: Bearer KEY"."""
+    """What operators call, with an admin key in "authorization: Bearer KEY". Only GetUsage also takes a
+    tenant's key.
+
+    Changes and usage are kept in the gateways' database. Without one, such calls fail with
+    FAILED_PRECONDITION. While it is away they fail with UNAVAILABLE; a change may then have been made
+    or not, so repeat it.
+    """
+
+    CreateTenant: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.CreateTenantRequest,
+        prefixgate.v1.admin_pb2.CreateTenantResponse,
+    ]
+    """Makes a tenant, without a key. A retry returns the tenant that the first call made."""
+
+    GetTenant: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.GetTenantRequest,
+        prefixgate.v1.admin_pb2.GetTenantResponse,
+    ]
+    """Describes a tenant of the database, or else of the tenants file."""
+
+    UpdateTenant: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.UpdateTenantRequest,
+        prefixgate.v1.admin_pb2.UpdateTenantResponse,
+    ]
+    """Changes a tenant's quotas, or suspends or resumes it."""
+
+    DeleteTenant: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.DeleteTenantRequest,
+        prefixgate.v1.admin_pb2.DeleteTenantResponse,
+    ]
+    """Ends a tenant's keys and requests, frees its name, and erases its cache. Its usage stays."""
+
+    CreateKey: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.CreateKeyRequest,
+        prefixgate.v1.admin_pb2.CreateKeyResponse,
+    ]
+    """Makes an API key. Only its hash is kept."""
+
+    RevokeKey: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.RevokeKeyRequest,
+        prefixgate.v1.admin_pb2.RevokeKeyResponse,
+    ]
+    """Ends a key. Requests that are running finish. Revoking it again changes nothing."""
+
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.v1.admin_pb2.GetUsageRequest,
+        prefixgate.v1.admin_pb2.GetUsageResponse,
+    ]
+    """Reads the ledger. A tenant's key reads that tenant's rows."""
 
     ListTenants: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.ListTenantsRequest,
@@ -73,7 +169,69 @@ class AdminServiceAsyncStub:
     """Compares the index with what the workers hold. Requests in flight can show as differences."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
-    """What operators call. Every call needs an admin key in "authorization: Bearer KEY"."""
+    """What operators call, with an admin key in "authorization: Bearer KEY". Only GetUsage also takes a
+    tenant's key.
+
+    Changes and usage are kept in the gateways' database. Without one, such calls fail with
+    FAILED_PRECONDITION. While it is away they fail with UNAVAILABLE; a change may then have been made
+    or not, so repeat it.
+    """
+
+    @abc.abstractmethod
+    def CreateTenant(
+        self,
+        request: prefixgate.v1.admin_pb2.CreateTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.CreateTenantResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.CreateTenantResponse]]:
+        """Makes a tenant, without a key. A retry returns the tenant that the first call made."""
+
+    @abc.abstractmethod
+    def GetTenant(
+        self,
+        request: prefixgate.v1.admin_pb2.GetTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.GetTenantResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.GetTenantResponse]]:
+        """Describes a tenant of the database, or else of the tenants file."""
+
+    @abc.abstractmethod
+    def UpdateTenant(
+        self,
+        request: prefixgate.v1.admin_pb2.UpdateTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.UpdateTenantResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.UpdateTenantResponse]]:
+        """Changes a tenant's quotas, or suspends or resumes it."""
+
+    @abc.abstractmethod
+    def DeleteTenant(
+        self,
+        request: prefixgate.v1.admin_pb2.DeleteTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.DeleteTenantResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.DeleteTenantResponse]]:
+        """Ends a tenant's keys and requests, frees its name, and erases its cache. Its usage stays."""
+
+    @abc.abstractmethod
+    def CreateKey(
+        self,
+        request: prefixgate.v1.admin_pb2.CreateKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.CreateKeyResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.CreateKeyResponse]]:
+        """Makes an API key. Only its hash is kept."""
+
+    @abc.abstractmethod
+    def RevokeKey(
+        self,
+        request: prefixgate.v1.admin_pb2.RevokeKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.RevokeKeyResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.RevokeKeyResponse]]:
+        """Ends a key. Requests that are running finish. Revoking it again changes nothing."""
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: prefixgate.v1.admin_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.v1.admin_pb2.GetUsageResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.GetUsageResponse]]:
+        """Reads the ledger. A tenant's key reads that tenant's rows."""
 
     @abc.abstractmethod
     def ListTenants(

@@ -35,9 +35,10 @@ def request_id_of(request: Request) -> str:
 @contextlib.asynccontextmanager
 async def admitted(gateway: Gateway, kind: Kind, request: Request) -> AsyncIterator[Caller]:
     authorization = request.headers.get("authorization", "")
-    account = await gateway.admission.identify(kind, authorization, request_id_of(request))
-    discard_at(request.scope, account.turns.reading)
-    async with gateway.admission.admit(kind, account, request_id_of(request)) as caller:
+    call_id = request_id_of(request)
+    credential = await gateway.admission.identify(kind, authorization, call_id)
+    discard_at(request.scope, credential.account.turns.reading)
+    async with gateway.admission.admit(kind, credential, call_id, request.headers) as caller:
         with connection_in_use(request.scope, caller.job.tenant):
             yield caller
 

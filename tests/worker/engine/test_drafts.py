@@ -70,7 +70,7 @@ async def test_only_verified_tokens_are_listed_or_counted(seed):
     """With two tokens to choose from, half of the guesses are right."""
     rng, runner = random.Random(seed), ModelFreeRunner(200, 8, vocab_size=2)
     engine = Engine(runner, 8, ComputeOptions(speculative_tokens=5))
-    engine.kv.quotas.set({"a": Tenant(keys=[])})
+    engine.kv.quotas.update({"a": Tenant(keys=[])})
     prompts = [rng.choices([0, 1], k=rng.randrange(20, 60)) for _ in range(3)]
     requests = [submit(engine, "a", prompt, 150, 8) for prompt in prompts]
     while not all(request.done for request in requests):

@@ -52,7 +52,7 @@ class Worker:
         self._grammars, self._thread = Grammars(Checkpoint(folder), VOCAB), ThreadPoolExecutor(1)
         parts = {"grammars": self._grammars, "executor": self._thread}
         self.engine = Engine(runner, block_size, ComputeOptions(**options), **parts)
-        self.engine.kv.quotas.set({"a": Tenant(keys=[])})
+        self.engine.kv.quotas.update({"a": Tenant(keys=[])})
 
     async def __aenter__(self):
         self._running = background(self.engine.run())

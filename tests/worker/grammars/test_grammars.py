@@ -45,7 +45,7 @@ async def test_a_grammar_compiles_once_in_each_namespace_until_that_is_purged(en
 async def test_the_sweep_drops_the_grammars_of_an_idle_tenant(engine, monkeypatch):
     monkeypatch.setattr(erasure, "_SWEEP_SECONDS", 0.01)
     tenants = {"a": Tenant(keys=[], idle_ttl_seconds=0.01), "b": Tenant(keys=[])}
-    await erasure.set_tenants(engine, tenants)
+    await erasure.update_tenants(engine, tenants)
     for tenant in tenants:
         await ask(engine, ONE, tenant)
     cache = engine.grammars.cache

@@ -23,7 +23,7 @@ def crowded(seed, num_tenants):
         {"reserved_tokens_per_worker": 3 * B},
         {"max_cached_tokens_per_worker": 6 * B},
     ]
-    kv.quotas.set({f"t{n}": Tenant(keys=[], **rng.choice(quotas)) for n in range(num_tenants)})
+    kv.quotas.update({f"t{n}": Tenant(keys=[], **rng.choice(quotas)) for n in range(num_tenants)})
     while kv.pool.num_free > 5:
         clock.now += rng.random()
         tenant = f"t{rng.randrange(num_tenants)}"

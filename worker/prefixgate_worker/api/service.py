@@ -9,12 +9,15 @@ from typing import NamedTuple
 import grpc
 import structlog
 
+from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc.calls import Context, Refusal, abort
+from prefixgate.internal.rpc.quotas import QuotaService
+from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate.v1.gateway_pb2 import TopLogprobs
-from prefixgate_worker.api import reports
+from prefixgate_worker.api import reports, spans
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
@@ -49,12 +52,14 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     ) -> None:
         """`meanwhile` is what gateways are told until `loading` is done."""
         self.num_streams = 0
+        self.quotas = QuotaService(self._update_tenants)
         self._meanwhile = meanwhile
         self._worker_id = meanwhile.worker_id
         self._link = link
         self._loading = loading
         self._draining = False
         self._purged_runs: OrderedDict[bytes, None] = OrderedDict()
+        self._met: set[str] = set()  # tenants that the engine has heard of
 
     @property
     def problem(self) -> str:
@@ -71,27 +76,15 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
         if spec.worker_id not in ("", self._worker_id):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "another worker has its address now")
-        engine, outbox = self._loading.result()
-        if spec.lease_id in self._purged_runs:
+        engine = self._loading.result().engine
+        if spec.lease_id in self._purged_runs or self.quotas.is_deleted(spec.tenant):
             await abort(context, purged())
-        request = Request(spec, engine.block_size)
-        self.num_streams += 1
-        # Not a generator: grpc.aio closes those late, and the blocks would stay referenced.
+        self._met.add(spec.tenant)
         try:
-            engine.submit(request)
-            await _stream(request, outbox, context)
+            with tracing.continuing("run", spec.trace):
+                await self._run(Request(spec, engine.block_size), context)
         except Refusal as refusal:
             await abort(context, refusal)
-        finally:
-            self.num_streams -= 1
-            engine.end(request)
-            log.debug(
-                "ran",
-                request_id=spec.request_id,
-                tenant=spec.tenant,
-                cached_tokens=request.cached_tokens,
-                completion_tokens=len(request.logprobs),
-            )
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:  # type: ignore[override]
         while not self._loading.done():
@@ -142,6 +135,33 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             return await reports.compare(engine, outbox, self._link, request.tenants)
         except Refusal as refusal:
             await abort(context, refusal)
+
+    async def _run(self, request: Request, context: Context) -> None:
+        """Not a generator: grpc.aio closes those late, and the blocks would stay referenced."""
+        engine, outbox = self._loading.result()
+        self.num_streams += 1
+        try:
+            engine.submit(request)
+            await _stream(request, outbox, context)
+        finally:
+            self.num_streams -= 1
+            engine.end(request)
+            if tracing.is_on() and request.spec.trace:
+                spans.record_stages(request, self._worker_id)
+            log.debug(
+                "ran",
+                request_id=request.spec.request_id,
+                tenant=request.tenant,
+                cached_tokens=request.cached_tokens,
+                completion_tokens=len(request.logprobs),
+            )
+
+    async def _update_tenants(self, changes: QuotaChanges) -> None:
+        """Each new worker hears of many old deletions. A purge for each would cost it a step."""
+        engine, _ = await asyncio.shield(self._loading)
+        news = {tenant: quota for tenant, quota in changes.items() if quota or tenant in self._met}
+        self._met.update(news)
+        await engine.update_tenants(news)
 
 
 async def _stream(request: Request, outbox: Outbox, context: Context) -> None:

@@ -4,6 +4,7 @@ A request whose blocks are on their way keeps its place, and sits steps out. Eac
 so much, so that the others' tokens keep coming.
 """
 
+import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,6 +68,8 @@ class Copies:
         arrival = Arrival(request, reused, self._kv.frames.num_on_host(reused), load)
         if not request.awaits_kv:
             return arrival
+        if not (request.loading_at or request.prefill_at):
+            request.loading_at = time.monotonic()
         self._awaited[request] = arrival
         return None
 

@@ -254,8 +254,7 @@ class Engine:
             self.end(request, self.pins.refusal(request))
 
     def _fail(self, request: Request, error: Exception) -> None:
-        fields = {"request_id": request.spec.request_id, "tenant": request.tenant}
-        log.error("the model failed on a request", exc_info=error, **fields)
+        log.error("the model failed on a request", exc_info=error, **request.log_fields)
         self.end(request, refusals.model_failed())
 
     def _arrived(self, arrival: Arrival) -> None:
@@ -267,7 +266,7 @@ class Engine:
             request.cached_tokens -= lost
             request.loaded_tokens = max(0, request.loaded_tokens - lost)  # Those were the last.
             return
-        request.cached_tokens = had_tokens
+        request.cached_tokens, request.prefill_at = had_tokens, time.monotonic()
         request.loaded_tokens = min(request.loaded_tokens, had_tokens)
         num_stored = self.store.num_planned(request) if self.store else 0
         request.miss_reason = self.misses.explain(request, num_had, num_stored)

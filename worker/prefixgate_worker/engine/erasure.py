@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
 
 import structlog
 
-from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.store.store import StoreAway
 from prefixgate_worker.engine.engine import Engine
@@ -63,13 +62,12 @@ async def _purge_pool(engine: Engine, tenant: str, scope_id: bytes) -> int:
     return num_blocks
 
 
-async def set_tenants(engine: Engine, tenants: Mapping[str, Tenant]) -> None:
+async def update_tenants(engine: Engine, changes: QuotaChanges) -> None:
     """Applies new quotas, and purges the tenants that are gone."""
-    removed = engine.kv.quotas.tenants.keys() - tenants.keys()
-    engine.kv.quotas.set(tenants)
-    engine.stats.tenants_listed(tenants)
+    engine.kv.quotas.update(changes)
+    engine.stats.tenants_listed(engine.kv.quotas.tenants)
     engine.wake()
-    for tenant in removed:
+    for tenant in (tenant for tenant, quota in changes.items() if not quota):
         # The gateways and the cache service erase the store, so an outage holds up no edit here.
         with engine.store.purging(tenant, b"") if engine.store else contextlib.nullcontext():
             await _purge_pool(engine, tenant, b"")

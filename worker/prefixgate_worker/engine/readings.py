@@ -35,10 +35,14 @@ def parts_by_label(engine: Engine) -> dict[str, Part]:
     held, share = quotas.totals()
     on_host = engine.kv.frames.on_host.copy()
     del on_host[PUBLIC]
-    for label in parts:
-        if quotas.held(label):
-            usage = quotas.usage(label)
-            parts[label] = Part(usage.held * size, usage.share * size, on_host.pop(label, 0) * size)
+    for tenant in engine.kv.pool.holdings:
+        if (label := engine.stats.label_given(tenant)) != OTHER_TENANTS and quotas.held(tenant):
+            usage, part = quotas.usage(tenant), parts[label]  # Two tenants may have one name.
+            parts[label] = Part(
+                part.held + usage.held * size,
+                part.share + usage.share * size,
+                part.on_host + on_host.pop(tenant, 0) * size,
+            )
             held, share = held - usage.held, share - usage.share
     if OTHER_TENANTS in parts:
         parts[OTHER_TENANTS] = Part(held * size, share * size, on_host.total() * size)

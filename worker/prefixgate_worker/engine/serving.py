@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 from prometheus_client import Metric
 
 from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.config.settings import WorkerSettings
-from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.store.store import Store
@@ -76,8 +76,8 @@ class NativeEngine:
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         return await erasure.purge(self.engine, tenant, scope_id)
 
-    async def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
-        await erasure.set_tenants(self.engine, tenants)
+    async def update_tenants(self, changes: QuotaChanges) -> None:
+        await erasure.update_tenants(self.engine, changes)
 
     @contextlib.asynccontextmanager
     async def holding(self, watch: pb.WatchRequest) -> AsyncIterator[PublicPrefixes]:

@@ -1,7 +1,7 @@
-"""What the tenants file grants each tenant, in this pool's blocks, and who has more than that."""
+"""What each tenant is granted, in this pool's blocks, and who has more than that."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
@@ -9,14 +9,11 @@ import numpy as np
 
 from prefixgate.internal.cache.eviction import Usage
 from prefixgate.internal.cache.hashing import PUBLIC
-from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.quotas import Quota, QuotaChanges, quota_of_unlisted
 from prefixgate_worker.kv.blocks import BlockPool
 from prefixgate_worker.kv.holders import Column, Holders
 
 _NO_CEILING = 2**31 - 1
-# A gateway may read an edit before this worker does, so a tenant that is not in the file is served.
-# If it was removed rather than added, the short TTL erases whatever came after its purge.
-_UNLISTED = Tenant(keys=[], idle_ttl_seconds=120)
 
 Amount = TypeVar("Amount", float, Column)
 
@@ -71,21 +68,25 @@ class Quotas:
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         # Kept free, so that the index has time to evict before a request needs more.
         self.watermark = pool.num_blocks // 100
-        self.tenants: Mapping[str, Tenant] = {}
         self._pool = pool
         self._block_size = block_size
-        self._default_claim = self._in_blocks(_UNLISTED)
         self._claims: dict[str, _Claim] = {}
         self._listed_reserved = 0
         self._holders = Holders()
         self._holders_reserved = self._holders_weight = 0.0
 
-    def set(self, tenants: Mapping[str, Tenant]) -> None:
-        before, self.tenants = self._claims, tenants
-        self._claims = {tenant: self._in_blocks(quota) for tenant, quota in tenants.items()}
-        self._listed_reserved = sum(claim.reserved for claim in self._claims.values())
-        for tenant in self._holders.names:
-            if self._claims.get(tenant) != before.get(tenant):
+    @property
+    def tenants(self) -> Collection[str]:
+        return self._claims.keys()
+
+    def update(self, changes: QuotaChanges) -> None:
+        for tenant, quota in changes.items():
+            if before := self._claims.pop(tenant, None):
+                self._listed_reserved -= before.reserved
+            if quota:
+                self._claims[tenant] = claim = self._in_blocks(quota)
+                self._listed_reserved += claim.reserved
+            if tenant in self._holders and self._claims.get(tenant) != before:
                 self.recount(tenant)
         self._add_up()
 
@@ -215,9 +216,9 @@ class Quotas:
         return max(0, self._pool.num_blocks - self.watermark - self.held(PUBLIC))
 
     def _claim(self, tenant: str) -> _Claim:
-        return self._claims.get(tenant, self._default_claim)
+        return self._claims.get(tenant) or self._in_blocks(quota_of_unlisted(tenant))
 
-    def _in_blocks(self, quota: Tenant) -> _Claim:
+    def _in_blocks(self, quota: Quota) -> _Claim:
         reserved = -(-quota.reserved_tokens_per_worker // self._block_size)
         limit = quota.max_cached_tokens_per_worker
         ceiling = _NO_CEILING if limit is None else min(limit // self._block_size, _NO_CEILING)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ import structlog
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.config.settings import WorkerSettings
-from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.telemetry import by_label
@@ -100,11 +100,12 @@ class VllmEngine:
         log.info("purged", tenant=tenant, blocks=num_blocks)
         return num_blocks
 
-    async def set_tenants(self, tenants: Mapping[str, Tenant]) -> None:
-        removed = self.relay.tenants.keys() - tenants.keys()
-        self.relay.tenants = tenants
-        self.stats.tenants_listed(tenants)
-        for tenant in removed:
+    async def update_tenants(self, changes: QuotaChanges) -> None:
+        weights = self.relay.weights
+        weights |= {tenant: quota.weight for tenant, quota in changes.items() if quota}
+        self.stats.tenants_listed(weights)
+        for tenant in (tenant for tenant, quota in changes.items() if not quota):
+            weights.pop(tenant, None)
             await self.purge(tenant, b"")
             self._grammars.forget(tenant)
             self.stats.tenant_removed(tenant)

@@ -6,10 +6,9 @@ is cut short, the count is the mirror's.
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import time
 
 from prefixgate.internal.config.settings import WorkerSettings
-from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.rpc import refusals
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.kv.blocks import Block
@@ -32,7 +31,7 @@ _REPORT_REUSED = {"vllm_xargs": {"kv_cache_report_mode": "full"}}
 class Relay:
     def __init__(self, client: Client, server: Server, settings: WorkerSettings) -> None:
         self.server = server
-        self.tenants: Mapping[str, Tenant] = {}
+        self.weights: dict[str, float] = {}  # by tenant
         self.stats = Stats(settings.max_tenant_labels)
         self.mirror = mirror = Mirror(server.num_blocks)
         self.admission = Admission(
@@ -50,6 +49,7 @@ class Relay:
     async def run(self, request: Request) -> None:
         """Raises Refusal or Away. Whatever happens, follow it with `end`."""
         await self.admission.join(request).wait()
+        request.prefill_at = time.monotonic()
         self.mirror.use(request, self._match(request))
         salt = self._salts.salt(namespace_of(request))
         body = completion.body_for(request, self.server.model, salt, self.server.context_tokens)
@@ -144,4 +144,4 @@ class Relay:
         return max(1, request.num_input - len(self._match(request)) * request.block_size)
 
     def _weight(self, tenant: str) -> float:
-        return quota.weight if (quota := self.tenants.get(tenant)) else 1
+        return self.weights.get(tenant, 1)

@@ -343,7 +343,8 @@ class RequestOptions(Options):
         description="Most calls at once on a gRPC connection. By default, fitted to the tenants.",
     )
     max_cache_calls: Positive = Field(
-        8, description="Most purges that a tenant may have running, and most status calls."
+        8,
+        description="Most purges that a tenant may run at once; likewise status and usage calls.",
     )
     clamp_max_tokens: bool = Field(
         False, description="Cuts a max_tokens that is too large to the room left in the context."

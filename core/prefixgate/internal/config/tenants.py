@@ -8,7 +8,8 @@ import contextlib
 import gc
 import hashlib
 import re
-from collections.abc import AsyncIterator, Iterator
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.quotas import Quota, QuotaChanges
 from prefixgate.internal.config.yaml_file import Document, Place, decode
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,62}$"
@@ -31,8 +33,6 @@ POLL_SECONDS = 0.5
 _API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
-Count = Annotated[int, Field(ge=0, lt=2**53)]
-Limit = Annotated[int, Field(gt=0, lt=2**53)]
 _BlankIsEmptyList = BeforeValidator(lambda value: [] if value is None else value)
 _BlankIsEmptyMapping = BeforeValidator(lambda value: {} if value is None else value)
 
@@ -48,14 +48,8 @@ class Key(_Section):
     ]
 
 
-class Tenant(_Section):
+class Tenant(Quota):
     keys: Annotated[list[Key], _BlankIsEmptyList]
-    weight: float = Field(1, ge=0.001, le=1_000_000)
-    reserved_tokens_per_worker: Count = 0
-    max_cached_tokens_per_worker: Count | None = None
-    idle_ttl_seconds: float | None = Field(None, gt=0)
-    max_concurrent_requests_per_gateway: Limit | None = 64
-    tokens_per_minute_per_gateway: Limit | None = None
 
 
 class Message(_Section):
@@ -72,6 +66,10 @@ class Tenants(_Section):
     tenants: Annotated[dict[Name, Tenant], _BlankIsEmptyMapping]
     admin_keys: Annotated[list[Key], _BlankIsEmptyList] = []
     public_prefixes: Annotated[list[PublicPrefix], _BlankIsEmptyList] = []
+
+
+def new_api_key() -> str:
+    return f"pg-{secrets.token_hex(24)}"
 
 
 def key_digest(api_key: str) -> str:
@@ -140,6 +138,20 @@ class TenantsFile:
                 yield await self._load(seen)
             previous = seen
 
+    async def follow(
+        self,
+        apply: Callable[[QuotaChanges], Awaitable[None]],
+        reject: Callable[[ConfigError], object],
+    ) -> None:
+        """For a service that needs only the quotas."""
+        before = self.current.tenants
+        async for edit in self.edits():
+            if isinstance(edit, ConfigError):
+                reject(edit)
+            else:
+                await apply(dict.fromkeys(before) | edit.tenants)
+                before = edit.tenants
+
     def _content_or_problem(self) -> bytes | str:
         try:
             return read(self._path)
@@ -179,8 +191,7 @@ def _conflicts(tenants: Tenants, document: Document) -> Iterator[str]:
     owners: dict[Place, list[Key]] = {("admin_keys",): tenants.admin_keys}
     for name, tenant in tenants.tenants.items():
         owners["tenants", name, "keys"] = tenant.keys
-        ceiling = tenant.max_cached_tokens_per_worker
-        if ceiling is not None and ceiling < tenant.reserved_tokens_per_worker:
+        if tenant.ceiling_is_too_low:
             place = document.describe(("tenants", name, "max_cached_tokens_per_worker"))
             yield f"{place}: is below reserved_tokens_per_worker"
     for owner, keys in owners.items():

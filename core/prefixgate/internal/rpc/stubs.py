@@ -6,9 +6,13 @@ if TYPE_CHECKING:
     import grpc
 
     from prefixgate.internal.v1.cache_pb2_grpc import CacheServiceAsyncStub
+    from prefixgate.internal.v1.quotas_pb2_grpc import QuotaServiceAsyncStub
     from prefixgate.internal.v1.worker_pb2_grpc import WorkerServiceAsyncStub
 
     class CacheStub(CacheServiceAsyncStub):
+        def __init__(self, channel: grpc.aio.Channel) -> None: ...
+
+    class QuotaStub(QuotaServiceAsyncStub):
         def __init__(self, channel: grpc.aio.Channel) -> None: ...
 
     class WorkerStub(WorkerServiceAsyncStub):
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 else:
     from prefixgate.internal.v1.cache_pb2_grpc import CacheServiceStub as CacheStub
+    from prefixgate.internal.v1.quotas_pb2_grpc import QuotaServiceStub as QuotaStub
     from prefixgate.internal.v1.worker_pb2_grpc import WorkerServiceStub as WorkerStub
 
-__all__ = ["CacheStub", "WorkerStub"]
+__all__ = ["CacheStub", "QuotaStub", "WorkerStub"]

@@ -8,6 +8,8 @@ import structlog
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from prefixgate.internal.config.full_names import id_of, name_of
+
 # Tenants' names cannot start with an underscore.
 OTHER_TENANTS = "_other"
 NO_TENANT = "_unknown"
@@ -23,6 +25,7 @@ def configure_logging(service: str, level: str) -> None:
     structlog.contextvars.bind_contextvars(service=service)
     processors: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
+        _split_full_name,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
         structlog.processors.format_exc_info,  # Without local variables, which hold prompts.
@@ -40,6 +43,18 @@ def configure_logging(service: str, level: str) -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+
+
+def _split_full_name(
+    logger: object, method: str, line: structlog.typing.EventDict
+) -> structlog.typing.EventDict:
+    if tenant_id := id_of(line.get("tenant", "")):
+        line["tenant"], line["tenant_id"] = name_of(line["tenant"]), tenant_id
+    return line
+
+
+def log_rejected_file(error: Exception) -> None:
+    structlog.get_logger().error("tenants file rejected", error=str(error))
 
 
 def new_registry() -> CollectorRegistry:
@@ -66,6 +81,7 @@ class TenantLabels:
         self._labelled: set[str] = set()
 
     def __call__(self, tenant: str) -> str:
+        name = name_of(tenant)
         if len(self._labelled) < self._limit:
-            self._labelled.add(tenant)
-        return tenant if tenant in self._labelled else OTHER_TENANTS
+            self._labelled.add(name)
+        return name if name in self._labelled else OTHER_TENANTS

@@ -3,7 +3,8 @@
     keys/TENANT/SCOPE                              a random secret
     objects/TENANT/SCOPE/SECRET/NAME[-PARENT]      a run, sealed under that secret
 
-All but the tenant are digests, in hex. What does not have this form is not ours, and is left alone.
+TENANT is its full name, and the rest are digests, in hex. What does not have this form is not ours,
+and is left alone.
 """
 
 import re
@@ -11,12 +12,13 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from prefixgate.internal.cache.hashing import PUBLIC
+from prefixgate.internal.config.full_names import ID_PATTERN
 from prefixgate.internal.config.tenants import NAME_PATTERN
 
 KEYS = "keys"
 OBJECTS = "objects"
 
-_OWNER = f"{PUBLIC}|{NAME_PATTERN.strip('^$')}"
+_OWNER = rf"{PUBLIC}|{NAME_PATTERN.strip('^$')}(?:\.{ID_PATTERN})?"
 _SCOPE = f"({_OWNER})" + "/([0-9a-f]{32})"
 _SECRET = re.compile(f"{KEYS}/{_SCOPE}")
 _OBJECT = re.compile(f"{OBJECTS}/{_SCOPE}" + r"/([0-9a-f]{16})/([0-9a-f]{32})(?:-([0-9a-f]{32}))?")

@@ -18,12 +18,29 @@ class AcquireRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TraceEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENANT_FIELD_NUMBER: builtins.int
     LEASE_ID_FIELD_NUMBER: builtins.int
     HASHES_FIELD_NUMBER: builtins.int
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
     RUN_CHAINS_FIELD_NUMBER: builtins.int
+    TRACE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """From the caller's credential."""
     lease_id: builtins.bytes
@@ -42,6 +59,10 @@ class AcquireRequest(google.protobuf.message.Message):
         A chain may be empty. See prefixgate.internal.cache.runs.
         """
 
+    @property
+    def trace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """W3C's traceparent and tracestate, if the gateway traces."""
+
     def __init__(
         self,
         *,
@@ -51,8 +72,9 @@ class AcquireRequest(google.protobuf.message.Message):
         block_size: builtins.int = ...,
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         run_chains: collections.abc.Iterable[builtins.bytes] | None = ...,
+        trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "candidates", b"candidates", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "candidates", b"candidates", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
 
 global___AcquireRequest = AcquireRequest
 

@@ -111,6 +111,22 @@ class RunRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TraceEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     REQUEST_ID_FIELD_NUMBER: builtins.int
     GATEWAY_ID_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
@@ -128,6 +144,7 @@ class RunRequest(google.protobuf.message.Message):
     WORKER_ID_FIELD_NUMBER: builtins.int
     STORED_RUNS_FIELD_NUMBER: builtins.int
     OMIT_LOGPROBS_FIELD_NUMBER: builtins.int
+    TRACE_FIELD_NUMBER: builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
@@ -138,7 +155,7 @@ class RunRequest(google.protobuf.message.Message):
     gateway_id: builtins.str
     """As in WatchRequest."""
     tenant: builtins.str
-    """From the caller's credential."""
+    """From the caller's credential. Here and in every internal call, that of the database is NAME.ID."""
     scope_id: builtins.bytes
     """A digest of the cache scope."""
     namespace_key: builtins.bytes
@@ -182,6 +199,10 @@ class RunRequest(google.protobuf.message.Message):
         """How to choose them. Release 0.1 has fields 11 to 15 in its place."""
 
     @property
+    def trace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """W3C's traceparent and tracestate, if the gateway traces."""
+
+    @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """A copy for release 0.1, as are the next four. See prefixgate.internal.rpc.released."""
 
@@ -205,6 +226,7 @@ class RunRequest(google.protobuf.message.Message):
         worker_id: builtins.str = ...,
         stored_runs: builtins.int | None = ...,
         omit_logprobs: builtins.bool = ...,
+        trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         temperature: builtins.float = ...,
         top_p: builtins.float = ...,
@@ -212,7 +234,7 @@ class RunRequest(google.protobuf.message.Message):
         seed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "stored_runs", b"stored_runs", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "stored_runs", b"stored_runs", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest

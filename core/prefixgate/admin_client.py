@@ -1,0 +1,149 @@
+"""The client for tenants, keys and usage."""
+
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import grpc
+
+from prefixgate.admin_results import Deletion, NewKey, Quotas, Tenant, TenantChange, UsageRow
+from prefixgate.internal.rpc import admin_wire, client_wire
+from prefixgate.internal.rpc.admin_wire import quota_fields, timestamp
+from prefixgate.v1 import admin_pb2 as pb
+from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
+
+
+class AdminClient:
+    """A connection with an admin key; a tenant's key can read its own `usage`. Calls raise `Error`.
+
+    The arguments are those of `Client`. `timeout` is in seconds, for each call or page.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        api_key: str | None = None,
+        *,
+        tls: bool = False,
+        ca_file: str | Path | None = None,
+        timeout: float | None = 90,
+    ) -> None:
+        self._metadata = client_wire.authorization(api_key)
+        self._channel = client_wire.open_channel(grpc, address, tls, ca_file)
+        self._stub = AdminServiceStub(self._channel)
+        self._timeout = timeout
+
+    def create_tenant(
+        self, name: str, *, request_id: str | None = None, **quotas: Unpack[Quotas]
+    ) -> Tenant:
+        """Makes a tenant, without a key. A retry returns the same one.
+
+        A call is a retry if it has the same `request_id` or, without one, the same quotas. Any
+        other gets ALREADY_EXISTS. So give one wherever two customers could choose one name.
+        """
+        request = pb.CreateTenantRequest(
+            name=name, request_id=request_id or "", **quota_fields(quotas)
+        )
+        return admin_wire.tenant(self._call(self._stub.CreateTenant, request).tenant)
+
+    def get_tenant(self, name: str) -> Tenant:
+        reply = self._call(self._stub.GetTenant, pb.GetTenantRequest(name=name))
+        return admin_wire.tenant(reply.tenant)
+
+    def changes(self, name: str) -> list[TenantChange]:
+        """Returns the last 100 changes to a tenant and its keys, oldest first."""
+        reply = self._call(self._stub.GetTenant, pb.GetTenantRequest(name=name))
+        return [*map(admin_wire.change, reply.changes)]
+
+    def list_tenants(self, *, page_size: int = 1000) -> list[Tenant]:
+        """Returns all of them, the tenants file's too, in order of name."""
+        request = pb.ListTenantsRequest(page_size=page_size, describe=True)
+        pages = self._pages(self._stub.ListTenants, request)
+        return [admin_wire.tenant(each) for page in pages for each in page.descriptions]
+
+    def update_tenant(
+        self, name: str, *, suspended: bool | None = None, **quotas: Unpack[Quotas]
+    ) -> Tenant:
+        """Changes what is given, and keeps the rest."""
+        request = pb.UpdateTenantRequest(name=name, suspended=suspended, **quota_fields(quotas))
+        return admin_wire.tenant(self._call(self._stub.UpdateTenant, request).tenant)
+
+    def delete_tenant(self, name: str, *, tenant_id: str | None = None) -> Deletion:
+        """Ends its keys and requests, frees its name, and erases its cache. Its usage stays.
+
+        Call it again to learn whether the erasure is complete. With `tenant_id`, that cannot hit
+        a later tenant of the same name.
+        """
+        request = pb.DeleteTenantRequest(name=name, id=tenant_id or "")
+        reply = self._call(self._stub.DeleteTenant, request)
+        return Deletion(reply.erased, reply.problem)
+
+    def create_key(
+        self, tenant: str, *, expires_at: date | None = None, key_id: str | None = None
+    ) -> NewKey:
+        """With a `key_id`, a retry gets ALREADY_EXISTS in place of making a second key."""
+        request = pb.CreateKeyRequest(
+            tenant=tenant, expire_time=timestamp(expires_at, "expires_at"), key_id=key_id or ""
+        )
+        return admin_wire.new_key(self._call(self._stub.CreateKey, request))
+
+    def revoke_key(self, tenant: str, key_id: str) -> None:
+        self._call(self._stub.RevokeKey, pb.RevokeKeyRequest(tenant=tenant, key_id=key_id))
+
+    def usage(
+        self,
+        tenant: str | None = None,
+        *,
+        start: date | None = None,
+        end: date | None = None,
+        tenant_id: str | None = None,
+    ) -> list[UsageRow]:
+        """Returns the rows of the hours that begin from `start`, and before `end`.
+
+        `tenant` is a name, which deleted tenants may have had too; `tenant_id` is one tenant's.
+        A datetime needs a time zone, and a date means its midnight in UTC.
+        """
+        return [*self.iter_usage(tenant, start=start, end=end, tenant_id=tenant_id)]
+
+    def iter_usage(
+        self,
+        tenant: str | None = None,
+        *,
+        start: date | None = None,
+        end: date | None = None,
+        tenant_id: str | None = None,
+    ) -> Iterator[UsageRow]:
+        """As `usage`, holding one page at a time."""
+        if tenant == "" or tenant_id == "":  # It would silently mean every tenant.
+            raise ValueError("tenant and tenant_id must not be empty; leave out what is not known")
+        request = pb.GetUsageRequest(
+            tenant=tenant or "",
+            tenant_id=tenant_id or "",
+            start_time=timestamp(start, "start"),
+            end_time=timestamp(end, "end"),
+        )
+        for page in self._pages(self._stub.GetUsage, request):
+            yield from map(admin_wire.usage_row, page.rows)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request: object) -> Any:
+        with client_wire.translating_errors():
+            return method(request, metadata=self._metadata, timeout=self._timeout)
+
+    def _pages(
+        self, method: Any, request: pb.ListTenantsRequest | pb.GetUsageRequest
+    ) -> Iterator[Any]:
+        while True:
+            yield (page := self._call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token

@@ -1,0 +1,83 @@
+"""What the admin client takes and returns. Times are in UTC."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypedDict
+
+
+class Quotas(TypedDict, total=False):
+    """As in the tenants file. None is no limit."""
+
+    weight: float
+    reserved_tokens_per_worker: int
+    max_cached_tokens_per_worker: int | None
+    idle_ttl_seconds: float | None
+    max_concurrent_requests_per_gateway: int | None
+    tokens_per_minute_per_gateway: int | None
+
+
+@dataclass(frozen=True)
+class Key:
+    id: str
+    created_at: datetime | None
+    """None for a key of the tenants file."""
+    expires_at: datetime | None
+
+
+@dataclass(frozen=True)
+class NewKey(Key):
+    secret: str = field(repr=False)
+    """What callers send. It cannot be shown again."""
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    id: str
+    """Random, and never reused. Empty for a tenant of the tenants file."""
+    suspended: bool
+    created_at: datetime | None
+    keys: list[Key]
+    """Those that have not been revoked."""
+    weight: float
+    reserved_tokens_per_worker: int
+    max_cached_tokens_per_worker: int | None
+    idle_ttl_seconds: float | None
+    max_concurrent_requests_per_gateway: int | None
+    tokens_per_minute_per_gateway: int | None
+
+
+@dataclass(frozen=True)
+class TenantChange:
+    time: datetime
+    admin_key_id: str
+    admin_key_sha256: str
+    action: str
+    """The call's name, such as UpdateTenant."""
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Deletion:
+    erased: bool
+    """Every worker and the store have confirmed. Until then the gateways keep trying."""
+    problem: str
+    """Why it is not erased yet."""
+
+
+@dataclass(frozen=True)
+class UsageRow:
+    """What one key used of one model, in the requests that arrived in one hour."""
+
+    hour: datetime
+    tenant: str
+    tenant_id: str
+    key_id: str
+    model: str
+    requests: int
+    prompt_tokens: int
+    """Cached ones included."""
+    cached_tokens: int
+    completion_tokens: int
+    warm_tokens: int
+    """The input of `warm` calls that was not cached yet. Those calls count in no other field."""

@@ -1,0 +1,1 @@
+"""AdminService: its requests, its replies and its handlers."""

@@ -1,0 +1,168 @@
+"""The handlers. Each takes the admin key that the call came with."""
+
+import asyncio
+import contextlib
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import grpc
+
+from prefixgate.internal.config.full_names import id_of, name_of
+from prefixgate.internal.config.tenants import Key, key_digest, new_api_key
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate.internal.store.paths import is_owner
+from prefixgate.v1 import admin_pb2 as pb
+from prefixgate_gateway import operations
+from prefixgate_gateway.admin import replies, requests
+from prefixgate_gateway.admin.requests import checked_id, checked_label, checked_name
+from prefixgate_gateway.gateway import Gateway
+from prefixgate_gateway.validation import invalid
+
+if TYPE_CHECKING:
+    from prefixgate_gateway.database.books import Books
+
+_NO_DATABASE = "this gateway has no database; give it --database-url, or give `up` a --state-dir"
+
+
+class AdminService:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._access = gateway.access
+
+    async def CreateTenant(
+        self, admin: Key, request: pb.CreateTenantRequest
+    ) -> pb.CreateTenantResponse:
+        quota = requests.checked_quota(requests.quotas_in(request))
+        request_id = checked_label(request.request_id, "request_id")
+        name = await self._not_of_the_file(request.name, code=grpc.StatusCode.ALREADY_EXISTS)
+        made = await self._books.directory.change(
+            admin, lambda writer: writer.create_tenant(name, quota, request_id)
+        )
+        return pb.CreateTenantResponse(tenant=replies.tenant(made))
+
+    async def GetTenant(self, _: Key, request: pb.GetTenantRequest) -> pb.GetTenantResponse:
+        name = checked_name(request.name)
+        await self._refresh()
+        if not (found := self._access.named(name)):
+            raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no tenant {name}")
+        record = found[-1]
+        history = await self._books.directory.history(record.id) if record.id else []
+        return pb.GetTenantResponse(
+            tenant=replies.tenant(record), changes=map(replies.change, history)
+        )
+
+    async def UpdateTenant(
+        self, admin: Key, request: pb.UpdateTenantRequest
+    ) -> pb.UpdateTenantResponse:
+        quotas = requests.quotas_in(request)
+        suspended = request.suspended if request.HasField("suspended") else None
+        name = await self._not_of_the_file(request.name)
+        changed = await self._books.directory.change(
+            admin, lambda writer: writer.update_tenant(name, quotas, suspended)
+        )
+        return pb.UpdateTenantResponse(tenant=replies.tenant(changed))
+
+    async def DeleteTenant(
+        self, admin: Key, request: pb.DeleteTenantRequest
+    ) -> pb.DeleteTenantResponse:
+        tenant_id = checked_id(request.id, "id")
+        name = await self._not_of_the_file(request.name)
+        deleted = await self._books.directory.change(
+            admin, lambda writer: writer.delete_tenant(name, tenant_id)
+        )
+        problem = "" if deleted.is_erased else await self._books.eraser.erase(deleted.full_name)
+        return pb.DeleteTenantResponse(erased=not problem, problem=problem)
+
+    async def CreateKey(self, admin: Key, request: pb.CreateKeyRequest) -> pb.CreateKeyResponse:
+        key_id, secret = checked_label(request.key_id, "key_id"), new_api_key()
+        expires_at = requests.time_in(request, "expire_time")
+        if expires_at and expires_at <= datetime.now(UTC):
+            raise invalid("the expiry is in the past")
+        name = await self._not_of_the_file(request.tenant, "tenant")
+        made = await self._books.directory.change(
+            admin, lambda writer: writer.create_key(name, key_id, key_digest(secret), expires_at)
+        )
+        return pb.CreateKeyResponse(key=replies.key(made), secret=secret)
+
+    async def RevokeKey(self, admin: Key, request: pb.RevokeKeyRequest) -> pb.RevokeKeyResponse:
+        key_id = checked_label(request.key_id, "key_id")
+        name = await self._not_of_the_file(request.tenant, "tenant")
+        await self._books.directory.change(admin, lambda writer: writer.revoke_key(name, key_id))
+        return pb.RevokeKeyResponse()
+
+    async def GetUsage(self, _: Key, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
+        return await self._usage(requests.usage_query(request))
+
+    async def own_usage(self, tenant: str, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
+        """GetUsage with a tenant's key."""
+        query = requests.usage_query(request)
+        own = {"tenant": name_of(tenant), "tenant_id": id_of(tenant)}
+        if not query.matching.items() <= own.items():
+            message = "a tenant's key reads that tenant's usage only"
+            raise Refusal(grpc.StatusCode.PERMISSION_DENIED, message)
+        return await self._usage(query._replace(matching=own))
+
+    async def ListTenants(self, _: Key, request: pb.ListTenantsRequest) -> pb.ListTenantsResponse:
+        if (token := request.page_token) and not is_owner(token):
+            raise invalid("page_token is not a next_page_token of ListTenants")
+        if request.describe:
+            await self._refresh()
+        self._access.check_complete()
+        after = name_of(token), id_of(token)
+        everyone = (account.record for account in self._access.accounts.values())
+        rest = sorted((r for r in everyone if (r.name, r.id) > after), key=lambda r: (r.name, r.id))
+        page = rest[: request.page_size or None]
+        names = [record.full_name for record in page]
+        return pb.ListTenantsResponse(
+            tenants=await operations.cache_statuses(self._gateway.roster, names),
+            next_page_token=names[-1] if len(page) < len(rest) else "",
+            descriptions=map(replies.tenant, page if request.describe else ()),
+        )
+
+    async def ListWorkers(self, _: Key, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
+        return pb.ListWorkersResponse(workers=await operations.list_workers(self._gateway.roster))
+
+    async def PurgeTenantCache(
+        self, _: Key, request: pb.PurgeTenantCacheRequest
+    ) -> pb.PurgeTenantCacheResponse:
+        name = checked_name(request.tenant, "tenant")
+        if not self._access.named(name):
+            with contextlib.suppress(Refusal):  # A purge does not need the database.
+                await self._refresh()
+        tenants = [record.full_name for record in self._access.named(name)] or [name]
+        if books := self._gateway.books:
+            tenants += [each for each in books.directory.unerased if name_of(each) == name]
+        counts = [await self._gateway.purge(each, request.cache_scope) for each in tenants]
+        self._access.check_complete()
+        return pb.PurgeTenantCacheResponse(purged_tokens=sum(counts))
+
+    async def CheckIndex(self, _: Key, request: pb.CheckIndexRequest) -> pb.CheckIndexResponse:
+        return await operations.check_index(self._gateway.roster, [*self._access.accounts])
+
+    @property
+    def _books(self) -> "Books":
+        if not self._gateway.books:
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, _NO_DATABASE)
+        return self._gateway.books
+
+    async def _refresh(self) -> None:
+        """So that a read shows what another gateway has just changed."""
+        if self._gateway.books:
+            await self._gateway.books.directory.refresh()
+
+    async def _not_of_the_file(
+        self,
+        name: str,
+        field: str = "name",
+        code: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION,
+    ) -> str:
+        """A name that is in both means the database's tenant."""
+        if checked_name(name, field) in self._access.accounts:
+            await self._refresh()
+            if not any(record.id for record in self._access.named(name)):
+                raise Refusal(code, f"tenant {name} is in the tenants file; change it there")
+        return name
+
+    async def _usage(self, query: requests.UsageQuery) -> pb.GetUsageResponse:
+        rows = await self._books.ledger.read(query)
+        return await asyncio.to_thread(replies.usage, rows, query.page_size)

@@ -1,0 +1,92 @@
+"""The database's tenants in this gateway's memory, and the changes that it makes to them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import structlog
+from sqlalchemy import Connection, Row
+
+from prefixgate.internal.config.tenants import Key
+from prefixgate_gateway.database import tenant_reads
+from prefixgate_gateway.database.connection import Database, DatabaseAway
+from prefixgate_gateway.database.tenant_writes import Writer
+from prefixgate_gateway.records import TenantRecord
+
+POLL_SECONDS = 0.5
+
+Result = TypeVar("Result")
+# Takes the records that are new, the full names that have vanished, and the time of the reading.
+OnNews = Callable[[Sequence[TenantRecord], Collection[str], float], None]
+
+log = structlog.get_logger()
+
+
+class Directory:
+    def __init__(self, database: Database, on_news: OnNews) -> None:
+        self.is_away = False
+        self.unerased: set[str] = set()  # deleted tenants, by full name
+        self._database = database
+        self._on_news = on_news
+        self._known: set[str] = set()
+        self._position: tenant_reads.Position | None = None
+        self._read_at = 0.0
+        self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            await self.poll()
+
+    async def poll(self) -> None:
+        """Raises ConfigError for a database that no waiting would mend."""
+        try:
+            if not self._database.is_open and (version := await self._database.open()):
+                log.info("database migrated", version=version)
+            await self.refresh()
+        except DatabaseAway:
+            self.is_away = True
+        else:
+            if self.is_away:
+                log.info("database back")
+            self.is_away = False
+
+    async def refresh(self) -> None:
+        """Raises DatabaseAway."""
+        async with self._database.turn(self._reading):
+            self._read_at = max(self._read_at, time.time())
+            news = await self._database.transact(partial(tenant_reads.news, known=self._position))
+            if news.is_whole and self._position and self._position.revision:
+                log.warning("database replaced", tenants=len(news.records))
+            self._position = news.position
+            if news.records or news.is_whole:
+                self._take(news)
+
+    async def change(self, admin: Key | None, make: Callable[[Writer], Result]) -> Result:
+        """When it returns, this gateway acts on the change. Raises Refusal."""
+
+        def write(connection: Connection) -> tuple[Result, dict[str, object]]:
+            writer = Writer(connection, admin)
+            return make(writer), writer.recorded
+
+        async with self._database.turn(self._writing):
+            result, recorded = await self._database.transact(write, alone=True)
+        if recorded:
+            log.info("tenant changed", **recorded)
+        await self.refresh()
+        return result
+
+    async def history(self, tenant_id: str) -> list[Row[Any]]:
+        async with self._database.turn(self._reading):
+            return await self._database.transact(partial(tenant_reads.history, tenant_id=tenant_id))
+
+    def _take(self, news: tenant_reads.News) -> None:
+        names = {record.full_name for record in news.records}
+        vanished = self._known - names if news.is_whole else set()
+        self._known -= vanished
+        self._known |= names
+        self.unerased -= names | vanished
+        self.unerased |= {r.full_name for r in news.records if r.is_deleted and not r.is_erased}
+        self._on_news(news.records, vanished, self._read_at)

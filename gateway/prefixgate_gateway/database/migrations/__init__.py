@@ -1,0 +1,1 @@
+"""Alembic's scripts. Gateways of the release before go on running, so a script may only add."""

@@ -1,0 +1,108 @@
+"""The tables as they are now. Their names have a prefix, so that they can share a database."""
+
+from datetime import UTC, datetime
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    Index,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+from prefixgate_gateway.meter import Counts
+
+VERSION_TABLE = "prefixgate_schema_version"
+
+_MAX_LABEL_CHARS = 256
+
+
+class _Time(TypeDecorator[datetime]):
+    """Give it UTC. SQLite drops the zone, and PostgreSQL answers in the server's."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: object) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+_TEXT = Text().with_variant(Text(collation="C"), "postgresql")  # It sorts as SQLite's does.
+
+metadata = MetaData()
+
+# A deleted tenant's row stays. Of those with one name, at most one is not deleted.
+tenants = Table(
+    "prefixgate_tenants",
+    metadata,
+    Column("id", _TEXT, primary_key=True),
+    Column("name", _TEXT, nullable=False),
+    Column("request_id", _TEXT, nullable=False),
+    Column("suspended", Boolean, nullable=False),
+    Column("weight", Double, nullable=False),
+    Column("reserved_tokens_per_worker", BigInteger, nullable=False),
+    Column("max_cached_tokens_per_worker", BigInteger),
+    Column("idle_ttl_seconds", Double),
+    Column("max_concurrent_requests_per_gateway", BigInteger),
+    Column("tokens_per_minute_per_gateway", BigInteger),
+    Column("created_at", _Time, nullable=False),
+    Column("deleted_at", _Time),
+    Column("erased_at", _Time),
+    Index("prefixgate_tenants_name", "name"),
+)
+
+# A revoked key's row stays, so that its id goes on meaning one key in the ledger.
+keys = Table(
+    "prefixgate_keys",
+    metadata,
+    Column("tenant_id", _TEXT, primary_key=True),
+    Column("id", _TEXT, primary_key=True),
+    Column("sha256", _TEXT, nullable=False),
+    Column("created_at", _Time, nullable=False),
+    Column("expires_at", _Time),
+    Column("revoked_at", _Time),
+)
+
+# Who changed what. It is also how gateways find what is new: revisions commit in order.
+changes = Table(
+    "prefixgate_changes",
+    metadata,
+    Column("revision", BigInteger, primary_key=True, autoincrement=False),
+    Column("made_at", _Time, nullable=False),
+    Column("tenant_id", _TEXT, nullable=False),
+    Column("admin_key_id", _TEXT, nullable=False),
+    Column("admin_key_sha256", _TEXT, nullable=False),
+    Column("action", _TEXT, nullable=False),
+    Column("details", _TEXT, nullable=False),
+    Index("prefixgate_changes_tenant", "tenant_id", "revision"),
+)
+
+usage = Table(
+    "prefixgate_usage",
+    metadata,
+    Column("hour", _Time, primary_key=True),
+    Column("tenant", _TEXT, primary_key=True),
+    Column("tenant_id", _TEXT, primary_key=True),
+    Column("key_id", _TEXT, primary_key=True),
+    Column("model", _TEXT, primary_key=True),
+    *(Column(name, BigInteger, nullable=False) for name in Counts._fields),
+    Index("prefixgate_usage_tenant", "tenant", "hour"),
+)
+
+# One row for each start of a gateway that has written usage.
+usage_writers = Table(
+    "prefixgate_usage_writers",
+    metadata,
+    Column("id", _TEXT, primary_key=True),
+    Column("last_batch", BigInteger, nullable=False),
+)
+
+
+def storable(label: str) -> str:
+    """For a key's id in the file, or a model's name. PostgreSQL takes no NUL, and no long key."""
+    return label.replace("\0", r"\0").encode(errors="backslashreplace").decode()[:_MAX_LABEL_CHARS]

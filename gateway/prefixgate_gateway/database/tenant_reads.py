@@ -1,0 +1,88 @@
+"""Queries that read tenants."""
+
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Row, select
+
+from prefixgate.internal.config.quotas import Quota
+from prefixgate_gateway.database.schema import changes, keys, tenants
+from prefixgate_gateway.records import KeyRecord, TenantRecord
+
+# How long after its erasure a deletion is still told to workers. One may have been out of sight.
+DELETIONS_KEPT = timedelta(days=30)
+_MAX_HISTORY = 100
+
+
+class Position(NamedTuple):
+    """The last change read. Its time tells it from a restored database's of the same number."""
+
+    revision: int = 0
+    made_at: datetime | None = None
+
+
+class News(NamedTuple):
+    position: Position
+    records: list[TenantRecord]
+    is_whole: bool  # Tenants that it leaves out are not in the database.
+
+
+def news(connection: Connection, known: Position | None) -> News:
+    """The records may be newer than the position. They are then read once more."""
+    positions = select(changes.c.revision, changes.c.made_at)
+    last = connection.execute(positions.order_by(changes.c.revision.desc()).limit(1)).first()
+    position = Position(*last or ())
+    if position == known:
+        return News(position, [], is_whole=False)
+    if known and connection.execute(positions.filter_by(**known._asdict())).first():
+        changed = select(changes.c.tenant_id).where(changes.c.revision > known.revision)
+        return News(position, records(connection, tenants.c.id.in_(changed)), is_whole=False)
+    erased_at = tenants.c.erased_at
+    matter = erased_at.is_(None) | (erased_at > datetime.now(UTC) - DELETIONS_KEPT)
+    return News(position, records(connection, matter), is_whole=True)
+
+
+def records(connection: Connection, which: ColumnElement[bool]) -> list[TenantRecord]:
+    rows = connection.execute(select(tenants).where(which)).all()
+    unrevoked = (
+        select(keys.c.tenant_id, *(keys.c[name] for name in KeyRecord._fields))
+        .join(tenants, keys.c.tenant_id == tenants.c.id)
+        .where(which, keys.c.revoked_at.is_(None))
+        .order_by(keys.c.created_at)
+    )
+    keys_of = defaultdict(list)
+    for tenant_id, *key in connection.execute(unrevoked):
+        keys_of[tenant_id].append(KeyRecord(*key))
+    return [
+        TenantRecord(
+            row.name,
+            row.id,
+            quota_of(row),
+            keys_of[row.id],
+            is_suspended=row.suspended,
+            created_at=row.created_at,
+            is_deleted=row.deleted_at is not None,
+            is_erased=row.erased_at is not None,
+        )
+        for row in rows
+    ]
+
+
+def history(connection: Connection, tenant_id: str) -> list[Row[Any]]:
+    """The latest changes, oldest first."""
+    latest = select(changes).filter_by(tenant_id=tenant_id).order_by(changes.c.revision.desc())
+    return [*reversed(connection.execute(latest.limit(_MAX_HISTORY)).all())]
+
+
+def quota_of(row: Row[Any]) -> Quota:
+    return _quota(*(getattr(row, name) for name in _QUOTA_FIELDS))
+
+
+_QUOTA_FIELDS = tuple(Quota.model_fields)
+
+
+@lru_cache(1024)  # Most tenants are on one of a few plans.
+def _quota(*values: float | None) -> Quota:
+    return Quota.model_validate(dict(zip(_QUOTA_FIELDS, values, strict=True)))

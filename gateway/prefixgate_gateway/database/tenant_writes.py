@@ -1,0 +1,130 @@
+"""Changes to tenants and keys. Each is recorded, and one that changes nothing is not."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import grpc
+from sqlalchemy import Connection, Row, func, select
+
+from prefixgate.internal.config.full_names import new_id
+from prefixgate.internal.config.quotas import Quota
+from prefixgate.internal.config.tenants import Key
+from prefixgate.internal.rpc.calls import Refusal
+from prefixgate_gateway.admin.requests import checked_quota
+from prefixgate_gateway.database.schema import changes, keys, storable, tenants
+from prefixgate_gateway.database.tenant_reads import quota_of, records
+from prefixgate_gateway.records import KeyRecord, TenantRecord
+
+MAX_KEYS = 1000  # of a tenant, and not revoked
+
+
+class Writer:
+    """For one transaction, which holds the lock. Its methods raise Refusal."""
+
+    def __init__(self, connection: Connection, admin: Key | None) -> None:
+        self.recorded: dict[str, object] = {}  # for the log
+        self._connection = connection
+        self._admin = admin
+        self._now = datetime.now(UTC)
+
+    def create_tenant(self, name: str, quota: Quota, request_id: str) -> TenantRecord:
+        if row := self._find(name):
+            is_retry = row.request_id == request_id if request_id else quota_of(row) == quota
+            if not is_retry:
+                cause = "another call made it" if request_id else "its quotas differ"
+                raise Refusal(grpc.StatusCode.ALREADY_EXISTS, f"tenant {name} exists; {cause}")
+            return self._record_of(row.id)
+        tenant_id, values = new_id(), quota.model_dump()
+        own = {"id": tenant_id, "name": name, "request_id": request_id, "created_at": self._now}
+        self._connection.execute(tenants.insert(), own | values | {"suspended": False})
+        self._note("CreateTenant", tenant_id, values)
+        return self._record_of(tenant_id)
+
+    def update_tenant(
+        self, name: str, quotas: Mapping[str, Any], suspended: bool | None
+    ) -> TenantRecord:
+        row = self._get(name)
+        values = checked_quota(quota_of(row).model_dump() | dict(quotas)).model_dump()
+        if suspended is not None:
+            values["suspended"] = suspended
+        if values := {key: value for key, value in values.items() if value != getattr(row, key)}:
+            self._set(row.id, values)
+            self._note("UpdateTenant", row.id, values)
+        return self._record_of(row.id)
+
+    def delete_tenant(self, name: str, tenant_id: str) -> TenantRecord:
+        """Without an id, it is the name's latest tenant."""
+        named = select(tenants).filter_by(name=name, **{"id": tenant_id} if tenant_id else {})
+        latest = named.order_by(tenants.c.deleted_at.desc().nulls_first()).limit(1)
+        if not (row := self._connection.execute(latest).first()):
+            raise _no_tenant(f"{name} with that id" if tenant_id else name)
+        if not row.deleted_at:
+            self._set(row.id, {"deleted_at": self._now})
+            self._connection.execute(keys.delete().filter_by(tenant_id=row.id))
+            self._note("DeleteTenant", row.id, {})
+        return self._record_of(row.id)
+
+    def confirm_erasure(self, tenant_id: str) -> None:
+        pending = tenants.update().filter_by(id=tenant_id, erased_at=None)
+        pending = pending.where(tenants.c.deleted_at.is_not(None))  # Unless it was just restored.
+        if self._connection.execute(pending.values(erased_at=self._now)).rowcount:
+            self._note("Erased", tenant_id, {})
+
+    def create_key(
+        self, name: str, key_id: str, sha256: str, expires_at: datetime | None
+    ) -> KeyRecord:
+        tenant_id = self._get(name).id
+        key = KeyRecord(key_id or f"k{secrets.token_hex(6)}", sha256, self._now, expires_at)
+        if self._count_keys(tenant_id, id=key.id):
+            message = f"tenant {name} has had a key with the id {key.id}"
+            raise Refusal(grpc.StatusCode.ALREADY_EXISTS, message)
+        if self._count_keys(tenant_id, revoked_at=None) >= MAX_KEYS:
+            message = f"tenant {name} has {MAX_KEYS} keys, expired ones included; revoke some"
+            raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, message)
+        self._connection.execute(keys.insert(), key._asdict() | {"tenant_id": tenant_id})
+        expiry = expires_at and expires_at.isoformat()
+        self._note("CreateKey", tenant_id, {"key_id": key.id, "expires_at": expiry})
+        return key
+
+    def revoke_key(self, name: str, key_id: str) -> None:
+        tenant_id = self._get(name).id
+        if not self._count_keys(tenant_id, id=key_id):  # Not quoted: it may be the key itself.
+            raise Refusal(grpc.StatusCode.NOT_FOUND, f"tenant {name} has no key with that id")
+        working = keys.update().filter_by(tenant_id=tenant_id, id=key_id, revoked_at=None)
+        if self._connection.execute(working.values(revoked_at=self._now)).rowcount:
+            self._note("RevokeKey", tenant_id, {"key_id": key_id})
+
+    def _find(self, name: str) -> Row[Any] | None:
+        living = select(tenants).filter_by(name=name, deleted_at=None)
+        return self._connection.execute(living).first()
+
+    def _get(self, name: str) -> Row[Any]:
+        if not (row := self._find(name)):
+            raise _no_tenant(name)
+        return row
+
+    def _record_of(self, tenant_id: str) -> TenantRecord:
+        return records(self._connection, tenants.c.id == tenant_id)[0]
+
+    def _set(self, tenant_id: str, values: Mapping[str, Any]) -> None:
+        self._connection.execute(tenants.update().filter_by(id=tenant_id), values)
+
+    def _count_keys(self, tenant_id: str, **matching: str | None) -> int:
+        count = select(func.count()).select_from(keys).filter_by(tenant_id=tenant_id, **matching)
+        return self._connection.execute(count).scalar_one()
+
+    def _note(self, action: str, tenant_id: str, details: Mapping[str, Any]) -> None:
+        last = self._connection.scalar(select(func.max(changes.c.revision))) or 0
+        name = self._connection.scalar(select(tenants.c.name).filter_by(id=tenant_id))
+        key_id, sha256 = (storable(self._admin.id), self._admin.sha256) if self._admin else ("", "")
+        change = {"action": action, "tenant_id": tenant_id, "admin_key_id": key_id}
+        self.recorded = change | {"tenant": name, "details": details}
+        rest = {"revision": last + 1, "made_at": self._now, "admin_key_sha256": sha256}
+        self._connection.execute(changes.insert(), change | rest | {"details": json.dumps(details)})
+
+
+def _no_tenant(name: str) -> Refusal:
+    return Refusal(grpc.StatusCode.NOT_FOUND, f"there is no tenant {name}")

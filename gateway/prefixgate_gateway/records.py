@@ -1,0 +1,36 @@
+"""A tenant and its keys, as the database or the tenants file describes them."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from prefixgate.internal.config.full_names import full_name
+from prefixgate.internal.config.quotas import Quota
+from prefixgate.internal.config.tenants import Tenant
+
+
+class KeyRecord(NamedTuple):
+    id: str
+    sha256: str
+    created_at: datetime | None = None
+    expires_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TenantRecord:
+    name: str
+    id: str  # empty for one of the file
+    quota: Quota
+    keys: list[KeyRecord]  # those not revoked
+    is_suspended: bool = False
+    created_at: datetime | None = None
+    is_deleted: bool = False
+    is_erased: bool = False
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.name, self.id)
+
+
+def record_of(name: str, tenant: Tenant) -> TenantRecord:
+    return TenantRecord(name, "", tenant, [KeyRecord(key.id, key.sha256) for key in tenant.keys])
