@@ -32,7 +32,7 @@ test: install  ## The quick tests, which need only Python and gcc
 test-slow: install  ## The rest: faults, Redis topologies, Helm, images, packaging, long tests
 	$(BIN)/pytest $(PARALLEL) $(SLOW_JOBS) -m 'slow and not sweep'
 
-test-sweep: install  ## The replay of the public trace, at the pool sizes that test-slow leaves out
+test-sweep: install  ## The public trace and the ledger's test, at the sizes that test-slow leaves out
 	$(BIN)/pytest -m sweep
 
 test-faults: install  ## Each fault on each Redis topology and kind of store, five times over, in a seeded order

@@ -2,11 +2,7 @@
 
 import argparse
 import contextlib
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +17,10 @@ from benchmarks.harness import (
     timed,
     write_tenants,
 )
+from benchmarks.trees import THIS_TREE, tree_at, up
 from prefixgate import Client
 from prefixgate_cli.output import print_table
-from prefixgate_cli.processes import free_port
 
-_PACKAGES = ("core", "gateway", "cache_service", "worker", "cli")
 _POOL_BLOCKS = 400  # Three prompts, so that every cold request has to evict.
 _SETTLE_SECONDS = 0.1  # One side's threads stop spinning before the other side starts.
 
@@ -63,21 +58,12 @@ _WORKS: dict[str, tuple[Work, int]] = {
 
 @contextlib.contextmanager
 def _up(tree: Path, tenants: Path) -> Iterator[Client]:
-    """Runs the tree's own `prefixgate up`. An older one ignores variables that it lacks."""
-    port = free_port()
-    command = [sys.executable, "-P", "-m", "prefixgate_cli", "up", "--device=cpu"]
-    command += [f"--tenants={tenants}", f"--kv-blocks={_POOL_BLOCKS}", "--log-level=error"]
-    command += [f"--grpc-port={port}", "--http-port=0", "--metrics-port=0"]
-    path = os.pathsep.join(str(tree / package) for package in _PACKAGES)
-    env = os.environ | {"PYTHONPATH": path, "PREFIXGATE_SPECULATIVE_TOKENS": "0"}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
-        try:
-            if not (process.stdout and process.stdout.readline()):
-                sys.exit(f"prefixgate up did not start in {tree}")
-            with Client(f"127.0.0.1:{port}", "a") as client:
-                yield client
-        finally:
-            process.terminate()
+    flags = "--device=cpu", f"--tenants={tenants}", f"--kv-blocks={_POOL_BLOCKS}"
+    with (
+        up(tree, *flags, PREFIXGATE_SPECULATIVE_TOKENS="0") as system,
+        Client(system.address, "a") as client,
+    ):
+        yield client
 
 
 def _pairs(
@@ -100,14 +86,12 @@ def main() -> None:
     parser.add_argument("--only", choices=_WORKS, action="append", help="by default, all")
     arguments = parser.parse_args()
 
-    root, prefix = Path(__file__).parents[1], fresh_tokens(SHARED_TOKENS)
+    prefix = fresh_tokens(SHARED_TOKENS)
     targets, rows = Targets(), []
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        archive = subprocess.check_output(["git", "archive", arguments.commit], cwd=root)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        folder = stack.enter_context(tree_at(arguments.commit))
         write_tenants(tenants := folder / "tenants.yaml", {"a": {}})
-        sides = [stack.enter_context(_up(tree, tenants)) for tree in (folder, root)]
+        sides = [stack.enter_context(_up(tree, tenants)) for tree in (folder, THIS_TREE)]
         for side in sides:
             side.warm(token_ids=prefix, pin_seconds=3600)
             _batch(side, prefix)

@@ -52,6 +52,7 @@ LONGEST = [
     "tests/system/test_keepalive.py",
     "tests/cli/test_replay.py",
     "tests/test_packaging.py",
+    "tests/service/test_fleet.py",
     "tests/fleet/test_faults.py",
     "tests/fleet/test_store_faults.py",
     "tests/gateway/openai/test_load_generator.py",
@@ -85,6 +86,12 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish():
     gc.unfreeze()  # Or Triton reports its objects as leaked at exit.
+
+
+@pytest.fixture
+def group():
+    with ProcessGroup() as group:
+        yield group
 
 
 @pytest.fixture(scope="session")

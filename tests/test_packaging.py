@@ -1,6 +1,10 @@
 """The installed product, away from the checkout."""
 
+import contextlib
+import json
 import os
+import re
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import version
@@ -11,7 +15,7 @@ from packaging.version import Version
 
 from tests.support import venvs
 from tests.support.needs import ROOT
-from tests.support.ports import PICKS_OWN_PORTS
+from tests.support.ports import PICKS_OWN_PORTS, free_port
 from tests.support.venvs import call
 
 pytestmark = [pytest.mark.timeout(1800), PICKS_OWN_PORTS]
@@ -53,9 +57,25 @@ def shared_venv(tmp_path_factory, wheel):
     return venv
 
 
+@contextlib.contextmanager
+def serving(command, folder, admin_key, *more):
+    """Runs `up` as the guide does, and yields what its reader would export."""
+    port = free_port()
+    flags = ["--tenants=tenants.yaml", "--state-dir=state x", f"--grpc-port={port}", *more]
+    argv = [command, "up", *flags, "--http-port=0", "--metrics-port=0", "--log-level=error"]
+    with subprocess.Popen(argv, cwd=folder, env=venvs.environment(), stdout=subprocess.PIPE) as up:
+        try:
+            assert up.stdout.readline().startswith(b"prefixgate is serving")
+            yield {"PREFIXGATE_ADDRESS": f"127.0.0.1:{port}", "PREFIXGATE_API_KEY": admin_key}
+        finally:
+            up.terminate()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_with_all_extras_runs_the_demo(tmp_path, shared_venv, wheel, source):
+def test_an_install_with_all_extras_runs_the_demo_and_the_guide_to_billing(
+    tmp_path, shared_venv, wheel, source
+):
     git_url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
     url = wheel.as_uri() if source == "wheel" else git_url
     command = shared_venv / "bin/prefixgate"
@@ -65,6 +85,22 @@ def test_an_install_with_all_extras_runs_the_demo(tmp_path, shared_venv, wheel, 
     rows = [line.split() for line in call(command, "demo", cwd=tmp_path).stdout.splitlines()]
     hits = {row[0]: row[3] for row in rows if row[1:2] == ["acme"]}
     assert hits["cold"] == "0" and int(hits["warm"]) > 600
+
+    admin_key = call(command, "admin-key", "add", "--tenants", "tenants.yaml", cwd=tmp_path).stdout
+    with serving(command, tmp_path, admin_key) as variables:
+        example = shared_venv / "bin/python", ROOT / "examples/billing.py"
+        invoice = call(*example, cwd=tmp_path, **variables).stdout
+    assert sorted(path.name for path in (tmp_path / "state x").iterdir()) == [
+        "prefixgate.db",
+        "secret",
+    ]
+    with serving(command, tmp_path, admin_key, "--model-free") as variables:
+        rows = json.loads(call(command, "usage", "--json", cwd=tmp_path, **variables).stdout)
+        assert "acme" in call(command, "tenant", "list", cwd=tmp_path, **variables).stdout
+    total = {name: sum(row[name] for row in rows) for name in rows[0] if name.endswith("tokens")}
+    cached, billed = total["cached_tokens"], [int(n) for n in re.findall(r"(\d+) tokens", invoice)]
+    assert billed == [total["prompt_tokens"] - cached, cached, total["completion_tokens"]]
+    assert cached >= 32
 
 
 @pytest.mark.slow

@@ -3,15 +3,8 @@ import pytest
 from prefixgate_cache.index import Index
 from prefixgate_cache.store import housekeeper, listing
 from prefixgate_cli.private_redis import find_server
-from prefixgate_cli.processes import ProcessGroup
 from tests.cache_service.stores import Deployment
 from tests.support.redis_servers import Standalone
-
-
-@pytest.fixture
-def group():
-    with ProcessGroup() as group:
-        yield group
 
 
 @pytest.fixture

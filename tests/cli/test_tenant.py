@@ -139,3 +139,26 @@ def test_edits_made_at_once_are_all_kept_and_a_symlink_stays(tmp_path):
 def test_a_name_prints_in_an_ascii_locale(tmp_path):
     (path := tmp_path / "t.yaml").write_text(BLOCK.replace("name: p", "name: café"))
     assert "caf\\xe9" in run("tenant", "list", "--tenants", path, PYTHONIOENCODING="ascii").stdout
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quotas_are_set_in_place(tmp_path, layout):
+    (path := tmp_path / "t.yaml").write_text(LAYOUTS[layout], newline="")
+    before, said = load(path), comments(path)
+    quotas = {"weight": 0.5, "idle_ttl_seconds": 60.0, "max_concurrent_requests_per_gateway": None}
+    editor.set_quotas(path, "one", quotas)
+    editor.set_quotas(path, "one", {"idle_ttl_seconds": 1e-05})
+    editor.add_tenant(path, "three", {"tokens_per_minute_per_gateway": 10**6})
+    after = load(path).tenants
+    expected = before.tenants["one"].model_copy(update=quotas | {"idle_ttl_seconds": 1e-05})
+    assert (after["one"], after["two"]) == (expected, before.tenants["two"])
+    assert after["three"].tokens_per_minute_per_gateway == 10**6 and comments(path) == said
+
+
+def test_a_blank_quota_is_filled_and_a_ceiling_below_the_reservation_is_refused(tmp_path):
+    text = "tenants:\n  a:\n    max_cached_tokens_per_worker:  # for now\n    keys: []\n"
+    (path := tmp_path / "t.yaml").write_text(text)
+    editor.set_quotas(path, "a", {"max_cached_tokens_per_worker": 5})
+    with pytest.raises(ConfigError, match="is below reserved_tokens_per_worker"):
+        editor.set_quotas(path, "a", {"reserved_tokens_per_worker": 6})
+    assert path.read_text() == text.replace(":  #", ": 5  #")

@@ -10,12 +10,6 @@ from tests.fleet.test_upgrade import RELEASE
 from tests.support.needs import ROOT
 
 
-@pytest.fixture
-def group():
-    with ProcessGroup() as group:
-        yield group
-
-
 @pytest.fixture(scope="module")
 def cluster():
     with ProcessGroup() as group:

@@ -4,7 +4,6 @@ import pytest
 
 from prefixgate.internal.rpc import discovery
 from prefixgate_cli.private_redis import find_server
-from prefixgate_cli.processes import ProcessGroup
 from prefixgate_worker.index_sync import checks
 from tests.support.load import Gate
 from tests.support.redis_servers import Standalone
@@ -40,12 +39,6 @@ def gate(start):
     yield gate
     for each in gates:
         each.open()
-
-
-@pytest.fixture
-def group():
-    with ProcessGroup() as group:
-        yield group
 
 
 @pytest.fixture

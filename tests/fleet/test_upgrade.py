@@ -9,6 +9,7 @@ from unittest import mock
 import grpc
 import pytest
 
+from tests.service.helpers import Admin, sign_up
 from tests.support.models import with_another_tokenizer
 from tests.support.needs import ROOT
 from tests.support.process_system import ProcessSystem
@@ -99,6 +100,22 @@ async def test_released_workers_of_two_models_are_told_apart_by_their_tokenizers
                 listed[worker.address].worker_id,
                 0,
             )
+    finally:
+        await system.stop()
+
+
+async def test_a_tenant_of_the_database_is_served_and_erased_by_released_services(
+    group, released_tree, redis_url, tiny_model, tmp_path
+):
+    settings = {"model": tiny_model, "redis_url": redis_url}
+    settings["database_url"] = f"sqlite:///{tmp_path}/db"
+    system = MixedSystem(group, released_tree, ["workers", "cache_services"], **settings)
+    try:
+        await system.start(workers=1, gateways=1, cache_services=1)
+        _, client = await sign_up(system)
+        assert [(await answer(client)).usage.cached_tokens for _ in range(2)] == [0, 4 * B]
+        assert (await Admin(system).delete_tenant("acme")).erased
+        assert not await system.workers[0].metric("prefixgate_worker_blocks", state="cached")
     finally:
         await system.stop()
 

@@ -209,8 +209,8 @@ class System:
         await eventually(lambda: all(g.inner.num_serving == count for g in self.gateways))
 
     async def stop(self):
-        for close in self._closers:
-            await close()
+        while self._closers:
+            await self._closers.pop()()
         await asyncio.gather(*(each.stop() for each in self.gateways + self.workers))
         await asyncio.gather(*(each.stop() for each in self.cache_services))
 
@@ -229,6 +229,10 @@ class System:
     @property
     def http_url(self):
         return f"http://127.0.0.1:{self.gateway.settings.http_port}"
+
+    def closing(self, close):
+        """`close` is awaited before the services stop."""
+        self._closers.append(close)
 
     def client(self, tenant="a", gateway=0):
         client = AsyncClient(self.gateways[gateway].address, key_of(tenant))

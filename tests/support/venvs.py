@@ -7,9 +7,13 @@ import sys
 from tests.support.needs import ROOT
 
 
-def call(*command, cwd=None, check=True):
+def environment():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def call(*command, cwd=None, check=True, **variables):
     """Runs a command that cannot see the checkout."""
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env = environment() | variables
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert not (check and result.returncode), result.stdout + result.stderr
     return result

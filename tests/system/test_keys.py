@@ -42,15 +42,17 @@ async def call(channel, method, metadata, **fields):
         return error.code(), None
 
 
-async def test_every_public_rpc_needs_the_right_kind_of_key(start):
-    channel = (await start()).channel()
+async def test_every_public_rpc_needs_the_right_kind_of_key(start, tmp_path):
+    channel = (await start(database_url=f"sqlite:///{tmp_path}/db")).channel()
     assert len(methods(gateway_pb2, admin_pb2)) >= 9
     for method in methods(gateway_pb2, admin_pb2):
         bare = (("authorization", key_of("a")),)
         for metadata in ((), auth("nobody"), bare, (("authorization", "Bearer "),)):
             assert (await call(channel, method, metadata))[0] == Code.UNAUTHENTICATED, method.name
         right, wrong = (ADMIN, "a") if method in methods(admin_pb2) else ("a", ADMIN)
-        assert (await call(channel, method, auth(wrong)))[0] == Code.PERMISSION_DENIED
+        takes_both = method.name == "GetUsage"
+        expected = Code.OK if takes_both else Code.PERMISSION_DENIED
+        assert (await call(channel, method, auth(wrong)))[0] == expected
         assert (await call(channel, method, auth(right)))[0] in (Code.OK, Code.INVALID_ARGUMENT)
 
 

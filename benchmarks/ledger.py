@@ -1,0 +1,142 @@
+"""What the ledger and tracing cost a model-free system, whose requests are all overhead."""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import grpc
+import psutil
+import uvloop
+
+from benchmarks.harness import GREEDY, Targets, fresh_tokens, write_tenants
+from benchmarks.pairs import Ratios
+from benchmarks.trees import THIS_TREE, Up, tree_at, up
+from prefixgate import AdminClient
+from prefixgate.v1.gateway_pb2 import GenerateRequest
+from prefixgate_cli.tenants_editor import add_admin_key
+
+_TENANTS = [f"bench-{n}" for n in range(100)]  # So each batch has 100 rows.
+_CALLERS = 32
+_ROUND_SECONDS = 1.0  # Each has one batch in it.
+_ROUNDS_PER_START = 15  # Two starts of the same code differ a little, for as long as they run.
+
+
+class _Sink(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["content-length"]))
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *arguments: object) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _span_sink() -> Iterator[dict[str, str]]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Sink) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        # Sent at once, or they would be sent during another side's round.
+        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "100"}
+        server.shutdown()
+
+
+class Side:
+    def __init__(self, system: Up, keys: list[str]) -> None:
+        self.address = system.address
+        self._keys = itertools.cycle(keys)
+        children = psutil.Process(system.pid).children()
+        self._gateway = next(child for child in children if "gateway" in child.cmdline())
+        self._request = GenerateRequest(token_ids=fresh_tokens(256), max_tokens=1, **GREEDY)
+
+    async def round(self, channel: grpc.aio.Channel) -> tuple[float, float]:
+        """Returns the time for each request, and the gateway's CPU time for each."""
+        generate = channel.unary_stream("/prefixgate.v1.GatewayService/Generate")
+        request, count = self._request.SerializeToString(), 0
+
+        async def caller() -> None:
+            nonlocal count
+            while time.perf_counter() < started + _ROUND_SECONDS:
+                metadata = [("authorization", f"Bearer {next(self._keys)}")]
+                async for _ in generate(request, metadata=metadata):
+                    pass
+                count += 1
+
+        cpu, started = sum(self._gateway.cpu_times()[:2]), time.perf_counter()
+        await asyncio.gather(*(caller() for _ in range(_CALLERS)))
+        seconds, cpu = time.perf_counter() - started, sum(self._gateway.cpu_times()[:2]) - cpu
+        return seconds / count, cpu / count
+
+
+async def _rounds(sides: dict[str, Side]) -> list[dict[str, tuple[float, float]]]:
+    channels = {name: grpc.aio.insecure_channel(side.address) for name, side in sides.items()}
+    rounds = []
+    for _ in range(1 + _ROUNDS_PER_START):
+        order = random.sample([*sides], len(sides))
+        rounds.append({name: await sides[name].round(channels[name]) for name in order})
+    for channel in channels.values():
+        await channel.close()
+    return rounds[1:]  # The first fills the caches.
+
+
+def _sides(stack: contextlib.ExitStack, earlier: Path, database_url: str | None) -> dict[str, Side]:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    write_tenants(tenants := folder / "tenants.yaml", {name: {} for name in _TENANTS})
+    admin_key = add_admin_key(admins := folder / "admins.yaml")
+    sink = stack.enter_context(_span_sink())
+
+    def start(tree: Path, file: Path, **variables: str) -> Up:
+        return stack.enter_context(up(tree, "--model-free", f"--tenants={file}", **variables))
+
+    url = database_url or f"sqlite:///{folder}/ledger.db"
+    with_ledger = start(THIS_TREE, admins, PREFIXGATE_DATABASE_URL=url)
+    with AdminClient(with_ledger.address, admin_key) as admin:
+        keys = [admin.create_key(admin.create_tenant(name).name).secret for name in _TENANTS]
+    return {
+        "earlier": Side(start(earlier, tenants), _TENANTS),
+        "plain": Side(start(THIS_TREE, tenants), _TENANTS),
+        "ledger": Side(with_ledger, keys),
+        "traced": Side(start(THIS_TREE, tenants, **sink), _TENANTS),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit", help="one that has no tracing")
+    parser.add_argument("--database-url", help="one that may be filled; by default, SQLite")
+    parser.add_argument("--starts", type=int, default=6)
+    arguments = parser.parse_args()
+    rounds = []
+    with tree_at(arguments.commit) as earlier:
+        for _ in range(arguments.starts):
+            with contextlib.ExitStack() as stack:
+                rounds += uvloop.run(_rounds(_sides(stack, earlier, arguments.database_url)))
+
+    ratios, medians = Ratios("without", "with"), {}
+    for name, without, with_it in [
+        ("the ledger", "plain", "ledger"),
+        ("tracing that is off", "earlier", "plain"),
+        ("tracing every request", "plain", "traced"),
+    ]:
+        medians[name] = ratios.add(
+            f"a request: {name}", [(r[without][0], r[with_it][0]) for r in rounds]
+        )
+        ratios.add("  of it, the gateway's CPU", [(r[without][1], r[with_it][1]) for r in rounds])
+    ratios.print()
+    targets = Targets()
+    targets.at_least("request rate with the ledger / without", 1 / medians["the ledger"], 0.97)
+    off = 1 / medians["tracing that is off"]
+    targets.at_least("request rate with tracing off / before there was any", off, 0.99)
+    targets.conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""A database that is away, frozen or loses a reply, and a gateway that stops."""
+
+import asyncio
+
+import httpx
+import pytest
+from structlog.testing import capture_logs
+
+from prefixgate_gateway.database import connection, directory, ledger
+from tests.service.helpers import (
+    Admin,
+    client_with,
+    refusal,
+    seen,
+    sign_up,
+    total,
+    works,
+)
+from tests.support.databases import PASSWORD
+from tests.support.load import ask
+from tests.support.redis_servers import Proxy
+from tests.support.system import GREEDY, B, eventually, reaches, tokens
+
+AWAY, UNWRITTEN = "prefixgate_database_away", "prefixgate_usage_unwritten_seconds"
+PROMPT = tokens(3 * B + 1, 1)
+
+pytestmark = pytest.mark.slow
+
+
+def admin_calls(admin):
+    return [
+        *(admin.create_tenant("new"), admin.get_tenant("acme"), admin.list_tenants()),
+        *(admin.update_tenant("acme", weight=2), admin.delete_tenant("acme")),
+        *(admin.create_key("acme"), admin.revoke_key("acme", "k"), admin.usage()),
+    ]
+
+
+async def is_ready(gateway):
+    async with httpx.AsyncClient(trust_env=False) as http:
+        reply = await http.get(f"http://127.0.0.1:{gateway.settings.metrics_port}/readyz")
+    return reply.is_success
+
+
+async def test_known_keys_are_served_admin_calls_are_not_and_no_usage_is_lost(serve, database):
+    system = await serve()
+    admin, (_, client) = Admin(system), await sign_up(system)
+    answers = [await ask(client, PROMPT)]
+    async with database.away():
+        await reaches(system.gateway, 1, AWAY)
+        answers += [await ask(each, PROMPT, 5) for each in (client, system.client("a"))]
+        for call in admin_calls(admin):
+            assert (await refusal(call)).startswith("UNAVAILABLE: the database does not answer")
+        assert len((await system.admin("ListTenants")).tenants) == 3
+        assert (await system.admin("PurgeTenantCache", tenant="acme")).purged_tokens == 3 * B
+        assert await is_ready(system.gateway) and await system.gateway.metric(UNWRITTEN)
+    await reaches(system.gateway, 0, AWAY)
+    await reaches(system.gateway, 0, UNWRITTEN)
+    assert total(await admin.usage()) == seen(*answers)
+
+
+async def test_a_frozen_server_holds_up_no_request_and_no_queue_of_calls(
+    start, postgresql, monkeypatch
+):
+    system = await start(database_url=postgresql.url)
+    admin, (_, client) = Admin(system), await sign_up(system)
+    monkeypatch.setattr(connection, "TIMEOUT_SECONDS", 0.5)
+    with postgresql.server.frozen():
+        calls = [admin.create_tenant(f"t{n}") for n in range(4)] + [admin.usage()]
+        refusals = asyncio.gather(*map(refusal, calls))
+        answers = [await ask(client, PROMPT) for _ in range(3)]
+        assert all(each.startswith("UNAVAILABLE") for each in await refusals)
+        await reaches(system.gateway, 1, AWAY)
+        await eventually(lambda: system.gateway.metric(UNWRITTEN))
+        await asyncio.sleep(3)  # The batch is tried again, and every try goes on when it thaws.
+    monkeypatch.undo()
+    await reaches(system.gateway, 0, UNWRITTEN)
+    await asyncio.sleep(0.5)
+    assert total(await admin.usage()) == seen(*answers)
+
+
+async def test_a_commit_whose_reply_is_lost_counts_once(start, postgresql, monkeypatch):
+    monkeypatch.setattr(directory, "POLL_SECONDS", 3600)
+    monkeypatch.setattr(ledger, "WRITE_SECONDS", 3600)
+    port = postgresql.server.port
+    async with Proxy(port) as proxy:
+        system = await start(database_url=postgresql.url.replace(f":{port}/", f":{proxy.port}/"))
+        admin = Admin(system)
+        first = await ask(system.client(), PROMPT)
+        proxy.lose_reply_to = b"COMMIT\0"
+        assert "UNAVAILABLE" in await refusal(admin.usage())
+        assert postgresql.execute("SELECT requests FROM prefixgate_usage") == [(1,)]
+        second = await ask(system.client(), PROMPT)
+        assert total(await admin.usage()) == seen(first, second)
+
+        proxy.lose_reply_to = b"COMMIT\0"
+        assert "UNAVAILABLE" in await refusal(admin.create_tenant("acme", request_id="1"))
+        made = await admin.create_tenant("acme", request_id="1")
+        assert postgresql.execute("SELECT id FROM prefixgate_tenants") == [(made.id,)]
+        assert proxy.num_lost == 2
+        await system.stop()
+
+
+async def test_a_gateway_that_starts_in_an_outage_is_not_ready_and_calls_no_key_unknown(
+    start, postgresql
+):
+    system = await start(database_url=postgresql.url)
+    await sign_up(system)
+    key = await Admin(system).create_key("acme")
+    async with postgresql.away():
+        with capture_logs() as lines:
+            late = await system.add("gateways")
+        await system.serving(1)
+        client = client_with(system, key.secret, 1)
+        assert await refusal(client.models()) == (
+            "UNAVAILABLE: this gateway has not reached its database yet"
+        )
+        answer = await ask(system.client("a", 1), PROMPT)
+        assert not await is_ready(late)
+    causes = [line["error"] for line in lines if line["event"] == "database away"]
+    assert "Connection refused" in causes[-1] and PASSWORD not in str(lines)
+    await eventually(lambda: works(client))
+    assert await is_ready(late) and total(await Admin(system, 1).usage()) == seen(answer)
+
+
+async def test_a_stop_writes_everything_also_of_streams_that_it_cuts(serve, monkeypatch):
+    monkeypatch.setattr(ledger, "WRITE_SECONDS", 3600)
+    system = await serve(gateways=2, model_free_step_seconds=0.005)
+    await ask(system.client(), PROMPT, 3)
+    stream = system.client().stream(token_ids=PROMPT, max_tokens=1500, **GREEDY)
+    await anext(stream)
+    stopped = system.gateway.inner
+    await system.gateway.stop()
+    counted = stopped.metrics.registry.get_sample_value
+    written = total(await Admin(system, 1).usage())
+    assert written == {
+        "requests": 2,
+        "prompt_tokens": 2 * len(PROMPT),
+        "cached_tokens": 3 * B,
+        "completion_tokens": counted(
+            "prefixgate_completion_tokens_total", {"tenant": "a", "model": "tiny"}
+        ),
+    }
+    assert written["completion_tokens"] > 3
+
+
+async def test_a_stop_in_an_outage_logs_what_it_could_not_write(serve, database, monkeypatch):
+    monkeypatch.setattr(ledger, "LAST_WRITE_SECONDS", 0.3)
+    system = await serve()
+    async with database.away():
+        await ask(system.client("a"), PROMPT, 2)
+        await eventually(lambda: system.gateway.metric(UNWRITTEN))
+        await ask(system.client("b"), PROMPT, 3)
+        with capture_logs() as lines:
+            await system.gateway.stop()
+    lost = [line for line in lines if line["event"] == "usage not written"]
+    fields = [(line["tenant"], line["completion_tokens"], line["in_doubt"]) for line in lost]
+    assert fields == [("a", 2, True), ("b", 3, False)]

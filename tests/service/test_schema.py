@@ -1,0 +1,112 @@
+"""Opening a database: its URL, its migration, and its version."""
+
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from pydantic import ValidationError
+
+from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.settings import DatabaseOptions
+from prefixgate_gateway.database.connection import Database
+from prefixgate_gateway.database.schema import VERSION_TABLE, metadata
+from tests.support.databases import PASSWORD
+
+MIGRATES_ON_CUE = """
+import asyncio, sys
+from prefixgate_gateway.database.connection import Database
+database = Database(sys.argv[1])
+print("waiting", flush=True)
+sys.stdin.read()
+print(asyncio.run(database.open()))
+"""
+
+
+def migrate(url):
+    database = Database(DatabaseOptions(database_url=url).database_url)
+    try:
+        database.check()
+    finally:
+        database.close()
+
+
+def test_the_migrations_make_the_schema_and_leave_other_tables_alone(database):
+    database.execute("CREATE TABLE tenants (theirs integer)")
+    database.execute("CREATE TABLE alembic_version (version_num text)")
+    database.execute("INSERT INTO alembic_version VALUES ('theirs')")
+    migrate(database.url)
+    with database.engine().connect() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        differences = compare_metadata(context, metadata)
+    assert sorted((kind, table.name) for kind, table in differences) == [
+        ("remove_table", "alembic_version"),
+        ("remove_table", "tenants"),
+    ]
+
+
+@pytest.mark.slow
+def test_processes_that_start_together_migrate_once(database):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", MIGRATES_ON_CUE, database.url]
+    processes = [subprocess.Popen(command, **pipes) for _ in range(4)]
+    for process in processes:
+        assert process.stdout.readline() == "waiting\n"
+    for process in processes:
+        process.stdin.close()
+    assert sorted(each.stdout.read().strip() for each in processes) == ["1", "None", "None", "None"]
+    assert [each.wait() for each in processes] == [0] * 4
+
+
+async def test_a_later_releases_database_is_refused_untouched(serve, database):
+    database.execute(f"CREATE TABLE {VERSION_TABLE} (version_num text)")
+    database.execute(f"INSERT INTO {VERSION_TABLE} VALUES ('99')")
+    content = getattr(database, "path", None)
+    before = database.dump(), content and content.read_bytes()
+    with pytest.raises(ConfigError, match="later release: its schema is version 99"):
+        await serve(workers=0, cache_services=0)
+    assert (database.dump(), content and content.read_bytes()) == before
+
+
+def test_a_file_that_is_no_database_is_named_and_kept(sqlite):
+    sqlite.path.write_text("tenants: {}\n" * 20)
+    with pytest.raises(ConfigError, match=f"cannot use {sqlite.path}: file is not a database"):
+        migrate(sqlite.url)
+    assert sqlite.path.read_text() == "tenants: {}\n" * 20
+
+
+@pytest.mark.parametrize(
+    ("url", "problem"),
+    [
+        ("mysql://me:hunter2@127.0.0.1/x", "must be postgresql://USER:PASSWORD@HOST/NAME"),
+        ("prefixgate.db", "must be postgresql://"),
+        ("sqlite://", "must be sqlite:///RELATIVE/FILE"),
+        ("sqlite://prefixgate.db", "must be sqlite:///RELATIVE/FILE"),
+        ("sqlite:///:memory:", "must be sqlite:///RELATIVE/FILE"),
+        ("sqlite:////no/such/folder/x.db", "cannot use /no/such/folder/x.db: No such file"),
+        ("postgresql://me:a@hunter2@127.0.0.1/x", "percent-encode @"),
+        ("postgresql://me:hunter2@127.0.0.1:port/x", "is malformed"),
+        ("postgresql://me:hunter2@127.0.0.1/x?ssl=true", 'invalid connection option "ssl"'),
+    ],
+)
+def test_a_bad_url_names_its_cause_and_not_its_password(url, problem):
+    with pytest.raises((ConfigError, ValidationError)) as caught:
+        migrate(url)
+    error = caught.value
+    message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    assert problem in message and "hunter2" not in message
+
+
+@pytest.mark.slow
+def test_the_url_may_be_as_a_hosting_service_gives_it_and_the_password_apart(
+    postgresql, monkeypatch
+):
+    migrate(f" {postgresql.url.replace('postgresql:', 'postgres:')}?sslmode=disable\n")
+    without = f"postgresql://prefixgate@{postgresql.url.rpartition('@')[2]}"
+    monkeypatch.setenv("PGPASSWORD", "wrong")
+    with pytest.raises(ConfigError, match="password authentication failed"):
+        migrate(without)
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    migrate(without)
+    assert VERSION_TABLE in postgresql.tables()
