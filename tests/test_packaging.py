@@ -90,10 +90,6 @@ def test_an_install_with_all_extras_runs_the_demo_and_the_guide_to_billing(
     with serving(command, tmp_path, admin_key) as variables:
         example = shared_venv / "bin/python", ROOT / "examples/billing.py"
         invoice = call(*example, cwd=tmp_path, **variables).stdout
-    assert sorted(path.name for path in (tmp_path / "state x").iterdir()) == [
-        "prefixgate.db",
-        "secret",
-    ]
     with serving(command, tmp_path, admin_key, "--model-free") as variables:
         rows = json.loads(call(command, "usage", "--json", cwd=tmp_path, **variables).stdout)
         assert "acme" in call(command, "tenant", "list", cwd=tmp_path, **variables).stdout

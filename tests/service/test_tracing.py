@@ -17,6 +17,7 @@ from tests.support.otlp import Receiver
 from tests.support.process_system import ProcessSystem
 from tests.support.stores import PROMPT, WHOLE, store_prompt
 from tests.support.system import GREEDY, auth, eventually, key_of
+from tests.support.vllm.stand_in import BLOCK
 
 PARENT = "00f067aa0ba902b7"
 TEXT = "a confidential question, long enough to fill a few blocks"
@@ -83,7 +84,7 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
             for headers in over_http[1], {"traceparent": "nonsense"}:
                 assert (await http.post("/v1/completions", json=body, headers=headers)).is_success
             refused = await http.post(
-                "/v1/completions", json=body | {"model": TEXT}, headers=failed[1]
+                "/v1/completions", json=body | {TEXT[:20]: 1}, headers=failed[1]
             )
             assert TEXT[:20] in refused.text
         await store_prompt(system)
@@ -120,7 +121,9 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
         {"prefixgate.loaded_tokens": WHOLE}
     ]
     [refusal] = receiver.trace(failed[0])
-    assert refusal.failed and refusal.attributes["error.type"] == grpc.StatusCode.NOT_FOUND.name
+    assert (
+        refusal.failed and refusal.attributes["error.type"] == grpc.StatusCode.INVALID_ARGUMENT.name
+    )
     assert not receiver.trace(unsampled[0])
 
     sent = b"".join(request.SerializeToString() for request in receiver.requests)
@@ -138,7 +141,8 @@ async def test_a_worker_in_front_of_vllm_has_the_same_stages(
     for name, value in receiver.variables("http/protobuf").items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("OTEL_SERVICE_NAME", "renamed")
-    system, (trace_id, headers) = await start(**(await stand_in()).settings), traceparent()
+    system = await start(**(await stand_in()).settings, block_size=BLOCK)
+    trace_id, headers = traceparent()
     with tracing.exporting("all"):
         await generate(system, headers, token_ids=PROMPT[:40])
         await eventually(lambda: not system.workers[0].inner.engine.requests())
@@ -175,9 +179,9 @@ def test_what_is_not_supported_is_refused_by_name(monkeypatch, name, value):
 
 
 @pytest.mark.slow
-def test_services_that_use_neither_load_neither_opentelemetry_nor_sqlalchemy():
+def test_services_that_use_neither_load_neither_the_tracer_nor_sqlalchemy():
     program = (
         "import sys, prefixgate_gateway.app, prefixgate_worker.app, prefixgate_cache.server;"
-        "print(*{'opentelemetry', 'sqlalchemy'} & sys.modules.keys())"
+        "print(*{'opentelemetry.sdk.trace', 'sqlalchemy'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""
