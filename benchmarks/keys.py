@@ -1,4 +1,4 @@
-"""How long a new key and a revocation take to reach another gateway, among many tenants."""
+"""How long a new key, its usage and its revocation take to reach another gateway."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,11 +31,26 @@ def _works(client: Client) -> bool:
         return False
 
 
-def _seconds_until(client: Client, *, works: bool) -> float:
+def _seconds_until(condition: Callable[[], object]) -> float:
     started = time.perf_counter()
-    while _works(client) != works:
+    while not condition():
         time.sleep(0.01)
     return time.perf_counter() - started
+
+
+def _trial(admin: AdminClient, other_gateway: str, name: str) -> dict[str, float]:
+    """The pauses let each step fall anywhere between two polls or writes."""
+    time.sleep(random.random())
+    key = admin.create_key(name)
+    with Client(other_gateway, key.secret) as client:
+        works = _seconds_until(lambda: _works(client))
+        time.sleep(random.random())
+        client.generate("Hello", max_tokens=1)
+        written = _seconds_until(lambda: key.id in (row.key_id for row in admin.usage(name)))
+        time.sleep(random.random())
+        admin.revoke_key(name, key.id)
+        stops = _seconds_until(lambda: not _works(client))
+    return {"a new key works": works, "usage is written": written, "a revoked key stops": stops}
 
 
 def main() -> None:
@@ -43,7 +59,6 @@ def main() -> None:
     parser.add_argument("--database-url", help="one that may be filled; by default, SQLite")
     arguments = parser.parse_args()
     names = [f"bench-{n}" for n in range(arguments.tenants)]
-    times: dict[str, list[float]] = {"a new key works": [], "a revoked key stops": []}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         admin_key = add_admin_key(folder / "tenants.yaml")
@@ -58,15 +73,9 @@ def main() -> None:
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda name: admin.create_key(admin.create_tenant(name).name), names))
         rate = len(names) / (time.perf_counter() - started)
-        for name in random.choices(names, k=_TRIALS):
-            time.sleep(random.random())  # So that changes fall anywhere between two polls.
-            key = admin.create_key(name)
-            with Client(there.address, key.secret) as client:
-                times["a new key works"].append(_seconds_until(client, works=True))
-                time.sleep(random.random())
-                admin.revoke_key(name, key.id)
-                times["a revoked key stops"].append(_seconds_until(client, works=False))
+        trials = [_trial(admin, there.address, name) for name in random.choices(names, k=_TRIALS)]
 
+    times = {step: [trial[step] for trial in trials] for step in trials[0]}
     rows = [(n, *map(milliseconds, (statistics.median(t), max(t)))) for n, t in times.items()]
     title = f"{len(names):,} tenants, made with their keys at {rate:.0f} a second"
     print_table(("on the other gateway", "median", f"longest of {_TRIALS}"), rows, title)

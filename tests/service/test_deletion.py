@@ -182,6 +182,11 @@ async def test_an_empty_or_restored_database_purges_nobody(
     assert [t.name for t in await Admin(system).list_tenants()] == ["a", "acme", "b", "early"]
     assert await reuse(client) == (WHOLE, 0)
 
+    database.restore(backup)
+    await eventually(lambda: fails(client))
+    assert (await system.admin("PurgeTenantCache", tenant=tenant)).purged_tokens == WHOLE
+    assert not folder_store.sizes()
+
 
 @slow
 async def test_the_store_keeps_its_weight_and_its_idle_ttl(serve, folder_store):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -12,8 +13,10 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import DatabaseOptions
 from prefixgate_gateway.database.connection import Database
 from prefixgate_gateway.database.schema import VERSION_TABLE, metadata
+from tests.service.helpers import Admin, works
 from tests.support.databases import PASSWORD
 
+RELEASED = sorted(Path(__file__).with_name("released").glob("*.sql"))
 MIGRATES_ON_CUE = """
 import asyncio, sys
 from prefixgate_gateway.database.connection import Database
@@ -44,6 +47,21 @@ def test_the_migrations_make_the_schema_and_leave_other_tables_alone(database):
         ("remove_table", "alembic_version"),
         ("remove_table", "tenants"),
     ]
+
+
+@pytest.mark.parametrize("dump", RELEASED, ids=lambda path: path.name)
+async def test_a_released_database_opens_whole(start, sqlite, dump):
+    sqlite.restore(dump.read_text())
+    system = await start(database_url=sqlite.url, workers=0, cache_services=0)
+    admin = Admin(system)
+    acme, paused = [tenant for tenant in await admin.list_tenants() if tenant.id]
+    assert (acme.name, acme.weight, acme.max_concurrent_requests_per_gateway) == ("acme", 2, None)
+    assert [(key.id, key.expires_at.year) for key in acme.keys] == [("live", 2999)]
+    assert paused.suspended and len(await admin.changes("acme")) == 4
+    assert [await works(system.client(key)) for key in ("live", "revoked")] == [True, False]
+    rows = [(r.tenant, r.hour.isoformat(), r.prompt_tokens) for r in await admin.usage()]
+    assert rows == [(name, "2026-12-01T09:00:00+00:00", 70) for name in ("acme", "gone")]
+    assert await system.gateway.metric("prefixgate_pending_erasures") == 1
 
 
 @pytest.mark.slow

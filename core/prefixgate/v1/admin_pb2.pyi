@@ -747,7 +747,7 @@ class PurgeTenantCacheRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
-    """The tenant's name."""
+    """The tenant's name. For one that the database has lost, NAME.ID."""
     cache_scope: builtins.str
     """Purges this scope only; empty purges all."""
     def __init__(

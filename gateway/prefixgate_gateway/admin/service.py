@@ -125,13 +125,7 @@ class AdminService:
     async def PurgeTenantCache(
         self, _: Key, request: pb.PurgeTenantCacheRequest
     ) -> pb.PurgeTenantCacheResponse:
-        name = checked_name(request.tenant, "tenant")
-        if not self._access.named(name):
-            with contextlib.suppress(Refusal):  # A purge does not need the database.
-                await self._refresh()
-        tenants = [record.full_name for record in self._access.named(name)] or [name]
-        if books := self._gateway.books:
-            tenants += [each for each in books.directory.unerased if name_of(each) == name]
+        tenants = await self._may_have_a_cache(request.tenant)
         counts = [await self._gateway.purge(each, request.cache_scope) for each in tenants]
         self._access.check_complete()
         return pb.PurgeTenantCacheResponse(purged_tokens=sum(counts))
@@ -149,6 +143,17 @@ class AdminService:
         """So that a read shows what another gateway has just changed."""
         if self._gateway.books:
             await self._gateway.books.directory.refresh()
+
+    async def _may_have_a_cache(self, name: str) -> list[str]:
+        """A full name stands for itself: the database may have lost that tenant."""
+        if id_of(name) and is_owner(name):
+            return [name]
+        if not self._access.named(checked_name(name, "tenant")):
+            with contextlib.suppress(Refusal):  # A purge does not need the database.
+                await self._refresh()
+        tenants = [record.full_name for record in self._access.named(name)] or [name]
+        deleted = self._gateway.books.directory.unerased if self._gateway.books else ()
+        return tenants + [each for each in deleted if name_of(each) == name]
 
     async def _not_of_the_file(
         self,
