@@ -77,10 +77,13 @@ def require(*extras: str) -> None:
 
 
 def command(function: Callable[[Any], None], *extras: str | ExtraFor) -> Callable[..., None]:
-    """Wraps `function(options: SomeOptions)` for typer."""
+    """Wraps `function(options: SomeOptions)` for typer.
+
+    The context of the options' validators has the names of those that were typed.
+    """
     model: type[Options] = get_type_hints(function)["options"]
 
-    def run(**values: Any) -> None:
+    def run(context: typer.Context, **values: Any) -> None:
         require(*(extra if isinstance(extra, str) else extra(values) for extra in extras))
         for name, field in model.model_fields.items():
             if _is_repeated(field) and not values[name]:
@@ -89,13 +92,19 @@ def command(function: Callable[[Any], None], *extras: str | ExtraFor) -> Callabl
         for name, value in given.items():
             if isinstance(value, str | list | tuple) and _UNDECODED.search("".join(value)):
                 raise ConfigError(f"{_label(name, model)}: not UTF-8")
+        sources = {name: context.get_parameter_source(name) for name in given}
+        typed = {
+            name for name, source in sources.items() if source and source.name == "COMMANDLINE"
+        }
         try:
-            options = model(**given)
+            options = model.model_validate(given, context=typed)
         except ValidationError as error:
             raise ConfigError("; ".join(_explain(e, model) for e in error.errors())) from None
         function(options)
 
     parameters = [_parameter(name, field) for name, field in model.model_fields.items()]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters.append(inspect.Parameter("context", kind, annotation=typer.Context))
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__doc__ = function.__doc__

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.per_model import problem_of
@@ -35,7 +35,9 @@ class PlaceOptions(RemoteOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _choose(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _choose(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if {"address", "tenants"}.intersection(info.context or ()) == {"address"}:
+            given.pop("tenants", None)  # A flag wins over a variable.
         if "tenants" in given:  # What is set for other commands must not get in its way.
             return {k: v for k, v in given.items() if k not in RemoteOptions.model_fields}
         if not given.get("address"):

@@ -76,9 +76,9 @@ def _values(row: UsageRow) -> dict[str, Any]:
 
 def _print_table(rows: Iterable[UsageRow]) -> None:
     lines: list[list[Any]] = [
-        [minute(row.hour), row.tenant, row.key_id, row.model, *(getattr(row, c) for c in _COUNTS)]
-        for row in rows
+        [minute(row.hour), *(getattr(row, column) for column in _COLUMNS[1:])] for row in rows
     ]
     totals = [sum(line[column] for line in lines) for column in range(-len(_COUNTS), 0)]
-    header = ["hour (UTC)", "tenant", "key", "model", *(c.removesuffix("_tokens") for c in _COUNTS)]
-    print_table(header, [*lines, ["total", "", "", "", *totals]], "Requests and tokens")
+    header = ["hour (UTC)", "tenant", "id", "key", "model"]
+    header += [column.removesuffix("_tokens") for column in _COUNTS]
+    print_table(header, [*lines, ["total", "", "", "", "", *totals]], "Requests and tokens")

@@ -9,7 +9,7 @@ import grpc
 
 from prefixgate.admin_results import Deletion, NewKey, Quotas, Tenant, TenantChange, UsageRow
 from prefixgate.internal.rpc import admin_wire, client_wire
-from prefixgate.internal.rpc.admin_wire import quota_fields, timestamp
+from prefixgate.internal.rpc.admin_wire import quota_fields, text, timestamp
 from prefixgate.v1 import admin_pb2 as pb
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
 
@@ -43,7 +43,7 @@ class AdminClient:
         other gets ALREADY_EXISTS. So give one wherever two customers could choose one name.
         """
         request = pb.CreateTenantRequest(
-            name=name, request_id=request_id or "", **quota_fields(quotas)
+            name=name, request_id=text(request_id, "request_id"), **quota_fields(quotas)
         )
         return admin_wire.tenant(self._call(self._stub.CreateTenant, request).tenant)
 
@@ -75,7 +75,7 @@ class AdminClient:
         Call it again to learn whether the erasure is complete. With `tenant_id`, that cannot hit
         a later tenant of the same name.
         """
-        request = pb.DeleteTenantRequest(name=name, id=tenant_id or "")
+        request = pb.DeleteTenantRequest(name=name, id=text(tenant_id, "tenant_id"))
         reply = self._call(self._stub.DeleteTenant, request)
         return Deletion(reply.erased, reply.problem)
 
@@ -84,7 +84,9 @@ class AdminClient:
     ) -> NewKey:
         """With a `key_id`, a retry gets ALREADY_EXISTS in place of making a second key."""
         request = pb.CreateKeyRequest(
-            tenant=tenant, expire_time=timestamp(expires_at, "expires_at"), key_id=key_id or ""
+            tenant=tenant,
+            expire_time=timestamp(expires_at, "expires_at"),
+            key_id=text(key_id, "key_id"),
         )
         return admin_wire.new_key(self._call(self._stub.CreateKey, request))
 
@@ -115,11 +117,9 @@ class AdminClient:
         tenant_id: str | None = None,
     ) -> Iterator[UsageRow]:
         """As `usage`, holding one page at a time."""
-        if tenant == "" or tenant_id == "":  # It would silently mean every tenant.
-            raise ValueError("tenant and tenant_id must not be empty; leave out what is not known")
         request = pb.GetUsageRequest(
-            tenant=tenant or "",
-            tenant_id=tenant_id or "",
+            tenant=text(tenant, "tenant"),
+            tenant_id=text(tenant_id, "tenant_id"),
             start_time=timestamp(start, "start"),
             end_time=timestamp(end, "end"),
         )

@@ -114,8 +114,7 @@ class Gateway:
     async def purge(self, tenant: str, cache_scope: str) -> int:
         if len(cache_scope) > MAX_SCOPE_CHARS:
             return 0  # No request can have used it.
-        for model in self.models:
-            model.prompts.memo.forget(tenant)
+        self._forget_texts(tenant)
         jobs = [job for job in self.admission.jobs if job.tenant == tenant]
         for job in jobs:
             job.purge(cache_scope)
@@ -126,6 +125,10 @@ class Gateway:
         )
         log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
         return num_tokens
+
+    def _forget_texts(self, tenant: str) -> None:
+        for model in self.models:
+            model.prompts.memo.forget(tenant)
 
     def _served_model(self, model: LoadedModel) -> ServedModel:
         spec, tokenizer, defaults = model
@@ -177,6 +180,8 @@ class Gateway:
         self, records: Sequence[TenantRecord], vanished: Collection[str], read_at: float
     ) -> None:
         deleted = [record.full_name for record in records if record.is_deleted]
+        for tenant in self.access.accounts.keys() & deleted:
+            self._forget_texts(tenant)
         existing = [record for record in records if not record.is_deleted]
         self.access.update_from_database(existing, [*vanished, *deleted])
         self._quotas.publish(records, vanished, read_at)

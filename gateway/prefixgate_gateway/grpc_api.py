@@ -173,4 +173,6 @@ class _GatewayService:
         self, caller: Caller, request: admin_pb2.GetUsageRequest, _: Context
     ) -> admin_pb2.GetUsageResponse:
         """AdminService's one call that takes a tenant's key."""
-        return await AdminService(self._gateway).own_usage(caller.job.tenant, request)
+        caller.return_thread()
+        async with caller.account.turns.to_read_usage():
+            return await AdminService(self._gateway).own_usage(caller.job.tenant, request)

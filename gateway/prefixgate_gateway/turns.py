@@ -22,6 +22,9 @@ _WASTED_SECONDS_AT_ONCE = 0.1
 _BURST_GAP_SECONDS = 0.005
 _FLOOD_GAP_SECONDS = 0.05
 _MAX_BURST_WAIT_SECONDS = 0.5
+_USAGE_SECONDS_PER_SECOND = 0.05
+_USAGE_SECONDS_AT_ONCE = 0.25
+_LEAST_USAGE_SECONDS = 0.005  # A call that is cancelled at once has still started its query.
 _READERS = 4
 _READ_TURN_SECONDS = 0.1
 
@@ -55,6 +58,8 @@ class Turns:
         self._large_input = asyncio.Lock()
         self._starting = asyncio.Lock()
         self._readers = asyncio.Semaphore(_READERS)
+        self._usage = asyncio.Lock()
+        self._usage_time = Pace(_USAGE_SECONDS_PER_SECOND, _USAGE_SECONDS_AT_ONCE)
 
     def note_arrival(self) -> None:
         now = time.monotonic()
@@ -88,6 +93,17 @@ class Turns:
             timer = asyncio.get_running_loop().call_later(_READ_TURN_SECONDS, turn.close)
             turn.callback(timer.cancel)
             yield
+
+    @contextlib.asynccontextmanager
+    async def to_read_usage(self) -> AsyncIterator[None]:
+        """One page at a time, and for a small part of the time: making its rows holds the GIL."""
+        async with self._usage:
+            await asyncio.sleep(self._usage_time.wait_seconds())
+            started = time.monotonic()
+            try:
+                yield
+            finally:
+                self._usage_time.spend(max(_LEAST_USAGE_SECONDS, time.monotonic() - started))
 
     async def take_thread(self, input_bytes: int) -> contextlib.ExitStack:
         """Close the result to give it back. Large inputs go one at a time: they hold the GIL."""

@@ -54,7 +54,11 @@ async def test_a_tenants_life_through_the_api(serve, tmp_path):
 
     await tenant("add", "filed", "--tenants", tmp_path / "t.yaml", "--weight", 3)
     assert TenantsFile(tmp_path / "t.yaml").current.tenants["filed"].weight == 3
-    assert [each.name for each in await Admin(system).list_tenants()] == ["a", "b"]
+    exported = {"PREFIXGATE_TENANTS": str(tmp_path / "t.yaml")}
+    for name, flags in ("by-variables", ()), ("by-flag", ("--address", system.gateway.address)):
+        await run_against(system, key_of(ADMIN), "tenant", "add", name, *flags, **exported)
+    assert [*TenantsFile(tmp_path / "t.yaml").current.tenants] == ["filed", "by-variables"]
+    assert [each.name for each in await Admin(system).list_tenants()] == ["a", "b", "by-flag"]
 
 
 async def test_usage_as_a_table_as_csv_and_as_json(serve):

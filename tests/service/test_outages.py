@@ -6,7 +6,8 @@ import httpx
 import pytest
 from structlog.testing import capture_logs
 
-from prefixgate_gateway.database import connection, directory, ledger
+from prefixgate_gateway.database import books, connection, directory, ledger
+from prefixgate_gateway.database.schema import VERSION_TABLE
 from tests.service.helpers import (
     Admin,
     client_with,
@@ -155,3 +156,16 @@ async def test_a_stop_in_an_outage_logs_what_it_could_not_write(serve, database,
     lost = [line for line in lines if line["event"] == "usage not written"]
     fields = [(line["tenant"], line["completion_tokens"], line["in_doubt"]) for line in lost]
     assert fields == [("a", 2, True), ("b", 3, False)]
+
+
+async def test_a_restore_that_holds_the_tables_does_not_hold_a_gateways_start(
+    start, postgresql, monkeypatch
+):
+    system = await start(database_url=postgresql.url)
+    monkeypatch.setattr(books, "_START_SECONDS", 0.2)
+    with postgresql.engine().execution_options(isolation_level="SERIALIZABLE").begin() as restore:
+        restore.exec_driver_sql(f"LOCK TABLE {VERSION_TABLE}")
+        late = await system.add("gateways")
+        assert await works(system.client("a", 1)) and not await is_ready(late)
+        assert await late.metric(AWAY)
+    await eventually(lambda: is_ready(late))

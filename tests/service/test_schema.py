@@ -104,6 +104,7 @@ def test_a_file_that_is_no_database_is_named_and_kept(sqlite):
         ("sqlite:///:memory:", "must be sqlite:///RELATIVE/FILE"),
         ("sqlite:////no/such/folder/x.db", "cannot use /no/such/folder/x.db: No such file"),
         ("postgresql://me:a@hunter2@127.0.0.1/x", "percent-encode @"),
+        ("postgresql://me:a@hunter2/b@127.0.0.1/x", "percent-encode @"),
         ("postgresql://me:hunter2@127.0.0.1:port/x", "is malformed"),
         ("postgresql://me:hunter2@127.0.0.1/x?ssl=true", 'invalid connection option "ssl"'),
     ],
@@ -128,3 +129,12 @@ def test_the_url_may_be_as_a_hosting_service_gives_it_and_the_password_apart(
     monkeypatch.setenv("PGPASSWORD", PASSWORD)
     migrate(without)
     assert VERSION_TABLE in postgresql.tables()
+
+
+@pytest.mark.slow
+async def test_a_databases_own_encoding_and_style_of_dates_do_not_matter(start, postgresql):
+    name = f"{postgresql.url.rpartition('/')[2]}_ascii"
+    postgresql.execute(f"CREATE DATABASE {name} ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0")
+    postgresql.execute(f"ALTER DATABASE {name} SET DateStyle = German")
+    admin = Admin(await start(database_url=postgresql.server.url(name), workers=0))
+    assert await admin.create_tenant("acme") == await admin.get_tenant("acme")

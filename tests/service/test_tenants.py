@@ -127,6 +127,9 @@ async def test_a_key_stops_at_its_expiry_even_while_the_database_is_away(serve, 
     key = await admin.create_key("acme", expires_at=soon.astimezone())
     client = client_with(system, key.secret)
     assert key.expires_at == soon and await works(client)
+    never = await admin.create_key("acme", expires_at=datetime.max.replace(tzinfo=UTC))
+    assert (await admin.get_tenant("acme")).keys[1].expires_at == never.expires_at
+    assert await works(client_with(system, never.secret))
     async with database.away():
         await eventually(lambda: fails(client))
         assert datetime.now(UTC) >= soon
@@ -211,6 +214,13 @@ async def test_a_name_in_both_is_an_error_that_takes_nobodys_access_away(serve):
     purged = await system.admin("PurgeTenantCache", tenant="acme")
     assert (purged.purged_tokens, await cached(of_database, PROMPT)) == (3 * B, 0)
 
+    write_tenants(system.tenants_file, {"acme": {}})
+    await reaches(system.gateway, 1, "prefixgate_tenant_name_clashes")
+    tenant_id = (await admin.get_tenant("acme")).id
+    for _ in range(2):
+        assert (await admin.delete_tenant("acme", tenant_id=tenant_id)).erased
+    assert await works(system.client("acme")) and await fails(of_database)
+
 
 async def test_bad_input_names_its_cause_and_changes_nothing(serve, monkeypatch):
     system = await serve(workers=0, cache_services=0)
@@ -225,7 +235,7 @@ async def test_bad_input_names_its_cause_and_changes_nothing(serve, monkeypatch)
         (admin.create_tenant("x\n"), "INVALID_ARGUMENT: name must"),
         (admin.create_tenant("x", weight=0), "weight must be greater than or equal to 0.001"),
         (admin.create_tenant("x", weight=float("nan")), "weight must be a finite number"),
-        (admin.create_tenant("x", weight=None), "unlimited can name only max_cached"),
+        (admin.create_tenant("x", weight=None), "the quotas that can be unlimited are max_cached"),
         (admin.create_tenant("x", reserved_tokens_per_worker=-1), "reserved_tokens_per_worker"),
         (admin.create_tenant("x", request_id="\0"), "request_id must be at most 128 printable"),
         (admin.update_tenant("acme", max_cached_tokens_per_worker=99), "is below reserved"),
@@ -256,8 +266,11 @@ async def test_bad_input_names_its_cause_and_changes_nothing(serve, monkeypatch)
         await admin.create_tenant("x", wieght=2)
     with pytest.raises(ValueError, match="start has no time zone"):
         await admin.usage(start=datetime(2026, 1, 1))
-    with pytest.raises(ValueError, match="must not be empty"):
-        await admin.usage(tenant="")
+    for call in admin.usage(tenant=""), admin.delete_tenant("acme", tenant_id=""):
+        with pytest.raises(ValueError, match="must not be empty"):
+            await call
+    with pytest.raises(TypeError, match="request_id must be a str"):
+        await admin.create_tenant("x", request_id=1042)
     assert await admin.list_tenants() == before
 
 

@@ -73,6 +73,7 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
         [traceparent() for _ in "1234"],
         traceparent(False),
     )
+    long_state = ",".join(f"vendor{n}={SCOPE}" for n in range(30))
     try:
         await system.start(workers=1, gateways=1, cache_services=1)
         messages = [{"role": "user", "content": TEXT}]
@@ -81,7 +82,8 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
         async with httpx.AsyncClient(base_url=system.http_url, trust_env=False) as http:
             http.headers["authorization"] = f"Bearer {key_of('a')}"
             body = {"prompt": TEXT, "max_tokens": 2, "stream": True, "ignore_eos": True}
-            for headers in over_http[1], {"traceparent": "nonsense"}:
+            odd = [traceparent()[1] | {"tracestate": text} for text in (TEXT, long_state)]
+            for headers in over_http[1], {"traceparent": "nonsense"}, *odd:
                 assert (await http.post("/v1/completions", json=body, headers=headers)).is_success
             refused = await http.post(
                 "/v1/completions", json=body | {TEXT[:20]: 1}, headers=failed[1]
@@ -130,6 +132,7 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
     assert not [each for each in (TEXT[:20], SCOPE, key_of("a")) if each.encode() in sent]
     for process, event in (system.gateway, "generate"), (system.workers[0], "ran"):
         lines = [json.loads(line) for line in process.child.output]
+        assert TEXT not in str(lines)
         traced = [line["event"] for line in lines if line.get("trace_id") == over_grpc[0]]
         assert traced == [event] and "trace_id" not in lines[-1]
 

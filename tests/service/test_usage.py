@@ -9,7 +9,8 @@ import pytest
 
 from prefixgate import Error
 from prefixgate.internal.config.tenants import key_digest
-from prefixgate_gateway import meter
+from prefixgate.v1 import admin_pb2, admin_pb2_grpc
+from prefixgate_gateway import meter, turns
 from prefixgate_gateway.admin import requests
 from prefixgate_gateway.database import ledger
 from tests.service.helpers import (
@@ -24,7 +25,7 @@ from tests.service.helpers import (
     works,
 )
 from tests.support.load import ask
-from tests.support.system import ADMIN, GREEDY, B, eventually, key_of, tokens
+from tests.support.system import ADMIN, GREEDY, B, auth, eventually, key_of, tokens
 
 PROMPT = tokens(3 * B + 1, 1)
 slow = pytest.mark.slow
@@ -161,3 +162,19 @@ async def test_no_key_id_of_the_file_can_block_the_ledger(serve):
     assert written == {"nul\\0": 1, ids[1]: 1, "キー": 1, "x" * 256: 2}
     await admin.create_tenant("acme")
     assert (await admin.changes("acme"))[0].admin_key_id == "ad\\0min"
+
+
+@slow
+async def test_a_tenant_that_has_read_for_too_long_waits_and_nobody_else_does(serve, monkeypatch):
+    monkeypatch.setattr(turns, "_LEAST_USAGE_SECONDS", 60)
+    system = await serve()
+    greedy = Admin(system, key=key_of("a"))
+    await greedy.usage()
+    second = admin_pb2_grpc.AdminServiceStub(system.channel()).GetUsage(
+        admin_pb2.GetUsageRequest(), metadata=auth("a")
+    )
+    await eventually(lambda: system.gateway.inner.access.accounts["a"].places["usage"])
+    answer = await ask(system.client("a"), PROMPT)
+    assert await Admin(system, key=key_of("b")).usage() == []
+    assert total(await Admin(system).usage()) == seen(answer) and not second.done()
+    second.cancel()

@@ -489,7 +489,7 @@ class GetUsageRequest(google.protobuf.message.Message):
     tenant_id: builtins.str
     """Only the tenant with this id."""
     page_size: builtins.int
-    """The most rows to return. 0, or more than 5,000, means 5,000."""
+    """The most rows to return. 0 means the limit, which is 5,000, or 500 for a tenant's key."""
     page_token: builtins.str
     """The previous response's next_page_token."""
     @property

@@ -1,11 +1,9 @@
 """Makes admin replies of records and rows."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Any
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
+from prefixgate.internal.rpc.admin_wire import timestamp
 from prefixgate.internal.rpc.quotas import message_of
 from prefixgate.v1 import admin_pb2 as pb
 from prefixgate_gateway.admin.requests import usage_token
@@ -20,19 +18,21 @@ def tenant(record: TenantRecord) -> pb.Tenant:
         quotas=message_of(record.quota),
         suspended=record.is_suspended,
         keys=map(key, record.keys),
-        create_time=_time(record.created_at),
+        create_time=timestamp(record.created_at),
     )
 
 
 def key(record: KeyRecord) -> pb.Key:
     return pb.Key(
-        id=record.id, create_time=_time(record.created_at), expire_time=_time(record.expires_at)
+        id=record.id,
+        create_time=timestamp(record.created_at),
+        expire_time=timestamp(record.expires_at),
     )
 
 
 def change(row: Any) -> pb.TenantChange:
     return pb.TenantChange(
-        time=_time(row.made_at),
+        time=timestamp(row.made_at),
         admin_key_id=row.admin_key_id,
         admin_key_sha256=row.admin_key_sha256,
         action=row.action,
@@ -45,7 +45,7 @@ def usage(rows: Sequence[Any], page_size: int) -> pb.GetUsageResponse:
     reply = pb.GetUsageResponse()
     for row in rows[:page_size]:
         reply.rows.add(
-            hour=_time(row.hour),
+            hour=timestamp(row.hour),
             tenant=row.tenant,
             tenant_id=row.tenant_id,
             key_id=row.key_id,
@@ -56,11 +56,3 @@ def usage(rows: Sequence[Any], page_size: int) -> pb.GetUsageResponse:
     if len(rows) > page_size:
         reply.next_page_token = usage_token(rows[page_size - 1])
     return reply
-
-
-def _time(moment: datetime | None) -> Timestamp | None:
-    if moment is None:
-        return None
-    stamp = Timestamp()
-    stamp.FromDatetime(moment)
-    return stamp

@@ -14,7 +14,7 @@ from prefixgate.internal.config.full_names import ID_PATTERN
 from prefixgate.internal.config.per_model import problem_of
 from prefixgate.internal.config.quotas import CEILING_TOO_LOW, LIMITS, Quota
 from prefixgate.internal.config.tenants import NAME_PATTERN, NAME_RULE
-from prefixgate.internal.rpc.quotas import given_in
+from prefixgate.internal.rpc.admin_wire import given_in
 from prefixgate.v1 import admin_pb2 as pb
 from prefixgate_gateway.validation import invalid
 
@@ -52,7 +52,7 @@ def quotas_in(request: pb.CreateTenantRequest | pb.UpdateTenantRequest) -> dict[
     given = given_in(request.quotas)
     for name in request.unlimited:
         if name not in LIMITS:
-            raise invalid(f"unlimited can name only {', '.join(LIMITS)}")
+            raise invalid(f"the quotas that can be unlimited are {', '.join(LIMITS)}")
         if given.setdefault(name, None) is not None:
             raise invalid(f"{name} is both in quotas and in unlimited")
     return given

@@ -21,6 +21,7 @@ from prefixgate_gateway.validation import invalid
 if TYPE_CHECKING:
     from prefixgate_gateway.database.books import Books
 
+_MAX_OWN_ROWS = 500
 _NO_DATABASE = "this gateway has no database; give it --database-url, or give `up` a --state-dir"
 
 
@@ -65,8 +66,9 @@ class AdminService:
     async def DeleteTenant(
         self, admin: Key, request: pb.DeleteTenantRequest
     ) -> pb.DeleteTenantResponse:
-        tenant_id = checked_id(request.id, "id")
-        name = await self._not_of_the_file(request.name)
+        name, tenant_id = checked_name(request.name), checked_id(request.id, "id")
+        if not tenant_id:
+            await self._not_of_the_file(name)
         deleted = await self._books.directory.change(
             admin, lambda writer: writer.delete_tenant(name, tenant_id)
         )
@@ -91,7 +93,7 @@ class AdminService:
         return pb.RevokeKeyResponse()
 
     async def GetUsage(self, _: Key, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
-        return await self._usage(requests.usage_query(request))
+        return await self._usage(requests.usage_query(request), for_admin=True)
 
     async def own_usage(self, tenant: str, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
         """GetUsage with a tenant's key."""
@@ -100,7 +102,8 @@ class AdminService:
         if not query.matching.items() <= own.items():
             message = "a tenant's key reads that tenant's usage only"
             raise Refusal(grpc.StatusCode.PERMISSION_DENIED, message)
-        return await self._usage(query._replace(matching=own))
+        query = query._replace(matching=own, page_size=min(query.page_size, _MAX_OWN_ROWS))
+        return await self._usage(query, for_admin=False)
 
     async def ListTenants(self, _: Key, request: pb.ListTenantsRequest) -> pb.ListTenantsResponse:
         if (token := request.page_token) and not is_owner(token):
@@ -168,6 +171,6 @@ class AdminService:
                 raise Refusal(code, f"tenant {name} is in the tenants file; change it there")
         return name
 
-    async def _usage(self, query: requests.UsageQuery) -> pb.GetUsageResponse:
-        rows = await self._books.ledger.read(query)
+    async def _usage(self, query: requests.UsageQuery, *, for_admin: bool) -> pb.GetUsageResponse:
+        rows = await self._books.ledger.read(query, for_admin=for_admin)
         return await asyncio.to_thread(replies.usage, rows, query.page_size)

@@ -26,9 +26,17 @@ _MIGRATION_SECONDS = 600.0
 _QUIET_SECONDS = 30  # Reads may work while writes fail, so an answer alone does not end an outage.
 _POOL = {"pool_size": 4, "max_overflow": 4, "pool_timeout": 3, "pool_pre_ping": True}
 _LOCK = int.from_bytes(b"prefixg8")
-# A URL may set its own. Without them a server that has vanished keeps a connection for hours.
+# For one transaction, as a pooler needs. The second frees a frozen gateway's lock. In another zone,
+# an expiry in the year 9999 could come back in 10000, which Python cannot read.
+_SETTINGS = """SELECT
+    set_config('statement_timeout', '{seconds:g}s', true),
+    set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true),
+    set_config('TimeZone', 'UTC', true),
+    set_config('DateStyle', 'ISO', true)"""
+# A URL may set its own. Without the timeouts, a vanished server keeps a connection for hours.
 _LIBPQ = {
     "application_name": "prefixgate",
+    "client_encoding": "utf8",
     "connect_timeout": "3",
     "tcp_user_timeout": "10000",
     "keepalives_idle": "10",
@@ -92,7 +100,7 @@ class Database:
         return await self._run(run, TIMEOUT_SECONDS)
 
     @contextlib.asynccontextmanager
-    async def turn(self, queue: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
+    async def turn(self, queue: asyncio.Lock) -> AsyncIterator[None]:
         """Those in a queue share a failure, in place of each waiting for a timeout of its own."""
         joined = time.monotonic()
         async with queue:
@@ -118,11 +126,7 @@ class Database:
     def _transaction(self, seconds: float, *, alone: bool) -> Iterator[Connection]:
         with self._engine.begin() as connection:
             if not self._is_sqlite:
-                # For this transaction, as a pooler needs. The second frees a frozen gateway's lock.
-                connection.exec_driver_sql(
-                    f"SELECT set_config('statement_timeout', '{seconds:g}s', true), "
-                    f"set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true)"
-                )
+                connection.exec_driver_sql(_SETTINGS.format(seconds=seconds))
             if alone:
                 connection.exec_driver_sql(
                     "BEGIN IMMEDIATE"
@@ -149,8 +153,8 @@ class Database:
 
 def _parsed(url: str) -> URL:
     with contextlib.suppress(SQLAlchemyError, ValueError):  # Their messages quote the password.
-        if "@" not in ((parsed := make_url(url)).host or ""):
-            return parsed
+        if url.startswith("sqlite") or url.count("@") < 2:  # Or a part of it would be the host.
+            return make_url(url)
     raise ConfigError("--database-url is malformed; in a password, percent-encode @ : / ? and #")
 
 

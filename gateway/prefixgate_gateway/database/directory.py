@@ -27,6 +27,7 @@ log = structlog.get_logger()
 class Directory:
     def __init__(self, database: Database, on_news: OnNews) -> None:
         self.is_away = False
+        self.has_tried = asyncio.Event()
         self.unerased: set[str] = set()  # deleted tenants, by full name
         self._database = database
         self._on_news = on_news
@@ -36,12 +37,13 @@ class Directory:
         self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
 
     async def follow(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            await self.poll()
-
-    async def poll(self) -> None:
         """Raises ConfigError for a database that no waiting would mend."""
+        while True:
+            await self._poll()
+            self.has_tried.set()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _poll(self) -> None:
         try:
             if not self._database.is_open and (version := await self._database.open()):
                 log.info("database migrated", version=version)

@@ -21,7 +21,6 @@ WRITE_SECONDS = 1.0
 LAST_WRITE_SECONDS = 5.0
 _MAX_BATCH_LINES = 1000  # After a long outage, all of them at once could never beat the timeout.
 _RETRY_SECONDS = 0.25
-_READERS = 2
 
 log = structlog.get_logger()
 
@@ -34,7 +33,8 @@ class Ledger:
         self._numbers = count(1)
         self._batch: usage_rows.Batch | None = None  # sent unchanged, until it is known to be in
         self._written_up_to = time.monotonic()
-        self._writing, self._reading = asyncio.Lock(), asyncio.Semaphore(_READERS)
+        self._writing = asyncio.Lock()
+        self._admins_reading, self._tenants_reading = asyncio.Lock(), asyncio.Lock()
 
     def unwritten_seconds(self) -> float:
         return time.monotonic() - self._written_up_to if self._batch else 0
@@ -61,9 +61,11 @@ class Ledger:
                 row["hour"] = row["hour"].isoformat()
                 log.error("usage not written", **row, in_doubt=in_doubt)
 
-    async def read(self, query: UsageQuery) -> list[Row[Any]]:
+    async def read(self, query: UsageQuery, *, for_admin: bool) -> list[Row[Any]]:
         """This gateway's usage is up to date in it. Raises DatabaseAway."""
-        async with self._database.turn(self._reading):
+        async with self._database.turn(
+            self._admins_reading if for_admin else self._tenants_reading
+        ):
             if not query.after:
                 await self._write()
             return await self._database.transact(partial(usage_rows.page, query=query))

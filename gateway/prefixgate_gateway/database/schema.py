@@ -23,13 +23,13 @@ _MAX_LABEL_CHARS = 256
 
 
 class _Time(TypeDecorator[datetime]):
-    """Give it UTC. SQLite drops the zone, and PostgreSQL answers in the server's."""
+    """Give it UTC. SQLite drops the zone."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
 
     def process_result_value(self, value: datetime | None, dialect: object) -> datetime | None:
-        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+        return value and value.replace(tzinfo=UTC)
 
 
 _TEXT = Text().with_variant(Text(collation="C"), "postgresql")  # It sorts as SQLite's does.

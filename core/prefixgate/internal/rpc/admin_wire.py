@@ -21,7 +21,25 @@ def quota_fields(quotas: Mapping[str, Any]) -> dict[str, Any]:
     return {"quotas": pb.Quotas(**quotas), "unlimited": unlimited}
 
 
-def timestamp(moment: date | None, name: str) -> Timestamp | None:
+def given_in(message: pb.Quotas) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def quotas_of(message: pb.Quotas) -> dict[str, Any]:
+    """For a message that has all of a tenant's, so that an unset one is no limit."""
+    return dict.fromkeys(_QUOTAS) | given_in(message)
+
+
+def text(value: str | None, name: str) -> str:
+    """On the wire, empty means unset, which would silently widen what the call applies to."""
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a str")
+    if value == "":
+        raise ValueError(f"{name} must not be empty; leave it out, or give it a value")
+    return value or ""
+
+
+def timestamp(moment: date | None, name: str = "time") -> Timestamp | None:
     """A date means its midnight in UTC."""
     if moment is None:
         return None
@@ -37,8 +55,7 @@ def timestamp(moment: date | None, name: str) -> Timestamp | None:
 
 
 def tenant(message: pb.Tenant) -> Tenant:
-    given = {field.name: value for field, value in message.quotas.ListFields()}
-    quotas: dict[str, Any] = {name: given.get(name) for name in _QUOTAS}
+    quotas = quotas_of(message.quotas)
     keys = [Key(each.id, *_times(each)) for each in message.keys]
     created_at = _time(message, "create_time")
     return Tenant(message.name, message.id, message.suspended, created_at, keys, **quotas)

@@ -8,14 +8,11 @@ from typing import Any
 import grpc
 
 from prefixgate.internal.config.quotas import Quota, QuotaChanges
+from prefixgate.internal.rpc.admin_wire import quotas_of
 from prefixgate.internal.rpc.calls import Context
 from prefixgate.internal.v1 import quotas_pb2 as pb
 from prefixgate.internal.v1 import quotas_pb2_grpc
 from prefixgate.v1.admin_pb2 import Quotas
-
-
-def given_in(message: Quotas) -> dict[str, Any]:
-    return {field.name: value for field, value in message.ListFields()}
 
 
 def message_of(quota: Quota) -> Quotas:
@@ -24,8 +21,7 @@ def message_of(quota: Quota) -> Quotas:
 
 @lru_cache(1024)  # Most tenants are on one of a few plans.
 def _quota_of(serialized: bytes) -> Quota:
-    given = given_in(Quotas.FromString(serialized))
-    return Quota.model_validate({name: given.get(name) for name in Quota.model_fields})
+    return Quota.model_validate(quotas_of(Quotas.FromString(serialized)))
 
 
 class QuotaService(quotas_pb2_grpc.QuotaServiceServicer):

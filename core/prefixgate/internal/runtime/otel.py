@@ -1,6 +1,7 @@
 """What `tracing` does when it is on. The SDK reads the OTEL_* variables that are not named here."""
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -20,10 +21,13 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.runtime.tracing import Attributes, Kind
 
 _W3C = TraceContextTextMapPropagator()  # Not baggage, which is the caller's text.
+_MAX_STATE_CHARS = 512  # What the standard asks us to pass on. Every span has a copy.
 
 
 class Tracer:
     def __init__(self, service: str) -> None:
+        # It quotes each malformed tracestate, and any tenant could fill the log with those.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         own = {"service.name": f"prefixgate-{service}", "service.version": version("prefixgate")}
         resource = Resource.create(own).merge(OTELResourceDetector().detect())
         try:
@@ -57,6 +61,8 @@ class Tracer:
 
     @contextlib.contextmanager
     def serving(self, name: str, headers: Mapping[str, str]) -> Iterator[None]:
+        if len(headers.get("tracestate", "")) > _MAX_STATE_CHARS:
+            headers = {"traceparent": headers.get("traceparent", "")}
         with self.span(name, "SERVER", _W3C.extract(headers)):
             trace_id = trace.format_trace_id(trace.get_current_span().get_span_context().trace_id)
             with structlog.contextvars.bound_contextvars(trace_id=trace_id):
