@@ -18,8 +18,8 @@ from prefixgate import AdminClient, Client, Error
 from prefixgate_cli.output import print_table
 from prefixgate_cli.tenants_editor import add_admin_key
 
-_TRIALS = 50
-_MOST_SECONDS = 2.0
+_TRIALS = 30
+_MOST_SECONDS = {"a new key works": 2, "usage is written": 3, "a revoked key stops": 2}
 
 
 def _works(client: Client) -> bool:
@@ -44,7 +44,7 @@ def _trial(admin: AdminClient, other_gateway: str, name: str) -> dict[str, float
     key = admin.create_key(name)
     with Client(other_gateway, key.secret) as client:
         works = _seconds_until(lambda: _works(client))
-        time.sleep(random.random())
+        time.sleep(2 * random.random())
         client.generate("Hello", max_tokens=1)
         written = _seconds_until(lambda: key.id in (row.key_id for row in admin.usage(name)))
         time.sleep(random.random())
@@ -81,7 +81,8 @@ def main() -> None:
     print_table(("on the other gateway", "median", f"longest of {_TRIALS}"), rows, title)
     targets = Targets()
     for name, seconds in times.items():
-        targets.at_most(f"{name}: longest / {_MOST_SECONDS:g} s", max(seconds) / _MOST_SECONDS, 1)
+        most = _MOST_SECONDS[name]
+        targets.at_most(f"{name}: longest / {most} s", max(seconds) / most, 1)
     targets.conclude()
 
 

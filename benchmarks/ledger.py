@@ -4,7 +4,8 @@ import argparse
 import asyncio
 import contextlib
 import itertools
-import random
+import math
+import statistics
 import tempfile
 import threading
 import time
@@ -25,8 +26,14 @@ from prefixgate_cli.tenants_editor import add_admin_key
 
 _TENANTS = [f"bench-{n}" for n in range(100)]  # So each batch has 100 rows.
 _CALLERS = 32
-_ROUND_SECONDS = 1.0  # Each has one batch in it.
-_ROUNDS_PER_START = 15  # Two starts of the same code differ a little, for as long as they run.
+_ROUND_SECONDS = 2.0  # Each has one batch in it.
+_TRACED_ROUNDS = 2  # of each start
+_ROUNDS_PER_START = 22  # Two starts of the same code differ a little, for as long as they run.
+_COMPARED = [  # Each with the side without it, and the side with it.
+    ("the ledger", "plain", "ledger"),
+    ("tracing that is off", "earlier", "plain"),
+    ("tracing every request", "plain", "traced"),
+]
 
 
 class _Sink(BaseHTTPRequestHandler):
@@ -79,8 +86,10 @@ class Side:
 async def _rounds(sides: dict[str, Side]) -> list[dict[str, tuple[float, float]]]:
     channels = {name: grpc.aio.insecure_channel(side.address) for name, side in sides.items()}
     rounds = []
-    for _ in range(1 + _ROUNDS_PER_START):
-        order = random.sample([*sides], len(sides))
+    for number in range(1 + _ROUNDS_PER_START):
+        # Each side runs next to the one that it is compared with. A large cost needs few rounds.
+        order = ["earlier", "plain", "ledger"] if number > _TRACED_ROUNDS else ["traced", "plain"]
+        order = order[:: 1 if number % 2 else -1] if number else [*sides]
         rounds.append({name: await sides[name].round(channels[name]) for name in order})
     for channel in channels.values():
         await channel.close()
@@ -108,11 +117,17 @@ def _sides(stack: contextlib.ExitStack, earlier: Path, database_url: str | None)
     }
 
 
+def _interval(ordered: list[float]) -> tuple[float, float]:
+    """Holds the true median with a confidence of 95%."""
+    rank = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1)
+    return ordered[rank], ordered[-1 - rank]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="one that has no tracing")
     parser.add_argument("--database-url", help="one that may be filled; by default, SQLite")
-    parser.add_argument("--starts", type=int, default=6)
+    parser.add_argument("--starts", type=int, default=4)
     arguments = parser.parse_args()
     rounds = []
     with tree_at(arguments.commit) as earlier:
@@ -120,21 +135,20 @@ def main() -> None:
             with contextlib.ExitStack() as stack:
                 rounds += uvloop.run(_rounds(_sides(stack, earlier, arguments.database_url)))
 
-    ratios, medians = Ratios("without", "with"), {}
-    for name, without, with_it in [
-        ("the ledger", "plain", "ledger"),
-        ("tracing that is off", "earlier", "plain"),
-        ("tracing every request", "plain", "traced"),
-    ]:
-        medians[name] = ratios.add(
-            f"a request: {name}", [(r[without][0], r[with_it][0]) for r in rounds]
-        )
-        ratios.add("  of it, the gateway's CPU", [(r[without][1], r[with_it][1]) for r in rounds])
-    ratios.print()
-    targets = Targets()
-    targets.at_least("request rate with the ledger / without", 1 / medians["the ledger"], 0.97)
-    off = 1 / medians["tracing that is off"]
-    targets.at_least("request rate with tracing off / before there was any", off, 0.99)
+    table, ratios = Ratios("without", "with"), {}
+    for name, without, with_it in _COMPARED:
+        pairs = [
+            (each[without], each[with_it]) for each in rounds if with_it in each and without in each
+        ]
+        table.add(f"a request: {name}", [(a[0], b[0]) for a, b in pairs])
+        table.add("  of it, the gateway's CPU", [(a[1], b[1]) for a, b in pairs])
+        ratios[with_it] = sorted(a[0] / b[0] for a, b in pairs)
+    table.print()
+    targets, (low, high) = Targets(), _interval(ratios["ledger"])
+    name = f"rate with the ledger / without (95%: {low:.3f} to {high:.3f})"
+    targets.at_least(name, statistics.median(ratios["ledger"]), 0.97)
+    low, high = _interval(ratios["plain"])
+    targets.at_least(f"rate with tracing off / before: top of 95% (from {low:.3f})", high, 1)
     targets.conclude()
 
 

@@ -24,7 +24,8 @@ Result = TypeVar("Result")
 TIMEOUT_SECONDS = 5.0
 _MIGRATION_SECONDS = 600.0
 _QUIET_SECONDS = 30  # Reads may work while writes fail, so an answer alone does not end an outage.
-_POOL = {"pool_size": 4, "max_overflow": 4, "pool_timeout": 3, "pool_pre_ping": True}
+# No pings: the polls go round the pool, and the first to find a connection dead renews them all.
+_POOL = {"pool_size": 4, "max_overflow": 4, "pool_timeout": 3}
 _LOCK = int.from_bytes(b"prefixg8")
 # For one transaction, as a pooler needs. The second frees a frozen gateway's lock. In another zone,
 # an expiry in the year 9999 could come back in 10000, which Python cannot read.

@@ -15,7 +15,7 @@ from prefixgate_gateway.database.connection import Database, DatabaseAway
 from prefixgate_gateway.database.tenant_writes import Writer
 from prefixgate_gateway.records import TenantRecord
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1.0
 
 Result = TypeVar("Result")
 # Takes the records that are new, the full names that have vanished, and the time of the reading.

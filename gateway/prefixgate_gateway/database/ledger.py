@@ -17,7 +17,7 @@ from prefixgate_gateway.database import usage_rows
 from prefixgate_gateway.database.connection import Database, DatabaseAway
 from prefixgate_gateway.meter import Line, Meter
 
-WRITE_SECONDS = 1.0
+WRITE_SECONDS = 2.0
 LAST_WRITE_SECONDS = 5.0
 _MAX_BATCH_LINES = 1000  # After a long outage, all of them at once could never beat the timeout.
 _RETRY_SECONDS = 0.25
@@ -56,10 +56,9 @@ class Ledger:
                     await asyncio.sleep(_RETRY_SECONDS)
         sent = self._batch.lines if self._batch else {}
         for lines, in_doubt in (sent, True), (self._meter.lines, False):
-            for line, counts in lines.items():
-                row = usage_rows.row_of(line, counts)
-                row["hour"] = row["hour"].isoformat()
-                log.error("usage not written", **row, in_doubt=in_doubt)
+            for row in usage_rows.rows_of(lines):
+                fields = dict(zip(usage_rows.COLUMNS, row, strict=True))
+                log.error("usage not written", **fields, in_doubt=in_doubt)
 
     async def read(self, query: UsageQuery, *, for_admin: bool) -> list[Row[Any]]:
         """This gateway's usage is up to date in it. Raises DatabaseAway."""

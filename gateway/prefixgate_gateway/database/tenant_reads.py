@@ -14,6 +14,8 @@ from prefixgate_gateway.records import KeyRecord, TenantRecord
 # How long after its erasure a deletion is still told to workers. One may have been out of sight.
 DELETIONS_KEPT = timedelta(days=30)
 _MAX_HISTORY = 100
+_POSITIONS = select(changes.c.revision, changes.c.made_at)
+_LAST_POSITION = _POSITIONS.order_by(changes.c.revision.desc()).limit(1)
 
 
 class Position(NamedTuple):
@@ -31,12 +33,10 @@ class News(NamedTuple):
 
 def news(connection: Connection, known: Position | None) -> News:
     """The records may be newer than the position. They are then read once more."""
-    positions = select(changes.c.revision, changes.c.made_at)
-    last = connection.execute(positions.order_by(changes.c.revision.desc()).limit(1)).first()
-    position = Position(*last or ())
+    position = Position(*connection.execute(_LAST_POSITION).first() or ())
     if position == known:
         return News(position, [], is_whole=False)
-    if known and connection.execute(positions.filter_by(**known._asdict())).first():
+    if known and connection.execute(_POSITIONS.filter_by(**known._asdict())).first():
         changed = select(changes.c.tenant_id).where(changes.c.revision > known.revision)
         return News(position, records(connection, tenants.c.id.in_(changed)), is_whole=False)
     erased_at = tenants.c.erased_at

@@ -1,10 +1,26 @@
 """The ledger's queries."""
 
-from collections.abc import Mapping
+import json
+import operator
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, select, tuple_
+from sqlalchemy import (
+    JSON,
+    Connection,
+    Executable,
+    Row,
+    Text,
+    bindparam,
+    cast,
+    column,
+    func,
+    select,
+    true,
+    tuple_,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from prefixgate.internal.config.full_names import id_of, name_of
@@ -12,7 +28,9 @@ from prefixgate_gateway.admin.requests import UsageQuery
 from prefixgate_gateway.database.schema import storable, usage, usage_writers
 from prefixgate_gateway.meter import Counts, Line
 
+COLUMNS = tuple(usage.c.keys())
 _KEY = tuple(usage.primary_key)
+_TYPES = {"hour": usage.c.hour.type} | {name: usage.c[name].type for name in Counts._fields}
 
 
 class Batch(NamedTuple):
@@ -23,33 +41,49 @@ class Batch(NamedTuple):
 
 def add(connection: Connection, batch: Batch) -> None:
     """Adds nothing the second time. The writer's row also makes a repeat wait for the first try."""
-    insert: Any = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-    claim = (
-        insert(usage_writers)
-        .values(id=batch.writer, last_batch=batch.number)
-        .on_conflict_do_update(
-            index_elements=[usage_writers.c.id],
-            set_={"last_batch": batch.number},
-            where=usage_writers.c.last_batch < batch.number,
-        )
-    )
-    if connection.execute(claim.returning(usage_writers.c.id)).first():
-        new = insert(usage)
-        sums = {name: usage.c[name] + new.excluded[name] for name in Counts._fields}
+    claim, merge = _statements(connection.dialect.name)
+    if connection.execute(claim, {"id": batch.writer, "last_batch": batch.number}).first():
         # In order, or two gateways could each hold a row that the other needs.
-        rows = [row_of(line, counts) for line, counts in sorted(batch.lines.items())]
-        connection.execute(new.on_conflict_do_update(index_elements=_KEY, set_=sums), rows)
+        rows = sorted(rows_of(batch.lines))
+        connection.execute(merge, {"rows": json.dumps(rows, ensure_ascii=False)})
 
 
-def row_of(line: Line, counts: Counts) -> dict[str, Any]:
-    return {
-        "hour": datetime.fromtimestamp(line.hour, UTC),
-        "tenant": name_of(line.tenant),
-        "tenant_id": id_of(line.tenant),
-        "key_id": storable(line.key_id),
-        "model": storable(line.model),
-        **counts._asdict(),
-    }
+def rows_of(lines: Mapping[Line, Counts]) -> list[tuple[Any, ...]]:
+    """In the order of the table's columns. Labels that `storable` makes equal share a row."""
+    rows: dict[tuple[str, ...], Sequence[int]] = {}
+    for (hour, tenant, key_id, model), counts in lines.items():
+        key = _text_of(hour), name_of(tenant), id_of(tenant), storable(key_id), storable(model)
+        rows[key] = [*map(operator.add, rows[key], counts)] if key in rows else counts
+    return [(*key, *counts) for key, counts in rows.items()]
+
+
+@lru_cache(16)
+def _text_of(hour: int) -> str:
+    """As SQLAlchemy keeps a time in SQLite. PostgreSQL reads it too."""
+    return f"{datetime.fromtimestamp(hour, UTC):%Y-%m-%d %H:%M:%S.%f}"
+
+
+@cache
+def _statements(dialect: str) -> tuple[Executable, Executable]:
+    """The rows go as one JSON array. With a statement for each, the event loop loses the GIL."""
+    is_sqlite = dialect == "sqlite"
+    insert: Any = sqlite.insert if is_sqlite else postgresql.insert
+    claim = insert(usage_writers)
+    claim = claim.on_conflict_do_update(
+        index_elements=[usage_writers.c.id],
+        set_={"last_batch": claim.excluded.last_batch},
+        where=usage_writers.c.last_batch < claim.excluded.last_batch,
+    )
+    array = bindparam("rows", type_=Text)
+    each = func.json_each(array) if is_sqlite else func.json_array_elements(cast(array, JSON))
+    row = each.table_valued(column("value", JSON)).c.value
+    values = [row[number].as_string() for number in range(len(usage.c))]
+    typed = values if is_sqlite else map(cast, values, (_TYPES.get(name, Text) for name in COLUMNS))
+    # SQLite needs a WHERE, to tell the ON that follows from a join's.
+    merge = insert(usage).from_select([*usage.c], select(*typed).where(true()))
+    sums = {name: usage.c[name] + merge.excluded[name] for name in Counts._fields}
+    merge = merge.on_conflict_do_update(index_elements=_KEY, set_=sums)
+    return claim.returning(usage_writers.c.id), merge
 
 
 def page(connection: Connection, query: UsageQuery) -> list[Row[Any]]:
