@@ -50,10 +50,9 @@ log = structlog.get_logger()
 class DatabaseAway(Refusal):
     """The cause may name hosts and users, so it goes to the log and not to callers."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self) -> None:
         message = "the database does not answer; the gateway's log has the cause"
         super().__init__(grpc.StatusCode.UNAVAILABLE, message)
-        self.cause = cause
 
 
 class Database:
@@ -62,7 +61,7 @@ class Database:
         self.is_open = False
         self._is_sqlite = url.startswith("sqlite")
         self._engine = (_sqlite if self._is_sqlite else _postgresql)(_parsed(url))
-        self._failure = 0.0, "it has not been reached yet"
+        self._failed_at = 0.0
         self._outage = Outage()
 
     async def open(self) -> str | None:
@@ -92,7 +91,7 @@ class Database:
         After that error, the work may have been committed or not, or may yet be.
         """
         if not self.is_open:
-            raise DatabaseAway(self._failure[1])
+            raise DatabaseAway
 
         def run() -> Result:
             with self._transaction(TIMEOUT_SECONDS, alone=alone) as connection:
@@ -105,23 +104,24 @@ class Database:
         """Those in a queue share a failure, in place of each waiting for a timeout of its own."""
         joined = time.monotonic()
         async with queue:
-            if self._failure[0] > joined:
-                raise DatabaseAway(self._failure[1])
+            if self._failed_at > joined:
+                raise DatabaseAway
             yield
 
     async def _run(self, work: Callable[[], Result], seconds: float) -> Result:
         try:
-            return await asyncio.wait_for(_on_a_thread(work), seconds)
+            async with asyncio.timeout(seconds):  # Not wait_for, which can swallow a cancel.
+                return await _on_a_thread(work)
         except TimeoutError:
             cause = f"no answer in {seconds:g} s"
         except SQLAlchemyError as error:
             cause = _describe(error)
-        if time.monotonic() > self._failure[0] + _QUIET_SECONDS:
+        if time.monotonic() > self._failed_at + _QUIET_SECONDS:
             self._outage.end()
         if self._outage.is_news(cause):
             log.error("database away", error=cause)
-        self._failure = time.monotonic(), cause
-        raise DatabaseAway(cause)
+        self._failed_at = time.monotonic()
+        raise DatabaseAway
 
     @contextlib.contextmanager
     def _transaction(self, seconds: float, *, alone: bool) -> Iterator[Connection]:
