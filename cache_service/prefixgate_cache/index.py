@@ -189,9 +189,12 @@ class Index:
     async def _connection(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(_CALL_TIMEOUT_SECONDS), self._connections:
-                yield
-                if is_cancelling():  # On Python 3.11 redis-py can swallow a cancel while it sends.
-                    raise asyncio.CancelledError
+                try:
+                    yield
+                finally:
+                    # On Python 3.11 redis-py can swallow a cancel, whether its send fails or not.
+                    if is_cancelling():
+                        raise asyncio.CancelledError
         except OutOfMemoryError as error:
             raise IndexFull(REDIS_FULL) from error
         except (RedisError, RedisClusterException, OSError) as error:

@@ -15,7 +15,7 @@ from prefixgate.internal.rpc.discovery import discover
 from prefixgate.internal.rpc.multiplex import Call, Multiplexer
 from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.runtime.outage import Outage
-from prefixgate.internal.runtime.serving import Detached, is_cancelling
+from prefixgate.internal.runtime.serving import Detached, cancel, is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.quota_feed import QuotaFeed
@@ -79,7 +79,7 @@ class IndexClient:
                 for address in self._replicas.keys() - found.keys():
                     self._by_replica.close(address)
                     if informing := self._informing.pop(address, None):
-                        informing.cancel()
+                        cancel(informing)
                     self._tasks.start(self._replicas.pop(address).channel.close(_RELEASE_SECONDS))
                 for address in found.keys() - self._replicas.keys():
                     channel = self._dialer.open(address, found[address])

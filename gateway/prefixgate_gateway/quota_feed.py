@@ -10,7 +10,6 @@ import grpc
 from prefixgate.internal.rpc.calls import Metadata
 from prefixgate.internal.rpc.quotas import message_of
 from prefixgate.internal.rpc.stubs import QuotaStub
-from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import quotas_pb2 as pb
 from prefixgate_gateway.records import TenantRecord
 
@@ -65,7 +64,7 @@ class QuotaFeed:
     ) -> None:
         """Runs until it is cancelled. It reports when the peer has all, and when it may not."""
         stub = QuotaStub(channel)
-        while not is_cancelling():  # gRPC swallows a cancel that meets a failure of the call.
+        while True:
             needs_none = False
             try:
                 await self._follow(stub, report)

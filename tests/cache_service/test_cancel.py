@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from prefixgate_cache.index import Index
 
 
@@ -21,3 +23,18 @@ async def test_a_cancel_is_never_lost_at_whatever_point_of_a_script_it_comes(red
             await asyncio.sleep(0.001)
         assert ended, f"it ran on after a cancel {delay} turns in"
     await index.close()
+
+
+@pytest.mark.slow
+async def test_a_cancel_that_meets_a_dead_connection_is_still_a_cancel(own_redis, open_index):
+    index, node = open_index(own_redis.url), own_redis.master()
+    for delay in range(6):
+        await index.apply("a", "cancelled", [])
+        node.kill()
+        task = asyncio.create_task(index.apply("a", "cancelled", []))
+        for _ in range(delay):
+            await asyncio.sleep(0)
+        was_running = task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        assert task.cancelled() == was_running, f"a cancel {delay} turns in was lost"
+        node.start()

@@ -9,7 +9,6 @@ import structlog
 from prefixgate.internal.config.full_names import id_of
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.outage import Outage
-from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate_gateway.database.directory import Directory
 
 _LEAST_PAUSE_SECONDS = 1.0
@@ -38,7 +37,7 @@ class Eraser:
 
     async def run(self) -> None:
         pause, pending = _LEAST_PAUSE_SECONDS, self._directory.unerased
-        while not is_cancelling():  # gRPC swallows a cancel that meets a failure of the call.
+        while True:
             await asyncio.sleep(pause)
             # At random, so that gateways share a backlog, and no one tenant holds it up.
             while pending and not await self.erase(random.choice([*pending])):

@@ -15,6 +15,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 Job = Coroutine[Any, Any, Any]
 
+CANCEL_AGAIN_SECONDS = 1.0
+
 log = structlog.get_logger()
 
 
@@ -47,13 +49,30 @@ async def background(*jobs: Job) -> AsyncIterator[None]:
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]
-            yield
-            for task in tasks:
+            try:
+                yield
+            finally:
+                _insist(tasks)
+            for task in tasks:  # After an error, the group does this.
                 task.cancel()
     except BaseExceptionGroup as errors:
         if len(errors.exceptions) == 1:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         raise
+
+
+def cancel(*tasks: "asyncio.Task[Any]") -> None:
+    """Cancels them now, and again until they have ended. Each has a moment to clean up."""
+    if running := [task for task in tasks if task.cancel()]:
+        _insist(running)
+
+
+def _insist(tasks: "list[asyncio.Task[Any]]") -> None:
+    """gRPC and redis-py can report a call's failure in place of a cancel that comes with it.
+
+    A job that retries failures would then run on, and its service would never stop.
+    """
+    asyncio.get_running_loop().call_later(CANCEL_AGAIN_SECONDS, cancel, *tasks)
 
 
 class Detached:
@@ -69,8 +88,7 @@ class Detached:
         return task
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        cancel(*self._tasks)
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
