@@ -14,6 +14,7 @@ from prefixgate.internal.config.tenants import Tenants, TenantsFile
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.runtime.serving import Detached, background
+from prefixgate.internal.runtime.telemetry import log_rejected_file
 from prefixgate_gateway import operations, shape
 from prefixgate_gateway.access import Access
 from prefixgate_gateway.admission import Admission
@@ -155,7 +156,7 @@ class Gateway:
                 await self._apply(edit)
             except ConfigError as error:
                 self.metrics.tenants_file_rejected.set(1)
-                log.error("tenants file rejected", error=str(error))
+                log_rejected_file(error)
             else:
                 self.metrics.tenants_file_rejected.set(0)
                 log.info("tenants file loaded", tenants=len(edit.tenants))

@@ -7,6 +7,7 @@ import threading
 
 from prefixgate import Error
 from prefixgate.internal.cache.hashing import pack_tokens
+from prefixgate.internal.runtime.serving import cancel
 from prefixgate_worker.model_free import next_token
 from tests.support.system import VOCAB, B, eventually, tokens
 
@@ -66,8 +67,7 @@ class Load:
                 async with self.paused():
                     self.check()
         finally:
-            for task in self._tasks:
-                task.cancel()
+            cancel(*self._tasks)
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def check(self):
