@@ -38,11 +38,21 @@ def configure_logging(service: str, level: str) -> None:
         cache_logger_on_first_use=True,
     )
     handler = logging.StreamHandler()
+    handler.addFilter(lambda record: not _is_hang_up(record))
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(processor=render, foreign_pre_chain=processors)
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
+
+
+def _is_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a write fails before it has seen that the caller is gone.
+
+    A write that it refused to start, which would be a fault of ours, has another message.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    return record.name.startswith("grpc.") and str(error).startswith('Failed "execute_batch"')
 
 
 def _split_full_name(
