@@ -35,6 +35,6 @@ for question in ("How long do I boil an egg?", "What goes into pesto?"):
     )
     for chunk in stream:
         if chunk.choices:
-            print(chunk.choices[0].delta.content, end="", flush=True)
+            print(chunk.choices[0].delta.content or "", end="", flush=True)
         if (usage := chunk.usage) and (details := usage.prompt_tokens_details):
             print(f"\n  cached_tokens: {details.cached_tokens} of {usage.prompt_tokens}")

@@ -36,5 +36,6 @@ async def test_its_second_request_hits(start, real_model, example):
     printed = await asyncio.to_thread(subprocess.check_output, command, env=env, text=True)
     hits = [int(n) for n in re.findall(r'cached_?tokens"?: (\d+)', printed, re.IGNORECASE)]
     assert hits[-1] >= 32
+    assert "None\n" not in printed  # A choice's last delta has no content.
     assert await system.gateway.metric("prefixgate_cached_tokens_total") == hits[-1]
     assert await system.gateway.metric("prefixgate_requests_total", code="OK") == 2
