@@ -48,6 +48,8 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _SHARED_KV = {"num_kv_shared_layers": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [3, 3, 2]}
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# For exact answers: torch's GELU takes up to 32 values at once, and rounds the rest differently.
+_WHOLE_VECTORS = {"intermediate_size": 96}
 _OWN = {
     "blt": {"encoder_hash_byte_group_vocab": 101},
     "cohere_compass_text": {
@@ -59,7 +61,8 @@ _OWN = {
     "dots1": {"n_shared_experts": 1},
     "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 1}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 16},
-    "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 12},
+    "gemma2": _WHOLE_VECTORS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 12},
+    "gemma3_text": _WHOLE_VECTORS,
     "gemma3n_text": _SHARED_KV,
     "gemma4_text": _SHARED_KV | {"enable_moe_block": True, "global_head_dim": 32},
     "gemma4_unified_text": {"global_head_dim": 32},

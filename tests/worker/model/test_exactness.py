@@ -11,7 +11,6 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model.transformers.decoder import TransformersDecoder
 from tests.support.checkpoints import make_checkpoint, make_tiny
 from tests.support.reference import Reference
-from tests.support.tiny_configs import tiny_config
 from tests.worker.model.driver import (
     Request,
     largest_error,
@@ -36,16 +35,9 @@ def alone(runner, request):
     return cold
 
 
-def gemma(folder, width):
-    """Torch's GELU takes up to 32 values at once, and rounds those left over in another way."""
-    text_config = tiny_config("gemma3_text", intermediate_size=width)
-    return make_tiny(folder, "gemma3", text_config=text_config)
-
-
 @pytest.mark.parametrize("family", ["gemma3", "granite", "gpt2", "phi3"])
-def test_it_holds_on_the_transformers_decoder_too(tiny_of, tmp_path, family):
-    folder = gemma(tmp_path, width=64) if family == "gemma3" else tiny_of(family)
-    runner, reason = said(folder, decoder="transformers", exact=True)
+def test_it_holds_on_the_transformers_decoder_too(tiny_of, family):
+    runner, reason = said(tiny_of(family), decoder="transformers", exact=True)
     assert reason is None
     for request in varied_requests(runner):
         assert request.logprobs == alone(runner, request).logprobs
@@ -73,7 +65,7 @@ def test_the_trial_notices_a_last_bit_that_depends_on_the_batch(folder_of, monke
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="it needs x86's vectors"
 )
 def test_the_trial_notices_rows_that_do_not_fill_torchs_vectors(tmp_path):
-    assert "depends on the batch" in said(gemma(tmp_path, width=40))[1]
+    assert "depends on the batch" in said(make_tiny(tmp_path, "gemma2", intermediate_size=40))[1]
 
 
 @pytest.mark.parametrize("decoder", ["native", "transformers"])
