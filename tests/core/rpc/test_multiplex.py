@@ -42,6 +42,11 @@ class Peer:
                 await asyncio.Event().wait()
             finally:
                 self.hanging -= 1
+        if request.role == "listen":
+            updates = asyncio.Queue()
+            context.on_update(updates.put_nowait)
+            while (update := Message.FromString(await updates.get())).content:
+                await context.write(update)
         for letter in request.content:
             await context.write(Message(content=letter))
             await asyncio.sleep(0)
@@ -80,6 +85,17 @@ async def test_a_message_larger_than_any_buffer_arrives_whole(peer):
     requests = [Message(role="x" * 3_000_000, content="big"), Message(content="small")]
     outcomes = await asyncio.gather(*(outcome(peer.calls.call(each)) for each in requests))
     assert outcomes == ["big", "small"]
+
+
+async def test_updates_reach_their_own_handler_in_order_even_before_it_has_started(peer):
+    calls = [peer.calls.call(Message(role="listen")) for _ in range(2)]
+    for call, text in zip(calls, ("early", "other"), strict=True):
+        call.update(Message(content=text))
+    assert Message.FromString(await calls[0].read()).content == "early"
+    for call in calls:
+        call.update(Message(content=" and late"))
+        call.update(Message())
+    assert [await outcome(call) for call in calls] == [" and late", "other and late"]
 
 
 async def test_a_cancel_and_a_deadline_each_stop_only_their_own_handler(peer):

@@ -2,7 +2,7 @@
 
 Starting a call, and each message, costs grpc.aio more than a request's own bookkeeping does. Here a
 call costs no set-up, and whatever is waiting goes in one message: a whole step's tokens, say.
-Handlers and callers see an ordinary call, except that nothing holds a writer back.
+Nothing holds a writer back, so a caller that needs flow control sends updates to its handler.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import grpc
 import structlog
@@ -24,6 +24,7 @@ from prefixgate.internal.v1 import multiplex_pb2 as pb
 from prefixgate.internal.v1 import multiplex_pb2_grpc
 
 _ENVELOPE_BYTES = 1 << 20
+_ENVELOPE_FRAMES = 256  # The receiver handles a whole envelope in one turn of its event loop.
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 Handler = Callable[[Any, Any], Awaitable[Message | None]]
@@ -46,7 +47,9 @@ class _Sender:
             self._waiting.clear()
             while self._frames:
                 envelope, size = new_envelope(), 0
-                while self._frames and size < _ENVELOPE_BYTES:
+                for _ in range(_ENVELOPE_FRAMES):
+                    if not self._frames or size >= _ENVELOPE_BYTES:
+                        break
                     size += self._frames[0].ByteSize()
                     envelope.frames.append(self._frames.popleft())
                 await write(envelope)
@@ -56,6 +59,9 @@ class Call:
     """One call. Cancel it when done with it."""
 
     def __init__(self, call_id: int, stream: "_Stream", timeout: float | None) -> None:
+        # If set, it takes each response as it arrives, and `read` gets only the call's end.
+        self.on_response: Callable[[bytes], None] | None = None
+        self.on_end: Callable[[], None] | None = None
         self._id = call_id
         self._stream = stream
         self._frames: asyncio.Queue[pb.Frame] = asyncio.Queue()
@@ -63,6 +69,10 @@ class Call:
         if timeout is not None:
             late = grpc.StatusCode.DEADLINE_EXCEEDED
             self._timer = asyncio.get_running_loop().call_later(timeout, self.cancel, late)
+
+    @property
+    def is_open(self) -> bool:
+        return self._id in self._stream.calls
 
     async def read(self) -> bytes | None:
         """Returns the next response, or None after the last. Raises AioRpcError if it failed."""
@@ -75,18 +85,29 @@ class Call:
         code = _CODES[frame.end.code]
         raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, frame.end.details)
 
+    def update(self, message: Message) -> None:
+        """Sends the handler a further message, unless the call has ended."""
+        if self.is_open:
+            self._stream.sender.put(pb.Frame(call_id=self._id, update=message.SerializeToString()))
+
     def cancel(self, code: grpc.StatusCode = grpc.StatusCode.CANCELLED) -> None:
-        if self._id in self._stream.calls:
+        if self.is_open:
             end = _end(self._id, code, code.value[1])
             self._stream.sender.put(end)
             self.deliver(end)
 
     def deliver(self, frame: pb.Frame) -> None:
-        self._frames.put_nowait(frame)
         if frame.HasField("end"):
             del self._stream.calls[self._id]
             if self._timer:
                 self._timer.cancel()
+            if self.on_end:
+                self.on_end()
+            self.on_response = self.on_end = None  # They would keep the call in a reference cycle.
+        elif self.on_response:
+            self.on_response(frame.message)
+            return
+        self._frames.put_nowait(frame)
 
 
 class _Stream:
@@ -148,13 +169,21 @@ class _Aborted(Exception):
     pass
 
 
-class _Context:
-    """As much of a ServicerContext as the handlers use."""
+class MultiplexedContext:
+    """As much of a ServicerContext as the handlers use, and the caller's updates."""
 
     def __init__(self, start: pb.Frame, sender: _Sender) -> None:
         self._call_id = start.call_id
         self._timeout = start.timeout_seconds
         self._sender = sender
+        self._early_updates: list[bytes] = []
+        self.deliver: Callable[[bytes], None] = self._early_updates.append
+
+    def on_update(self, callback: Callable[[bytes], None]) -> None:
+        """Calls `callback` with each of the caller's updates, starting with those already here."""
+        self.deliver = callback
+        for update in self._early_updates:
+            callback(update)
 
     def time_remaining(self) -> float | None:
         return self._timeout or None
@@ -166,6 +195,11 @@ class _Context:
         raise _Aborted(_end(self._call_id, code, details, trailers))
 
 
+class _Running(NamedTuple):
+    task: asyncio.Task[None]
+    context: MultiplexedContext
+
+
 class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
     def __init__(self, request_type: type[Message], handler: Handler) -> None:
         self._request_type = request_type
@@ -173,22 +207,34 @@ class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
 
     async def Exchange(self, requests: Any, context: Context) -> None:  # type: ignore[override]
         sender = _Sender()
-        calls: dict[int, asyncio.Task[None]] = {}
+        calls: dict[int, _Running] = {}
         try:
             async with background(sender.run(pb.ExchangeResponse, context.write)):
                 async for envelope in requests:
                     for frame in envelope.frames:
-                        if not frame.HasField("end"):
-                            serving = self._serve(frame, sender, calls)
-                            calls[frame.call_id] = asyncio.create_task(serving)
-                        elif task := calls.pop(frame.call_id, None):
-                            task.cancel()
+                        self._take(frame, sender, calls)
         finally:
-            for task in calls.values():
-                task.cancel()
+            for running in calls.values():
+                running.task.cancel()
 
-    async def _serve(self, start: pb.Frame, sender: _Sender, calls: dict[int, Any]) -> None:
-        context = _Context(start, sender)
+    def _take(self, frame: pb.Frame, sender: _Sender, calls: dict[int, _Running]) -> None:
+        kind = frame.WhichOneof("kind")
+        if kind == "message":
+            context = MultiplexedContext(frame, sender)
+            task = asyncio.create_task(self._serve(frame, context, sender, calls))
+            calls[frame.call_id] = _Running(task, context)
+        elif kind == "update" and frame.call_id in calls:
+            calls[frame.call_id].context.deliver(frame.update)
+        elif kind == "end" and frame.call_id in calls:
+            calls.pop(frame.call_id).task.cancel()
+
+    async def _serve(
+        self,
+        start: pb.Frame,
+        context: MultiplexedContext,
+        sender: _Sender,
+        calls: dict[int, _Running],
+    ) -> None:
         try:
             response = await self._handler(self._request_type.FromString(start.message), context)
             if response is not None:

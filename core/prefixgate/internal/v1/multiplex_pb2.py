@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&prefixgate/internal/v1/multiplex.proto\x12\x16prefixgate.internal.v1\"@\n\x0f\x45xchangeRequest\x12-\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Frame\"A\n\x10\x45xchangeResponse\x12-\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Frame\"{\n\x05\x46rame\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x11\n\x07message\x18\x02 \x01(\x0cH\x00\x12-\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1e.prefixgate.internal.v1.StatusH\x00\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x42\x06\n\x04kind\"\x98\x01\n\x06Status\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12>\n\x08trailers\x18\x03 \x03(\x0b\x32,.prefixgate.internal.v1.Status.TrailersEntry\x1a/\n\rTrailersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32u\n\x10MultiplexService\x12\x61\n\x08\x45xchange\x12\'.prefixgate.internal.v1.ExchangeRequest\x1a(.prefixgate.internal.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&prefixgate/internal/v1/multiplex.proto\x12\x16prefixgate.internal.v1\"@\n\x0f\x45xchangeRequest\x12-\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Frame\"A\n\x10\x45xchangeResponse\x12-\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Frame\"\x8d\x01\n\x05\x46rame\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x11\n\x07message\x18\x02 \x01(\x0cH\x00\x12-\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1e.prefixgate.internal.v1.StatusH\x00\x12\x10\n\x06update\x18\x05 \x01(\x0cH\x00\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x42\x06\n\x04kind\"\x98\x01\n\x06Status\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12>\n\x08trailers\x18\x03 \x03(\x0b\x32,.prefixgate.internal.v1.Status.TrailersEntry\x1a/\n\rTrailersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32u\n\x10MultiplexService\x12\x61\n\x08\x45xchange\x12\'.prefixgate.internal.v1.ExchangeRequest\x1a(.prefixgate.internal.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,12 +37,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXCHANGEREQUEST']._serialized_end=130
   _globals['_EXCHANGERESPONSE']._serialized_start=132
   _globals['_EXCHANGERESPONSE']._serialized_end=197
-  _globals['_FRAME']._serialized_start=199
-  _globals['_FRAME']._serialized_end=322
-  _globals['_STATUS']._serialized_start=325
-  _globals['_STATUS']._serialized_end=477
-  _globals['_STATUS_TRAILERSENTRY']._serialized_start=430
-  _globals['_STATUS_TRAILERSENTRY']._serialized_end=477
-  _globals['_MULTIPLEXSERVICE']._serialized_start=479
-  _globals['_MULTIPLEXSERVICE']._serialized_end=596
+  _globals['_FRAME']._serialized_start=200
+  _globals['_FRAME']._serialized_end=341
+  _globals['_STATUS']._serialized_start=344
+  _globals['_STATUS']._serialized_end=496
+  _globals['_STATUS_TRAILERSENTRY']._serialized_start=449
+  _globals['_STATUS_TRAILERSENTRY']._serialized_end=496
+  _globals['_MULTIPLEXSERVICE']._serialized_start=498
+  _globals['_MULTIPLEXSERVICE']._serialized_end=615
 # @@protoc_insertion_point(module_scope)

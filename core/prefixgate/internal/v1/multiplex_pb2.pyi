@@ -61,11 +61,14 @@ class Frame(google.protobuf.message.Message):
     CALL_ID_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    UPDATE_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     call_id: builtins.int
     """Chosen by the caller, and unique on the stream."""
     message: builtins.bytes
     """The request, which starts the call, or one response."""
+    update: builtins.bytes
+    """From the caller: a further message for a call that is running."""
     timeout_seconds: builtins.float
     """With the request: the call's deadline, or 0 for none."""
     @property
@@ -78,11 +81,12 @@ class Frame(google.protobuf.message.Message):
         call_id: builtins.int = ...,
         message: builtins.bytes = ...,
         end: global___Status | None = ...,
+        update: builtins.bytes = ...,
         timeout_seconds: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end", "kind", b"kind", "message", b"message"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "end", b"end", "kind", b"kind", "message", b"message", "timeout_seconds", b"timeout_seconds"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["message", "end"] | None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "kind", b"kind", "message", b"message", "update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "end", b"end", "kind", b"kind", "message", b"message", "timeout_seconds", b"timeout_seconds", "update", b"update"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["message", "end", "update"] | None: ...
 
 global___Frame = Frame
 
