@@ -6,7 +6,6 @@ from typing import TypeAlias
 import grpc
 
 from prefixgate.internal.config.quotas import Quota
-from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.v1 import worker_pb2 as pb
 
@@ -30,7 +29,7 @@ _DESCRIPTIONS = {
 
 def abilities_of(status: pb.WatchResponse) -> frozenset[Ability]:
     """Those that a worker declares, and the lesser ones that they include."""
-    declared = released.abilities_of(status)
+    declared = frozenset(status.declaration.abilities)
     return declared | {lesser for ability, lesser in _INCLUDED.items() if ability in declared}
 
 

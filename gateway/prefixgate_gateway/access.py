@@ -47,12 +47,15 @@ class Account:
                 raise OverLimit("token_rate", message, retry_seconds=excess * 60 / limit)
         self.charge(num_tokens)
 
-    def seconds_in_debt(self) -> float:
-        """How long it will be over its rate."""
+    def seconds_in_debt(self, input_tokens: int = 0) -> float:
+        """How long the tenant will be over its rate, for a request that paid `input_tokens`.
+
+        An input above the limit was admitted whole, so its own answer does not wait for it.
+        """
         if (limit := self.quota.tokens_per_minute_per_gateway) is None:
             return 0
         self.charge(0)
-        return max(0.0, self._spent - limit) * 60 / limit
+        return max(0.0, self._spent - max(limit, input_tokens)) * 60 / limit
 
     def charge(self, num_tokens: int) -> None:
         """A negative number is a refund."""

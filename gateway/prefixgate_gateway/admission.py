@@ -5,7 +5,7 @@ import contextlib
 import enum
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
@@ -29,8 +29,9 @@ KEYLESS_LINES_PER_SECOND = 1
 KEYLESS_LINES_AT_ONCE = 20
 
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
+_DRAINED_SECONDS = 1.0
 _DEADLINE_SLACK_SECONDS = 0.02  # The caller's clock for a deadline started before ours.
-# A request that a worker turned away costs none of the tenant's token rate.
+# A request that a worker turned away costs its tenant's token rate only the work done.
 _NOT_RUN = (
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.UNAVAILABLE,
@@ -58,8 +59,8 @@ class Caller:
     timeout_seconds: float | None
     arrived: float = field(default_factory=time.monotonic)
     input_bytes: int = 0
-    times_charged: int = 1  # for each input; without the cache, every answer computes it
-    answer_tokens_charged: int = 0
+    prepaid_tokens: int = 0  # its inputs, which count against the token rate before they run
+    _charged_tokens: int = 0  # against that rate, so far
     thread_seconds: float = 0  # CPU time used since it took a thread
     _thread: contextlib.ExitStack | None = None
 
@@ -68,25 +69,26 @@ class Caller:
         if self._thread is None:
             self._thread = await self.account.turns.take_thread(self.input_bytes)
 
-    def charge_inputs(self, sizes: Sequence[int], n: int = 1, *, shared: bool = True) -> None:
-        """Ends the work on its inputs, of which each gets `n` answers. Raises OverLimit."""
-        self.times_charged = 1 if shared else n
-        self.account.admit(sum(sizes) * self.times_charged)
-        for leader in map(Answer, sizes):
-            others = (Answer(leader.prompt_tokens, leader) for _ in range(n - 1))
-            self.job.answers += [leader, *others]
+    def prepay(self, num_tokens: int) -> None:
+        """Charges its inputs to the token rate, and ends the work on them. Raises OverLimit."""
+        self.account.admit(num_tokens)
+        self.prepaid_tokens = self._charged_tokens = num_tokens
         self.return_thread()
 
-    def charge_answers(self) -> None:
-        """As far as they have got."""
-        num_tokens = sum(len(answer.generated) for answer in self.job.answers)
-        self.account.charge(num_tokens - self.answer_tokens_charged)
-        self.answer_tokens_charged = num_tokens
+    def charge(self) -> None:
+        """Brings the token rate up to date with the request's usage."""
+        num_tokens = self._num_tokens()
+        self.account.charge(num_tokens - self._charged_tokens)
+        self._charged_tokens = num_tokens
+
+    def seconds_in_debt(self) -> float:
+        """How long its answers must wait for the token rate."""
+        self.charge()
+        return self.account.seconds_in_debt(self.prepaid_tokens)
 
     async def within_rate(self) -> None:
-        """Waits, where a new request would be refused. A purge or a new quota ends the wait."""
-        self.charge_answers()
-        while (seconds := self.account.seconds_in_debt()) and not self.job.purged:
+        """Waits until the tenant is within its token rate. A purge or a new quota ends the wait."""
+        while (seconds := self.seconds_in_debt()) and not self.job.purged:
             await asyncio.sleep(min(seconds, 0.25))
 
     @contextlib.contextmanager
@@ -102,11 +104,14 @@ class Caller:
 
     def return_thread(self) -> None:
         if self._thread is not None:
-            usage = self.job.usage()
-            earned = (usage.prompt_tokens + usage.completion_tokens) * SECONDS_PER_TOKEN
+            earned = self._num_tokens() * SECONDS_PER_TOKEN
             self.account.turns.waste.spend(max(0.0, self.thread_seconds - earned))
             self._thread.close()
             self._thread, self.thread_seconds = None, 0
+
+    def _num_tokens(self) -> int:
+        usage = self.job.usage()
+        return max(self.prepaid_tokens, usage.prompt_tokens) + usage.completion_tokens
 
 
 def request_id(given: str) -> str:
@@ -175,7 +180,9 @@ class Admission:
                 code = _why_cancelled(caller)
                 raise
             finally:
-                _settle(caller, code)
+                if code in _NOT_RUN:
+                    caller.prepaid_tokens = 0
+                caller.charge()
                 if kind is Kind.GENERATE:
                     self._count(caller.job, code)
                 if meter:
@@ -184,6 +191,12 @@ class Admission:
                     spans.describe_end(caller.job, code)
                 # Soon, not now: the last message can be on its way meanwhile.
                 asyncio.get_running_loop().call_soon(_log, kind, caller, code)
+
+    async def drained(self) -> None:
+        """Waits until the requests that a shutdown has cancelled have their final usage."""
+        deadline = time.monotonic() + _DRAINED_SECONDS
+        while self.jobs and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
     async def admin(self, authorization: str, request_id: str) -> Key:
         """Operators are trusted, so their calls take no place."""
@@ -232,24 +245,16 @@ class Admission:
 
     def _count(self, job: Job, code: grpc.StatusCode) -> None:
         self._metrics.outcomes(job.tenant, job.model).count_request(code)
-        for answer in job.answers:
-            if answer.cached_tokens is None:
-                continue
-            series = self._metrics.of(job.tenant, job.model)
-            series.completion_tokens.inc(len(answer.generated))
-            if not answer.leader:
-                series.prompt_tokens.inc(answer.prompt_tokens)
-                series.cached_tokens.inc(answer.cached_tokens)
-                series.loaded_tokens.inc(answer.loaded_tokens)
-                series.miss_reasons[answer.miss_reason].inc()
-
-
-def _settle(caller: Caller, code: grpc.StatusCode) -> None:
-    job = caller.job
-    not_run = sum(answer.prompt_tokens for answer in job.leaders if answer.cached_tokens is None)
-    caller.charge_answers()
-    if code in _NOT_RUN:
-        caller.account.charge(-not_run * caller.times_charged)
+        if not job.is_taken_up:
+            return
+        series, usage = self._metrics.of(job.tenant, job.model), job.usage()
+        series.prompt_tokens.inc(usage.prompt_tokens)
+        series.cached_tokens.inc(usage.cached_tokens)
+        series.loaded_tokens.inc(usage.loaded_tokens)
+        series.completion_tokens.inc(usage.completion_tokens)
+        for leader in job.leaders:
+            if leader.worker_id:
+                series.miss_reasons[leader.miss_reason].inc()
 
 
 def _why_cancelled(caller: Caller) -> grpc.StatusCode:
@@ -264,7 +269,7 @@ def _log(kind: Kind, caller: Caller, code: grpc.StatusCode) -> None:
     fields: dict[str, object] = {"request_id": job.request_id, "tenant": job.tenant}
     fields["code"] = code.name
     if kind in (Kind.GENERATE, Kind.WARM):
-        usage, first = job.usage(), job.answers[0] if job.answers else Answer(0)
+        usage, first = job.usage(), job.answers[0] if job.answers else Answer()
         fields |= {
             "model": job.model,
             "worker_id": first.worker_id,

@@ -27,7 +27,8 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
 
     gRPC health says whether a request for some model would succeed. /readyz says only that this
     process takes requests: without workers it should tell callers so, not vanish from its Service.
-    One that has never read its database is not ready, or it would replace one that knows the keys.
+    A gateway that has never read its database, or whose workers are of another release, is not
+    ready. Otherwise a rollout would put it in the place of one that can serve.
     """
     tenants = TenantsFile(settings.tenants)
     models = [await asyncio.to_thread(load_model, spec) for spec in settings.served()]
@@ -43,7 +44,7 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     ready = False
 
     def is_ready() -> bool:
-        return ready and not gateway.access.awaits_database
+        return ready and not (gateway.access.awaits_database or gateway.roster.awaits_upgrade)
 
     async with contextlib.AsyncExitStack() as stack:
         await server.start()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from prefixgate.internal.config.models import ModelSpec
+from prefixgate.internal.rpc.protocol import PROTOCOL
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.abilities import Ability
 from prefixgate_gateway.worker import Worker
@@ -23,6 +24,7 @@ class Fleet:
         self.public_sealing_key = public_sealing_key
         self.workers: dict[str, Worker] = {}  # by address; the roster puts them here
         self.serving: dict[str, Worker] = {}  # by id
+        self.has_served = False
         self.context_tokens = 0
         self.declared_prefixes: list[bytes] = []  # those that its workers are asked to hold
         self.public_prefixes: list[bytes] = []  # those held by every serving worker that can
@@ -61,6 +63,7 @@ class Fleet:
 
         was_serving = bool(self.serving)
         self.serving = {worker.id: worker for worker in problems if not worker.problem}
+        self.has_served |= bool(self.serving)
         statuses = [worker.status for worker in self.serving.values()]
         self.context_tokens = min((status.context_tokens for status in statuses), default=0)
         holders = self.able_to({pb.ABILITY_PUBLIC_PREFIXES}).values()
@@ -76,6 +79,11 @@ class Fleet:
         status = worker.status
         if worker.absence:
             return worker.absence
+        if worker.speaks_another_protocol:
+            return (
+                f"incompatible: protocol {status.declaration.protocol}, not {PROTOCOL}; "
+                "run the same release as the gateway"
+            )
         if status.block_size != self.model.block_size:
             return (
                 f"incompatible: block size {status.block_size}, not {self.model.block_size}; "

@@ -68,9 +68,7 @@ class Gateway:
         self.models = ServedModels([self._served_model(model) for model in models])
         self.roster = Roster(self._id, dialer, [model.fleet for model in self.models], quotas)
         self.threads = Threads()
-        self.generation = Generation(
-            self.models, metrics, self.threads, clamps=settings.clamp_max_tokens
-        )
+        self.generation = Generation(self.models, metrics, self.threads, settings)
         self._file = file
         self._tenants = file.current
         self._purges = Detached()
@@ -99,6 +97,7 @@ class Gateway:
                 ),
             ):
                 yield
+                await self.admission.drained()
         finally:
             await self._purges.close()
             self.threads.close()

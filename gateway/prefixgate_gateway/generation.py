@@ -10,7 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from prefixgate.internal.cache.hashing import TOKEN_BYTES
+from prefixgate.internal.cache.hashing import TOKEN_BYTES, reusable_blocks
+from prefixgate.internal.config.settings import RequestOptions
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1.worker_pb2 import RunResponse, Sampling
 from prefixgate.v1 import gateway_pb2 as pb
@@ -20,10 +21,12 @@ from prefixgate_gateway.answer_form import AnswerForm, answer_form
 from prefixgate_gateway.answer_stream import AnswerStream
 from prefixgate_gateway.dispatch import Work
 from prefixgate_gateway.fan_out import Send, fan_out
+from prefixgate_gateway.job import Answer
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Input, Prompt, inputs_of, is_long, scope_of
 from prefixgate_gateway.sampling import for_choice, held_to, sampling_for
 from prefixgate_gateway.served_model import ServedModel, ServedModels
+from prefixgate_gateway.stalls import unless_stalled
 from prefixgate_gateway.threads import Threads
 
 Result = TypeVar("Result")
@@ -31,13 +34,16 @@ Result = TypeVar("Result")
 
 class Generation:
     def __init__(
-        self, models: ServedModels, metrics: GatewayMetrics, threads: Threads, *, clamps: bool
+        self,
+        models: ServedModels,
+        metrics: GatewayMetrics,
+        threads: Threads,
+        options: RequestOptions,
     ) -> None:
-        """`clamps` cuts a max_tokens that does not fit, in place of refusing it."""
         self._models = models
         self._metrics = metrics
         self._threads = threads
-        self._clamps = clamps
+        self._options = options
 
     async def generate(
         self, caller: Caller, request: pb.GenerateRequest, send: Send
@@ -51,7 +57,8 @@ class Generation:
         )
         limits = [self._max_tokens(request, prompt, model) for prompt in prompts]
         n = request.n or 1
-        caller.charge_inputs([p.num_tokens for p in prompts], n, shared=not request.bypass_cache)
+        caller.prepay(sum(p.num_tokens for p in prompts) * (n if request.bypass_cache else 1))
+        job.answers = [each for p in prompts for each in _answers(p, n, model.prompts.block_size)]
         has_token = False
 
         async def run(index: int, send: Send) -> pb.GenerateResponse:
@@ -77,13 +84,14 @@ class Generation:
 
             own = for_choice(sampling, choice)
             work = Work(prompts[which], limits[which], own, logprobs=request.logprobs)
-            await model.dispatcher.run(job, answer, caller.account.quota, work, receive)
+            await model.dispatcher.run(caller, answer, work, receive)
             stream.finish(response)
             answer.finish_reason, response.worker_id = response.finish_reason, answer.worker_id
             response.miss_reason = (answer.leader or answer).miss_reason
             return response
 
-        last = await fan_out(caller, run, send)
+        async with unless_stalled(send, self._options.stall_seconds) as send:
+            last = await fan_out(caller, run, send)
         last.usage.CopyFrom(job.usage())
         return last
 
@@ -91,8 +99,9 @@ class Generation:
         job, model = caller.job, self._model_of(caller, request)
         [prompt], _ = await self._prepare(caller, model, request, lambda _: None)
         validation.check_fits(prompt.num_tokens, 0, model.context_tokens())
-        caller.charge_inputs([prompt.num_tokens])
-        [answer], size = job.answers, model.prompts.block_size
+        caller.prepay(prompt.num_tokens)
+        answer, size = Answer(), model.prompts.block_size
+        job.answers = [answer]
         num_warmed = prompt.num_tokens // size * size
 
         async def ignore(message: RunResponse) -> bool:
@@ -103,10 +112,10 @@ class Generation:
             work = Work(
                 whole_blocks, pin_seconds=request.pin_seconds if prompt.private_hashes else 0
             )
-            await model.dispatcher.run(job, answer, caller.account.quota, work, ignore)
-        return pb.WarmResponse(
-            usage=job.usage(), warmed_tokens=num_warmed, worker_id=answer.worker_id
-        )
+            await model.dispatcher.run(caller, answer, work, ignore)
+        usage = job.usage()
+        usage.prompt_tokens += prompt.num_tokens - num_warmed  # The rest is told, but not billed.
+        return pb.WarmResponse(usage=usage, warmed_tokens=num_warmed, worker_id=answer.worker_id)
 
     def _model_of(self, caller: Caller, request: Input) -> ServedModel:
         model = self._models.find(request.model)
@@ -147,10 +156,18 @@ class Generation:
         context_tokens = model.context_tokens()
         room = max(1, context_tokens - prompt.num_tokens)
         max_tokens = request.max_tokens or room
-        if self._clamps:
+        if self._options.clamp_max_tokens:
             max_tokens = min(max_tokens, room)
         validation.check_fits(prompt.num_tokens, max_tokens, context_tokens)
         return max_tokens
+
+
+def _answers(prompt: Prompt, n: int, block_size: int) -> list[Answer]:
+    """The `n` answers to one input. Each has to compute the input's last block, which is free."""
+    leader, shared = Answer(), prompt.num_tokens
+    if prompt.namespace_key:
+        shared = reusable_blocks(prompt.num_tokens, block_size) * block_size
+    return [leader, *(Answer(leader, shared) for _ in range(n - 1))]
 
 
 def _form_and_sampling(

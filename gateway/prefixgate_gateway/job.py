@@ -9,15 +9,24 @@ from prefixgate.v1 import gateway_pb2 as pb
 class Answer:
     """One of a request's answers. It runs on one worker at a time."""
 
-    prompt_tokens: int
     leader: "Answer | None" = None  # the first to the same input, which computes and counts it
-    generated: list[int] = field(default_factory=list)
-    cached_tokens: int | None = None  # None until a worker has taken it up
-    loaded_tokens: int = 0  # the part of them that came from the store
+    shared_tokens: int = 0  # the part of that input which this answer should not compute again
+    generated: list[int] = field(default_factory=list)  # as far as the caller has been sent it
+    # The workers' work, as they report it:
+    input_tokens: int = 0  # how much of the input was cached or has been computed
+    cached_tokens: int = 0
+    loaded_tokens: int = 0  # the part of the cached tokens that came from the store
+    generated_tokens: int = 0  # more than `generated`, while tokens wait for the caller
+    discarded_tokens: int = 0  # input computed by workers that then refused to pin it
     miss_reason: "pb.MissReason.ValueType" = pb.MISS_REASON_UNSPECIFIED
     finish_reason: "pb.FinishReason.ValueType" = pb.FINISH_REASON_UNSPECIFIED
-    worker_id: str = ""
+    worker_id: str = ""  # empty until a worker has taken it up
     lease_id: bytes = b""  # of the latest run sent to a worker
+
+    def discard_input(self) -> None:
+        """Starts counting the input anew. What was computed stays on the bill."""
+        self.discarded_tokens += self.input_tokens - self.cached_tokens
+        self.input_tokens = self.cached_tokens = self.loaded_tokens = 0
 
 
 @dataclass(eq=False)
@@ -44,11 +53,31 @@ class Job:
         """One for each input."""
         return [answer for answer in self.answers if not answer.leader]
 
+    @property
+    def is_taken_up(self) -> bool:
+        """Whether a worker has done any work for it."""
+        return any(answer.worker_id for answer in self.answers)
+
     def usage(self) -> pb.Usage:
-        leaders = self.leaders
+        """The work done so far: what the caller, the limits, the metrics and the ledger count.
+
+        An input that several answers share counts once. It counts again as far as another answer
+        had to compute it again, as happens when the cache is bypassed or too small.
+        """
+        prompt = cached = loaded = completion = 0
+        for answer in self.answers:
+            if answer.leader:
+                reached = min(answer.input_tokens, answer.shared_tokens)
+                prompt += max(0, reached - answer.cached_tokens)
+            else:
+                prompt += answer.input_tokens + answer.discarded_tokens
+                cached += answer.cached_tokens
+                loaded += answer.loaded_tokens
+            # A worker may run past a stop string before it is told. That is not the caller's doing.
+            completion += len(answer.generated) if answer.finish_reason else answer.generated_tokens
         return pb.Usage(
-            prompt_tokens=sum(answer.prompt_tokens for answer in leaders),
-            cached_tokens=sum(answer.cached_tokens or 0 for answer in leaders),
-            loaded_tokens=sum(answer.loaded_tokens for answer in leaders),
-            completion_tokens=sum(len(answer.generated) for answer in self.answers),
+            prompt_tokens=prompt,
+            cached_tokens=cached,
+            loaded_tokens=loaded,
+            completion_tokens=completion,
         )

@@ -64,15 +64,8 @@ class Meter:
 
 
 def _counts(job: Job, warms: bool) -> Counts:
-    """Only what a worker has taken up, as in the metrics."""
-    taken_up = prompt = cached = completion = 0
-    for answer in job.answers:
-        if answer.cached_tokens is not None:
-            taken_up = 1
-            completion += len(answer.generated)
-            if not answer.leader:
-                prompt += answer.prompt_tokens
-                cached += answer.cached_tokens
+    usage = job.usage()
     if warms:
-        return Counts(warm_tokens=prompt - cached)
-    return Counts(taken_up, prompt, cached, completion)
+        return Counts(warm_tokens=usage.prompt_tokens - usage.cached_tokens)
+    requests = int(job.is_taken_up)
+    return Counts(requests, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)

@@ -39,6 +39,16 @@ class Roster:
     def num_serving(self) -> int:
         return sum(fleet.num_serving for fleet in self.fleets)
 
+    @property
+    def awaits_upgrade(self) -> bool:
+        """Whether some model has yet to be served, because its workers are of another release."""
+        return any(
+            worker.speaks_another_protocol
+            for fleet in self.fleets
+            if not fleet.has_served
+            for worker in fleet.workers.values()
+        )
+
     def blind_spot(self) -> str:
         """Why a model's workers may all be out of sight, if so."""
         empty = [fleet.model.name for fleet in self.fleets if not fleet.workers]

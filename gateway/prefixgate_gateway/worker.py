@@ -7,6 +7,7 @@ import structlog
 
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.multiplex import Multiplexer
+from prefixgate.internal.rpc.protocol import PROTOCOL
 from prefixgate.internal.rpc.stubs import WorkerStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.v1 import worker_pb2 as pb
@@ -54,6 +55,10 @@ class Worker:
     def absence(self) -> str:
         """Why it could serve no model now, if so."""
         return self.status.problem or ("no longer in DNS" if self.retired else "")
+
+    @property
+    def speaks_another_protocol(self) -> bool:
+        return self.is_watched and self.status.declaration.protocol != PROTOCOL
 
     def public_blocks(self, num_blocks: int) -> int:
         """A worker that holds no public prefixes caches the whole prompt as the tenant's own."""

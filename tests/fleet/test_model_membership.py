@@ -8,11 +8,9 @@ import pytest
 
 from prefixgate import Error
 from prefixgate.internal.cache.hashing import pack_tokens
-from prefixgate.internal.rpc.released import ABILITIES
 from prefixgate.internal.v1 import worker_pb2
 from prefixgate_worker.engine import serving
 from tests.support.checkpoints import CHAT_TEMPLATE
-from tests.support.fake_worker import FakeWorker
 from tests.support.models import twin, with_another_tokenizer
 from tests.support.ports import free_port
 from tests.support.system import B, cached, eventually, tokens
@@ -107,21 +105,6 @@ async def test_with_no_worker_of_any_model_a_purge_fails(start_by_name, models):
     with pytest.raises(Error, match="no worker is available") as caught:
         await (await start_by_name(models)).client().purge()
     assert caught.value.code == grpc.StatusCode.UNAVAILABLE
-
-
-@pytest.mark.parametrize("shared", [False, True])
-async def test_a_worker_that_declares_nothing_serves_only_if_its_tokenizer_is_one_models(
-    start_by_name, models, tmp_path, shared
-):
-    other = with_another_tokenizer(models["small"], tmp_path / "other")
-    system = await start_by_name(models if shared else {"other": other, "small": models["small"]})
-    await (worker := FakeWorker("w", ABILITIES, declaration=None)).start(system)
-    system.workers.append(worker)
-    ambiguous = (
-        "incompatible: it declares no model, and its tokenizer fits several models (small, large); "
-        "upgrade it"
-    )
-    assert await verdict(system, worker) == (("", ambiguous) if shared else ("small", ""))
 
 
 async def test_a_worker_counts_for_its_model_while_it_loads(start, models, monkeypatch):

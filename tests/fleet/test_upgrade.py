@@ -9,13 +9,12 @@ from unittest import mock
 import grpc
 import pytest
 
-from tests.service.helpers import Admin, sign_up
-from tests.support.models import with_another_tokenizer
 from tests.support.needs import ROOT
+from tests.support.ports import free_port
 from tests.support.process_system import ProcessSystem
-from tests.support.system import GREEDY, B, eventually, tokens
+from tests.support.system import GREEDY, B, System, cached, eventually, tokens
 
-RELEASE = "fad1ea1f5d2baf2921acb12dbc26370c5d96be44"
+RELEASE = "2fbb9a0de2fc4984f761b7fc5c5568012c101fb6"
 PACKAGES = ("core", "gateway", "cache_service", "worker", "cli")
 POOL_BLOCKS = 32
 # In bfloat16, kernels that round differently could draw different tokens from one seed.
@@ -57,13 +56,7 @@ class MixedSystem(ProcessSystem):
 
 
 @pytest.fixture(
-    # The stages of a rollout in the documented order, and in the reverse order.
-    params=[
-        ["gateways", "workers"],
-        ["gateways"],
-        ["workers", "cache_services"],
-        ["cache_services"],
-    ],
+    params=[["gateways", "workers"], ["gateways"]],  # the stages of a rollout
     ids=lambda kinds: f"released {' and '.join(kinds)}",
 )
 async def mixed(request, group, released_tree, redis_url, tiny_model):
@@ -85,37 +78,25 @@ async def test_a_mixed_fleet_answers_and_caches_as_a_new_one_does(mixed, start):
     assert not [line for process in mixed.processes for line in process.tracebacks]
 
 
-async def test_released_workers_of_two_models_are_told_apart_by_their_tokenizers(
-    group, released_tree, redis_url, tiny_model, tmp_path
+async def test_a_released_worker_is_refused_by_name_and_holds_the_rollout_back(
+    group, released_tree, redis_url, tiny_model
 ):
-    models = {"one": tiny_model, "two": with_another_tokenizer(tiny_model, tmp_path / "two")}
-    settings = {"model": tiny_model, "models": models, "redis_url": redis_url}
-    system = MixedSystem(group, released_tree, ["workers"], **settings)
+    system = MixedSystem(group, released_tree, ["workers"], model=tiny_model, redis_url=redis_url)
     try:
-        await system.start(workers=1, gateways=1, cache_services=1)
-        listed = {w.address: w for w in (await system.admin("ListWorkers")).workers}
-        for name, worker in zip(models, system.workers, strict=True):
-            served = await answer(system.client(), model=name)
-            assert (served.worker_id, served.usage.cached_tokens) == (
-                listed[worker.address].worker_id,
-                0,
-            )
-    finally:
-        await system.stop()
+        system.settings["cache_addresses"] = (await system.add("cache_services")).address
+        old, port = await system.add("workers"), free_port()
+        gateway = await system.add("gateways", worker_addresses=f"{old.address},127.0.0.1:{port}")
 
+        async def is_refused():
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                problems = [w.problem for w in (await system.admin("ListWorkers")).workers]
+                return "incompatible: protocol 0, not 1" in str(problems)
 
-async def test_a_tenant_of_the_database_is_served_and_erased_by_released_services(
-    group, released_tree, redis_url, tiny_model, tmp_path
-):
-    settings = {"model": tiny_model, "redis_url": redis_url}
-    settings["database_url"] = f"sqlite:///{tmp_path}/db"
-    system = MixedSystem(group, released_tree, ["workers", "cache_services"], **settings)
-    try:
-        await system.start(workers=1, gateways=1, cache_services=1)
-        _, client = await sign_up(system)
-        assert [(await answer(client)).usage.cached_tokens for _ in range(2)] == [0, 4 * B]
-        assert (await Admin(system).delete_tenant("acme")).erased
-        assert not await system.workers[0].metric("prefixgate_worker_blocks", state="cached")
+        await eventually(is_refused, 90)
+        assert not await gateway.is_ready()
+        await System.add(system, "workers", grpc_port=port)
+        await gateway.ready()
+        await cached(system.client(), PROMPT)
     finally:
         await system.stop()
 

@@ -8,10 +8,9 @@ from prefixgate import Error
 from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal
-from prefixgate.internal.rpc.released import ABILITIES
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway import dispatch
-from tests.support.fake_worker import TOKEN, FakeWorker
+from tests.support.fake_worker import ABILITIES, TOKEN, FakeWorker
 from tests.support.system import B, auth, eventually, tokens
 
 Code = grpc.StatusCode
@@ -56,24 +55,14 @@ async def refusal_of(call):
     return caught.value.code, caught.value.message
 
 
-async def test_sampling_is_sent_as_one_message_and_in_the_released_fields(start_with):
+async def test_sampling_is_sent_as_one_message(start_with):
     system = await start_with(worker := FakeWorker("w", []))
     options = {"temperature": 0.5, "top_p": 0.25, "top_k": 3, "seed": 9}
     await system.client().generate(token_ids=PROMPT, **options)
     await system.client().generate(token_ids=PROMPT, seed=9, ignore_eos=True)
     given, defaults = worker.runs
     assert given.sampling == pb.Sampling(**options, stop_token_ids=[2])
-    assert {name: getattr(given, name) for name in options} == options
-    assert given.stop_token_ids == [2]
-    assert (defaults.sampling, defaults.top_p) == (pb.Sampling(temperature=1, seed=9), 1)
-
-
-async def test_a_worker_that_declares_nothing_is_sent_all_that_a_released_one_takes(start_with):
-    worker = FakeWorker("w", [], num_tokens=2, declaration=None)
-    system = await start_with(worker, tenants={"a": {"idle_ttl_seconds": 60}})
-    await system.client().warm(token_ids=PROMPT, pin_seconds=5)
-    await system.client().purge()
-    assert ([run.pin_seconds for run in worker.runs], worker.erasures) == ([5], ["a"])
+    assert defaults.sampling == pb.Sampling(temperature=1, seed=9)
 
 
 async def test_a_worker_that_gives_no_miss_reason_is_taken_not_to_know(start_with):

@@ -16,12 +16,11 @@ from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Refusal, abort
 from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
-from prefixgate.internal.rpc.released import ABILITIES
 from prefixgate.internal.v1 import cache_pb2, cache_pb2_grpc
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_gateway import operations
-from tests.support.fake_worker import TOKEN, FakeWorker
+from tests.support.fake_worker import ABILITIES, TOKEN, FakeWorker
 from tests.support.system import B, auth, eventually, tokens, write_tenants
 
 Code = grpc.StatusCode

@@ -1,5 +1,6 @@
 """The ledger."""
 
+import asyncio
 import json
 from datetime import UTC, date, datetime, timedelta, timezone
 from types import SimpleNamespace
@@ -104,6 +105,18 @@ async def test_choices_batches_http_warms_and_refusals(serve):
     assert total(rows) == seen(*answers)
     assert [warm.usage.cached_tokens for warm in warms] == [0, 2 * B]
     assert sum(row.warm_tokens for row in rows) == 3 * B
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+async def test_pinned_warms_at_once_are_billed_as_computed_though_some_are_refused(serve):
+    tenants = {"a": {"max_cached_tokens_per_worker": 50 * B}}
+    system = await serve(workers=2, tenants=tenants, model_free_step_seconds=0.05)
+    client = system.client()
+    warms = (client.warm(token_ids=tokens(20 * B, seed), pin_seconds=60) for seed in range(6))
+    outcomes = await asyncio.gather(*warms, return_exceptions=True)
+    computed = sum(worker.engine.stats.computed_tokens for worker in system.workers)
+    assert computed > sum(each.warmed_tokens for each in outcomes if not isinstance(each, Error))
+    assert sum(row.warm_tokens for row in await Admin(system).usage()) == computed
 
 
 @slow

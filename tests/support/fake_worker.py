@@ -4,10 +4,10 @@ import asyncio
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.settings import WorkerSettings
-from prefixgate.internal.rpc import released
 from prefixgate.internal.rpc.calls import abort
 from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
+from prefixgate.internal.rpc.protocol import PROTOCOL
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate.v1.gateway_pb2 import FINISH_REASON_LENGTH
@@ -15,6 +15,15 @@ from tests.support.ports import free_port
 from tests.support.system import B
 
 TOKEN = 77
+ABILITIES = frozenset(
+    {
+        pb.ABILITY_ERASE,
+        pb.ABILITY_PIN,
+        pb.ABILITY_QUOTAS,
+        pb.ABILITY_PUBLIC_PREFIXES,
+        pb.ABILITY_RESUME,
+    }
+)
 
 
 class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
@@ -23,7 +32,9 @@ class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
     def __init__(self, name, abilities, *, num_tokens=100, refusal=None, **status):
         self.runs, self.erasures = [], []
         self._num_tokens, self._refusal = num_tokens, refusal
-        declaration = pb.Declaration(model=f"model-of-{name}", abilities=abilities)
+        declaration = pb.Declaration(
+            model=f"model-of-{name}", abilities=abilities, protocol=PROTOCOL
+        )
         self._status = {"worker_id": name, "declaration": declaration, **status}
 
     async def start(self, system):
@@ -42,7 +53,7 @@ class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     async def Watch(self, request, context):
         status = pb.WatchResponse(block_size=B, context_tokens=4096, **self._status)
-        if pb.ABILITY_PUBLIC_PREFIXES in released.abilities_of(status):
+        if pb.ABILITY_PUBLIC_PREFIXES in status.declaration.abilities:
             status.public_state = pb.PUBLIC_STATE_HELD
         while True:
             await context.write(status)

@@ -3,7 +3,11 @@
 import asyncio
 import contextlib
 
-from tests.support.system import GREEDY, B, cached, eventually, tokens
+import pytest
+
+from prefixgate import Error
+from tests.support.load import Gate
+from tests.support.system import GREEDY, B, cached, eventually, expected_tokens, tokens
 
 
 async def test_unique_prompts_count_no_hits_under_preemption(start):
@@ -75,3 +79,51 @@ async def test_a_cancelled_stream_is_metered(start):
     assert await metric("prefixgate_prompt_tokens_total") == 100
     assert await metric("prefixgate_cached_tokens_total") == 48
     assert 1 + seen <= await metric("prefixgate_completion_tokens_total") < 3000
+
+
+@pytest.mark.parametrize(
+    ("quota", "options"),
+    [({}, {"bypass_cache": True}), ({"max_cached_tokens_per_worker": 2 * B}, {})],
+    ids=["bypassed", "over a ceiling"],
+)
+async def test_a_prompt_that_each_answer_computes_is_billed_each_time(start, quota, options):
+    system = await start(tenants={"a": quota | {"max_concurrent_requests_per_gateway": 1}})
+    answer = await system.client().generate(
+        token_ids=tokens(20 * B + 1, 1), n=8, max_tokens=1, **GREEDY, **options
+    )
+    billed, computed = answer.usage.prompt_tokens, system.engine.stats.computed_tokens
+    assert (billed, answer.usage.cached_tokens) == (computed - (0 if options else 7), 0)
+    assert billed > 20 * B + 1
+    assert await system.gateway.metric("prefixgate_prompt_tokens_total") == billed
+
+
+@pytest.mark.parametrize("num_steps", [1, 3])
+async def test_a_prefill_that_a_deadline_cuts_short_is_billed_as_computed(start, num_steps):
+    system = await start(model_free_step_seconds=0.001, step_tokens=64)
+    gate = Gate(system.workers[0])
+    gate.allow(num_steps)
+    with pytest.raises(Error, match="DEADLINE_EXCEEDED"):
+        await system.client().generate(token_ids=tokens(1000, 1), timeout=0.4)
+    billed = await eventually(lambda: system.gateway.metric("prefixgate_prompt_tokens_total"))
+    gate.open()  # The step that was under way is computed to its end.
+    await system.settled()
+    assert billed == system.engine.stats.computed_tokens == 64 * (num_steps + 1)
+
+
+async def test_an_answer_that_reservations_cut_short_goes_on_where_there_is_room(start):
+    tenants = {"a": {}, "r": {"reserved_tokens_per_worker": 20 * B}}
+    system = await start(workers=2, kv_blocks=40, tenants=tenants)
+    prompt = tokens(2 * B + 1, 1)
+
+    async def warmed_on(tenant, token_ids):
+        worker_id = (await system.client(tenant).warm(token_ids=token_ids)).worker_id
+        await system.settled()
+        return worker_id
+
+    crowded = await warmed_on("r", tokens(20 * B, 2))
+    while await warmed_on("a", prompt) != crowded:
+        prompt = tokens(2 * B + 1, str(prompt))
+    answer = await system.client().generate(token_ids=prompt, max_tokens=25 * B, **GREEDY)
+    assert answer.token_ids == expected_tokens(prompt, 25 * B)
+    assert answer.worker_id != crowded
+    assert all(worker.engine.stats.generated_tokens for worker in system.workers)

@@ -8,10 +8,11 @@ import pytest
 from structlog.testing import capture_logs
 
 from prefixgate import Error
-from prefixgate_gateway import dispatch
+from prefixgate_gateway import dispatch, run
 from prefixgate_worker.vllm import relay
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.cli import run_against
+from tests.support.readers import grpc_reader
 from tests.support.system import eventually, key_of, reaches, tokens
 from tests.support.vllm.real import given_server
 from tests.support.vllm.recording import RESET
@@ -226,3 +227,19 @@ async def test_the_audit_finds_no_signal_across_tenants_in_a_real_vllm(start):
     print(report)
     assert (result.returncode, report["result"]) == (0, "pass")
     assert [arm["hits"] for arm in report["arms"].values()] == [40, 0, 0]
+
+
+async def test_a_paused_answer_leaves_vllm_and_comes_back_when_its_caller_reads(
+    serve, vllm, monkeypatch
+):
+    monkeypatch.setattr(relay, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(run, "MAX_WINDOW_TOKENS", 16)
+    system, before = await serve(), vllm.num_generated
+    call = grpc_reader(system, token_ids=PROMPT, max_tokens=300, ignore_eos=True)
+    await eventually(lambda: vllm.num_generated > before and not vllm.num_running)
+    assert vllm.num_generated - before < 200
+    messages = [message async for message in call]
+    assert [token for each in messages for token in each.token_ids] == [TOKEN] * 300
+    usage, last = messages[-1].usage, vllm.bodies[-1]
+    assert (usage.prompt_tokens, usage.cached_tokens) == (len(PROMPT), 0)
+    assert len(PROMPT) < len(last["prompt"]) == len(PROMPT) + 300 - last["max_tokens"]

@@ -14,6 +14,7 @@ from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
+from prefixgate.internal.rpc.protocol import PROTOCOL
 from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
 from prefixgate.internal.runtime.telemetry import log_rejected_file, new_registry
@@ -41,6 +42,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     loading: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
     opening, meanwhile = _engine(settings, link)
     meanwhile.worker_id = worker_id
+    meanwhile.declaration.protocol = PROTOCOL
     meanwhile.declaration.model = settings.model
     meanwhile.declaration.model_name = settings.model_name or ""
     service = WorkerService(meanwhile, link, loading)

@@ -45,6 +45,7 @@ class Request:
         self.num_prompt = min(spec.num_prompt_tokens or self.num_input, self.num_input)
         self.logprobs: list[float] = []  # one per token generated here
         self.top_logprobs: list[tuple[tuple[int, float], ...]] = []  # likewise, if asked for
+        self.allowed_tokens = spec.allowed_tokens or spec.max_tokens  # The gateway raises it.
         self.constraint: Constraint | None = None
         self.awaits_mask = False  # It sits steps out meanwhile.
         self.awaits_kv = False  # Likewise, while its prefix comes from the host or the store.
@@ -67,6 +68,7 @@ class Request:
         self.num_committed = 0  # leading blocks that have been offered for listing
         self.has_listed = False
 
+        self.num_reached = 0  # the most tokens that were ever cached or sent into the model
         self.cached_tokens: int | None = None  # None until it first has blocks
         self.loaded_tokens = 0  # the part of those that came from the store
         self.miss_reason = public.MISS_REASON_UNSPECIFIED
@@ -78,6 +80,16 @@ class Request:
     @property
     def done(self) -> bool:
         return self.state is State.DONE
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the answer has all the tokens that its gateway allows so far."""
+        return 0 < self.allowed_tokens <= len(self.logprobs)
+
+    @property
+    def input_tokens(self) -> int:
+        """How much of the prompt its tenant is billed for, cached tokens included."""
+        return min(self.num_reached, self.num_prompt)
 
     @property
     def log_fields(self) -> dict[str, str]:
@@ -105,6 +117,8 @@ class Request:
 
     @property
     def load(self) -> int:
+        if self.is_paused:
+            return 0
         num_had = self.num_computed
         if self.state is not State.RUNNING or self.awaits_kv:
             stored = self.spec.stored_runs * run_blocks(self.block_size)

@@ -65,6 +65,9 @@ class ServingEngine(Protocol):
     def end(self, request: Request, refusal: Refusal | None = None) -> None:
         """Takes a request out, in whatever state it is. Does nothing the second time."""
 
+    def resume(self, request: Request) -> None:
+        """Lets a paused answer go on, after its `allowed_tokens` were raised."""
+
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         """Returns how many blocks were cached. An empty scope means all. May raise Refusal."""
 

@@ -89,7 +89,7 @@ class Stats:
             and request.spec.max_tokens
             and not request.spec.resumed
         ):
-            self.prompt_tokens[request.tenant] += request.num_input
+            self.prompt_tokens[request.tenant] += max(request.input_tokens, request.cached_tokens)
             self.cached_tokens[request.tenant] += request.cached_tokens
 
     def _label(self, tenant: str) -> str:

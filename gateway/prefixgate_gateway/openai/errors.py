@@ -24,6 +24,7 @@ _KINDS = {
     grpc.StatusCode.UNAUTHENTICATED: Kind(401, _INVALID, "invalid_api_key"),
     grpc.StatusCode.PERMISSION_DENIED: Kind(403, _INVALID, "permission_denied"),
     grpc.StatusCode.NOT_FOUND: Kind(404, _INVALID, "model_not_found"),
+    grpc.StatusCode.DEADLINE_EXCEEDED: Kind(408, _INVALID, "reader_stalled"),
     grpc.StatusCode.ABORTED: Kind(409, _INVALID, "cache_purged"),
     grpc.StatusCode.RESOURCE_EXHAUSTED: Kind(429, "rate_limit_error", "rate_limit_exceeded"),
     grpc.StatusCode.INTERNAL: Kind(500, "server_error", "model_failed"),

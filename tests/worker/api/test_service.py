@@ -6,7 +6,7 @@ from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.v1.cache_pb2 import SyncResponse
 from prefixgate.internal.v1.worker_pb2 import RunRequest, WatchResponse
-from prefixgate_worker.api import service
+from prefixgate_worker.api import service, stream
 from prefixgate_worker.engine.serving import NativeEngine
 from prefixgate_worker.index_sync.outbox import Outbox
 from tests.support.system import tokens
@@ -18,7 +18,7 @@ class Written(asyncio.Queue):
 
 
 async def test_the_end_waits_for_the_index_and_the_tokens_do_not(monkeypatch):
-    monkeypatch.setattr(service, "_PUBLISH_WAIT_SECONDS", 60)
+    monkeypatch.setattr(stream, "_PUBLISH_WAIT_SECONDS", 60)
     engine, loading, written = make_engine(), asyncio.Future(), Written()
     outbox = Outbox(engine.kv)
     outbox.connect()

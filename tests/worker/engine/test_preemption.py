@@ -3,8 +3,7 @@
 import pytest
 
 from prefixgate.internal.rpc.calls import Refusal
-from prefixgate.v1.gateway_pb2 import FINISH_REASON_LENGTH
-from tests.support.system import tokens
+from tests.support.system import expected_tokens, tokens
 from tests.worker.helpers import B, assert_right, make_engine, pin, steps_until_done, submit
 
 
@@ -25,12 +24,12 @@ async def test_a_request_that_can_never_fit_ends_no_ones_pins():
     assert len(engine.pins.pinned_hashes("victim")) == 5
 
 
-async def test_an_answer_that_cannot_grow_beside_a_reservation_ends_with_length():
+async def test_an_answer_that_cannot_grow_beside_a_reservation_is_handed_back_to_the_gateway():
     engine = make_engine(100, {"r": {"reserved_tokens_per_worker": 50 * B}})
     await steps_until_done(engine, submit(engine, "r", tokens(50 * B, 1)))
     await steps_until_done(engine, request := submit(engine, "a", tokens(B, 2), 90 * B))
-    assert_right(request)
-    assert (request.finish_reason, len(request.tokens)) == (FINISH_REASON_LENGTH, 50 * B + 1)
+    assert "reservations" in request.refusal.message
+    assert [*request.tokens[B:]] == expected_tokens(tokens(B, 2), 49 * B + 1)
     assert engine.kv.quotas.held("r") == 50
 
 

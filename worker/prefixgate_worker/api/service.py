@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import OrderedDict
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -11,19 +12,19 @@ import structlog
 
 from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc.calls import Context, Refusal, abort
+from prefixgate.internal.rpc.multiplex import MultiplexedContext
 from prefixgate.internal.rpc.quotas import QuotaService
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
-from prefixgate.v1.gateway_pb2 import TopLogprobs
 from prefixgate_worker.api import reports, spans
+from prefixgate_worker.api.stream import ResponseStream, apply_update
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
 from prefixgate_worker.serving import ServingEngine, purged
 
-_PUBLISH_WAIT_SECONDS = 0.25
 _WATCH_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1.0
 _MAX_PURGED_RUNS = 10_000
@@ -142,7 +143,9 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self.num_streams += 1
         try:
             engine.submit(request)
-            await _stream(request, outbox, context)
+            if isinstance(context, MultiplexedContext):
+                context.on_update(partial(apply_update, engine, request))
+            await ResponseStream(request, outbox, context).send_all()
         finally:
             self.num_streams -= 1
             engine.end(request)
@@ -162,44 +165,3 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         news = {tenant: quota for tenant, quota in changes.items() if quota or tenant in self._met}
         self._met.update(news)
         await engine.update_tenants(news)
-
-
-async def _stream(request: Request, outbox: Outbox, context: Context) -> None:
-    """Sends tokens as they come. The engine never waits, so a slow reader holds no blocks."""
-    num_sent = 0
-
-    def news() -> pb.RunResponse:
-        nonlocal num_sent
-        start, num_sent = num_sent, len(request.logprobs)
-        return pb.RunResponse(
-            token_ids=request.tokens[request.num_input + start :],
-            logprobs=request.logprobs[start:],
-            top_logprobs=[
-                TopLogprobs(token_ids=[i for i, _ in top], logprobs=[p for _, p in top])
-                for top in request.top_logprobs[start:]
-            ],
-            cached_tokens=request.cached_tokens or 0,
-            loaded_tokens=request.loaded_tokens,
-            miss_reason=request.miss_reason,
-            is_estimate=request.is_estimate,
-        )
-
-    while True:
-        await request.changed.wait()
-        request.changed.clear()
-        if request.done:
-            break
-        if request.logprobs and not num_sent and request.has_listed:
-            outbox.flush(request.tenant)  # Others can now be routed to the whole prompt.
-        await context.write(news())
-    if request.refusal:
-        raise request.refusal
-    if request.has_listed:
-        # The end waits for the index, so that a chat's next turn hits. The tokens do not.
-        published = outbox.flush(request.tenant)
-        if not published.is_set():
-            await context.write(news())
-            await wait_for(published, _PUBLISH_WAIT_SECONDS)
-    last = news()
-    last.finish_reason = request.finish_reason
-    await context.write(last)

@@ -204,11 +204,9 @@ class Engine:
             if request.state is State.RUNNING and (arrival := self._copies.admit(request, reused)):
                 self._arrived(arrival)
         for request in step.unfit:
-            if request.logprobs:
-                request.finish_reason = public.FINISH_REASON_LENGTH
-                self.end(request)
-            else:
-                self.end(request, refusals.do_not_fit(len(request.tokens)))
+            self.end(request, refusals.do_not_fit(len(request.tokens)))
+        for request, count in step.tokens.items():  # A cancel no longer saves this work.
+            request.num_reached = max(request.num_reached, request.num_computed + count)
 
     async def _compute(self, work: Work) -> Sequence[Outcome]:
         if work.is_empty:
@@ -247,8 +245,8 @@ class Engine:
             request.append(sampled)
         elif not request.num_uncomputed:  # It only fills the cache.
             request.finish_reason = public.FINISH_REASON_LENGTH
-        elif request.num_computed - num_tokens == request.cached_tokens:
-            request.changed.set()  # So that the gateway can meter a cancel during a long prefill.
+        else:
+            request.changed.set()  # The gateway meters a long prefill as it goes.
         if request.finish_reason:
             # Other pins may have come since it was queued.
             self.end(request, self.pins.refusal(request))
@@ -267,6 +265,7 @@ class Engine:
             request.loaded_tokens = max(0, request.loaded_tokens - lost)  # Those were the last.
             return
         request.cached_tokens, request.prefill_at = had_tokens, time.monotonic()
+        request.num_reached = had_tokens
         request.loaded_tokens = min(request.loaded_tokens, had_tokens)
         num_stored = self.store.num_planned(request) if self.store else 0
         request.miss_reason = self.misses.explain(request, num_had, num_stored)

@@ -16,6 +16,10 @@ class TenantQueue:
     running: list[Request] = field(default_factory=list)  # oldest first
     waiting: deque[Request] = field(default_factory=deque)
 
+    @property
+    def has_unpaused_waiting(self) -> bool:
+        return not all(request.is_paused for request in self.waiting)
+
 
 class Queues:
     """Has a queue for each tenant with requests, oldest first. Unless `fair`, all share one."""
@@ -93,11 +97,13 @@ class Queues:
         wanting = [
             queue.served
             for queue in (self if step_is_full else ())
-            if queue.waiting or any(r.num_uncomputed > tokens.get(r, 0) for r in queue.running)
+            if queue.has_unpaused_waiting
+            or any(r.num_uncomputed > tokens.get(r, 0) and not r.is_paused for r in queue.running)
         ]
         level = min(wanting, default=max((queue.served for queue in self), default=0.0))
         for queue in self:
-            if queue.running:  # One that has yet to start keeps its place in the line.
+            # A tenant that has yet to start keeps its place in the line.
+            if queue.running or not queue.has_unpaused_waiting:
                 queue.served = max(queue.served, level)
 
     def charge_turns(self, placed: set[TenantQueue]) -> None:

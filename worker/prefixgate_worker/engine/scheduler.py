@@ -62,6 +62,7 @@ class Scheduler:
         """Gives each decoding request a token, and divides the rest of the step between prompts."""
         queues, step_tokens = self._queues, self._step_tokens
         step = self._step = Step()
+        self._vacate_paused(self._max_running)
         # Requests outnumber the places only when no tenant has two. Then tenants take turns.
         busy = [queue for queue in queues if queue.running]
         self._placed = set(heapq.nsmallest(self._max_running, busy, key=_claim_to_a_place))
@@ -104,8 +105,9 @@ class Scheduler:
         for request in list(queue.waiting):
             if queue in self._deferred:
                 return
-            if request.tenant in self.paused:
+            if request.is_paused or request.tenant in self.paused:
                 continue
+            self._vacate_paused(self._max_running - 1)
             is_full = self._queues.num_running >= self._max_running
             rival = self._rival_for_a_place(queue) if is_full else queue
             if rival is None:
@@ -123,7 +125,7 @@ class Scheduler:
         """Adds `count` of a request's tokens to the step, if it can have the blocks for them."""
         if request.state is not State.RUNNING:  # It has just been preempted.
             return False
-        if request.awaits_mask or request.awaits_kv:
+        if request.is_paused or request.awaits_mask or request.awaits_kv:
             return False
         total = self._step.tokens.get(request, 0) + count
         missing = -(-(request.num_computed + total) // request.block_size) - len(request.blocks)
@@ -179,6 +181,8 @@ class Scheduler:
         frames = self._kv.frames
         newcomer = None if request.state is State.RUNNING else request
         while (demand := frames.demand(newcomer, reused)).total() > frames.num_on_device:
+            if self._preempt_paused():
+                continue
             verdict = give_way_on_device(self._kv, request, demand, self._queues.running())
             if not self._obey(request, verdict):
                 return False
@@ -190,7 +194,7 @@ class Scheduler:
         while count > kv.pool.num_free:
             if not could_ever_fit(kv, request):  # Known before it costs anyone a block or a pin.
                 verdict: Verdict | Request = Verdict.HOPELESS
-            elif kv.evict(need):
+            elif self._preempt_paused() or kv.evict(need):
                 continue
             else:
                 running = self._queues.running()
@@ -243,6 +247,23 @@ class Scheduler:
             self._placed.remove(rival)
             self._step.tokens.pop(rival.running[0], None)
 
+    def _vacate_paused(self, max_running: int) -> None:
+        """Preempts paused answers while more than `max_running` requests are running."""
+        while self._queues.num_running > max_running and self._preempt_paused():
+            pass
+
+    def _preempt_paused(self) -> bool:
+        """Takes the place and the blocks of one paused answer. Returns False if there is none.
+
+        A paused answer keeps them only while no other request wants them.
+        """
+        request = next((r for queue in self._queues for r in queue.running if r.is_paused), None)
+        if request:
+            self._step.preempted.append(request)
+            self._queues.send_back(request)
+            self._kv.free(request)
+        return request is not None
+
     def _preempt(self, request: Request) -> None:
         """It recomputes those of its blocks that are evicted before it returns."""
         if request.state is State.RUNNING:
@@ -269,5 +290,6 @@ def _is_being_computed(request: Request, depth: int, queue: TenantQueue) -> bool
     return any(
         other.num_committed <= depth < len(other.hashes)
         and other.hashes[depth] == request.hashes[depth]
+        and not other.is_paused
         for other in queue.running
     )

@@ -73,6 +73,9 @@ class NativeEngine:
     def end(self, request: Request, refusal: Refusal | None = None) -> None:
         self.engine.end(request, refusal)
 
+    def resume(self, request: Request) -> None:
+        self.engine.wake()
+
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         return await erasure.purge(self.engine, tenant, scope_id)
 

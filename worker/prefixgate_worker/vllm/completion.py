@@ -31,6 +31,12 @@ def check(request: Request, eos_ids: frozenset[int]) -> None:
             raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
+def can_pause(request: Request) -> bool:
+    """Whether a second completion could continue the answer. vLLM would take it for a prompt."""
+    sampling = request.sampling
+    return not (sampling.grammar or sampling.presence_penalty or sampling.frequency_penalty)
+
+
 def greedy(model: str, prompt: Sequence[int], salt: str, max_tokens: int = 1) -> Body:
     """It states each field that vLLM would otherwise take from generation_config.json."""
     return {
@@ -55,8 +61,9 @@ def body_for(request: Request, model: str, salt: str, context_tokens: int) -> Bo
     if not spec.max_tokens:
         # vLLM computes a prompt's last token even if it has it, and generates at least one.
         return greedy(model, [*request.tokens, 0][: context_tokens - 1], salt)
-    num_said = request.num_input - request.num_prompt
-    body = greedy(model, request.tokens, salt, spec.max_tokens) | {
+    num_said = len(request.tokens) - request.num_prompt
+    num_left = spec.max_tokens - len(request.logprobs)
+    body = greedy(model, request.tokens, salt, num_left) | {
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,
         "min_p": sampling.min_p,
@@ -64,7 +71,7 @@ def body_for(request: Request, model: str, salt: str, context_tokens: int) -> Bo
         "seed": (sampling.seed + num_said) % 2**63,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
-        "min_tokens": min(max(0, sampling.min_tokens - num_said), spec.max_tokens),
+        "min_tokens": min(max(0, sampling.min_tokens - num_said), num_left),
         "stop_token_ids": sorted(request.stop_token_ids),
     }
     if sampling.HasField("top_p"):

@@ -91,6 +91,9 @@ class VllmEngine:
         request.state, request.refusal = State.DONE, refusal
         request.changed.set()
 
+    def resume(self, request: Request) -> None:
+        self.relay.resume(request)
+
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         for request in [*self._tasks.get(tenant, ())]:
             if scope_id in (b"", request.spec.scope_id):

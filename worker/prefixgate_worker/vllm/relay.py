@@ -7,6 +7,7 @@ is cut short, the count is the mirror's.
 import asyncio
 import contextlib
 import time
+from collections.abc import AsyncIterator
 
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.rpc import refusals
@@ -14,17 +15,18 @@ from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.kv.blocks import Block
 from prefixgate_worker.kv.events import Dropped
 from prefixgate_worker.kv.misses import MissMemory
-from prefixgate_worker.request import Request
+from prefixgate_worker.request import Request, State
 from prefixgate_worker.stats import Stats
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.admission import MIN_BUDGET, Admission
-from prefixgate_worker.vllm.client import Away, Choice, Client, Failed, Refused
+from prefixgate_worker.vllm.client import Away, Choice, Chunk, Client, Failed, Refused
 from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.salts import Salts, namespace_of
 from prefixgate_worker.vllm.survey import Server
 from prefixgate_worker.vllm.tracking import Following, Guessing, Tracker
 
 REFUSAL_SECONDS = 0.25  # vLLM refuses some requests only once their stream has begun.
+PAUSE_SECONDS = 0.25  # A shorter pause is not worth a second completion.
 _REPORT_REUSED = {"vllm_xargs": {"kv_cache_report_mode": "full"}}
 
 
@@ -42,41 +44,81 @@ class Relay:
         self._misses = MissMemory(mirror.clock)
         self._events = mirror.events.subscribe()
         self._reused: dict[Request, list[int]] = {}  # for those that vLLM has taken up
+        self._paused: dict[Request, asyncio.Event] = {}  # for those that have left it to wait
         self.tracker: Tracker = Guessing(mirror)
         if settings.vllm_events:
             self.tracker = Following(mirror, self._salts, server.block_size)
 
     async def run(self, request: Request) -> None:
-        """Raises Refusal or Away. Whatever happens, follow it with `end`."""
+        """Raises Refusal or Away. Whatever happens, follow it with `end`.
+
+        vLLM cannot pause. So an answer that stays paused leaves vLLM, and comes back as a longer
+        prompt when the gateway allows more tokens.
+        """
         await self.admission.join(request).wait()
         request.prefill_at = time.monotonic()
         self.mirror.use(request, self._match(request))
         salt = self._salts.salt(namespace_of(request))
+        await self._complete(request, salt)
+        while not request.finish_reason:
+            self.admission.leave(request)
+            request.state = State.WAITING
+            resumed = self._paused[request] = asyncio.Event()
+            if request.is_paused:
+                await resumed.wait()
+            await self.admission.join(request).wait()
+            await self._complete(request, salt)
+        self.tracker.computed(request)
+        await self.tracker.settled(request)
+
+    def resume(self, request: Request) -> None:
+        if request in self._paused and not request.is_paused:
+            self._paused[request].set()
+
+    async def _complete(self, request: Request, salt: str) -> None:
+        """Runs one completion, until the answer has ended or has been paused for too long."""
         body = completion.body_for(request, self.server.model, salt, self.server.context_tokens)
         if request.caches and self.tracker.wants_reports:
             body |= _REPORT_REUSED
         try:
             async with self._client.complete(body) as chunks:
-                self._expect(request)
-                async for chunk in chunks:
-                    for choice in chunk.choices:
-                        self._take(request, choice)
-                    if chunk.usage and (details := chunk.usage.prompt_tokens_details):
-                        self._correct(request, details.cached_tokens)
-        except Refused as error:
-            self._reused.pop(request, None)
-            raise completion.refusal_for(error, salt) from None
-        except Failed:
+                await self._read(request, chunks)
+        except (Refused, Away) as error:
+            if not request.logprobs:
+                request.num_reached = 0  # Nothing shows that vLLM has computed any of it.
+            if isinstance(error, Refused):
+                self._reused.pop(request, None)
+                raise completion.refusal_for(error, salt) from None
+            if not isinstance(error, Failed):
+                raise
             with contextlib.suppress(Refused):
                 await self._client.fetch("/health")
             raise refusals.model_failed() from None  # Another server would fail in the same way.
+
+    async def _read(self, request: Request, chunks: AsyncIterator[Chunk]) -> None:
+        is_continuation, is_prefilled = bool(request.logprobs), False
+        if not is_continuation:
+            self._expect(request)
+        unpaused_at = time.monotonic()
+        async for chunk in chunks:
+            for choice in chunk.choices:
+                self._take(request, choice)
+                if choice.token_ids and not is_prefilled:
+                    is_prefilled = True
+                    self._prefilled(request)
+            details = chunk.usage and chunk.usage.prompt_tokens_details
+            if details and not is_continuation:
+                self._correct(request, details.cached_tokens)
+            if request.finish_reason or not (request.is_paused and completion.can_pause(request)):
+                unpaused_at = time.monotonic()
+            elif time.monotonic() - unpaused_at > PAUSE_SECONDS:
+                return
         if not request.finish_reason:
             raise Away("its answer broke off")
-        self.tracker.computed(request)
-        await self.tracker.settled(request)
 
     def end(self, request: Request) -> None:
         self.admission.leave(request)
+        self._paused.pop(request, None)
         if (reused := self._reused.pop(request, None)) is not None:
             self.stats.admitted(request, reused, 0)
             self.stats.ended(request)
@@ -105,12 +147,12 @@ class Relay:
         request.cached_tokens = request.num_computed = len(request.blocks) * request.block_size
         request.miss_reason = self._misses.explain(request, len(request.blocks))
         request.is_estimate = True
+        request.num_reached = request.num_input  # vLLM does not tell how far a prefill has got.
         if request.num_uncomputed >= MIN_BUDGET:
-            # So that the gateway can meter a cancel during a long prefill, but not a refusal.
+            # The gateway meters a long prefill as it goes, but must not meter a refusal.
             asyncio.get_running_loop().call_later(REFUSAL_SECONDS, request.changed.set)
 
     def _take(self, request: Request, choice: Choice) -> None:
-        is_first = not (request.logprobs or request.finish_reason) and choice.token_ids
         if request.spec.max_tokens:
             for sampled in completion.tokens_of(choice, request.sampling.top_logprobs):
                 if not request.finish_reason:
@@ -119,14 +161,15 @@ class Relay:
                     self.stats.generated_tokens += 1
                     self.admission.charge(request, 1)
         request.has_listed = len(request.hashes) > len(self._reused[request])
-        if is_first:
-            request.num_computed = max(request.num_computed, request.num_input)
-            self.tracker.computed(request)
-            self.mirror.use(request, self.mirror.match(request.tenant, request.hashes))
-            self.admission.prefilled(request)
         if choice.finish_reason in ("stop", "length") and not request.finish_reason:
             # It only fills the cache, or vLLM has a limit of its own.
             request.finish_reason = public.FINISH_REASON_LENGTH
+
+    def _prefilled(self, request: Request) -> None:
+        request.num_computed = max(request.num_computed, request.num_input)
+        self.tracker.computed(request)
+        self.mirror.use(request, self.mirror.match(request.tenant, request.hashes))
+        self.admission.prefilled(request)
 
     def _correct(self, request: Request, cached_tokens: int) -> None:
         expected = request.cached_tokens or 0

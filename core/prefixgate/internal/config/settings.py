@@ -346,6 +346,9 @@ class RequestOptions(Options):
         8,
         description="Most purges that a tenant may run at once; likewise status and usage calls.",
     )
+    stall_seconds: Timeout = Field(
+        300, description="How long an answer waits for a caller that has stopped reading it."
+    )
     clamp_max_tokens: bool = Field(
         False, description="Cuts a max_tokens that is too large to the room left in the context."
     )

@@ -3,20 +3,6 @@
 from prefixgate.internal.v1 import cache_pb2
 from prefixgate.internal.v1 import worker_pb2 as pb
 
-ABILITIES = frozenset(
-    {
-        pb.ABILITY_ERASE,
-        pb.ABILITY_PIN,
-        pb.ABILITY_QUOTAS,
-        pb.ABILITY_PUBLIC_PREFIXES,
-        pb.ABILITY_RESUME,
-    }
-)
-
-
-def abilities_of(status: pb.WatchResponse) -> frozenset["pb.Ability.ValueType"]:
-    return frozenset(status.declaration.abilities) if status.HasField("declaration") else ABILITIES
-
 
 def plans_of(
     request: cache_pb2.AcquireRequest, reply: cache_pb2.AcquireResponse
@@ -38,11 +24,3 @@ def sampling_of(spec: pb.RunRequest) -> pb.Sampling:
         seed=spec.seed,
         stop_token_ids=spec.stop_token_ids,
     )
-
-
-def copy_sampling(spec: pb.RunRequest) -> None:
-    """Fills the old fields too. Without them an old worker would answer greedily, and not stop."""
-    sampling = spec.sampling
-    spec.temperature, spec.top_k, spec.seed = sampling.temperature, sampling.top_k, sampling.seed
-    spec.top_p = sampling.top_p if sampling.HasField("top_p") else 1
-    spec.stop_token_ids[:] = sampling.stop_token_ids

@@ -26,7 +26,7 @@ from prefixgate.internal.v1 import cache_pb2 as prefixgate_dot_internal_dot_v1_d
 from prefixgate.v1 import gateway_pb2 as prefixgate_dot_v1_dot_gateway__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#prefixgate/internal/v1/worker.proto\x12\x16prefixgate.internal.v1\x1a\"prefixgate/internal/v1/cache.proto\x1a\x1bprefixgate/v1/gateway.proto\"\x8f\x05\n\nRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\ngateway_id\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x10\n\x08scope_id\x18\x04 \x01(\x0c\x12\x15\n\rnamespace_key\x18\x05 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x06 \x01(\x0c\x12\x19\n\x11num_public_blocks\x18\x07 \x01(\r\x12\x10\n\x08lease_id\x18\x08 \x01(\x0c\x12*\n\x04plan\x18\t \x01(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12\x12\n\nmax_tokens\x18\n \x01(\r\x12\x32\n\x08sampling\x18\x12 \x01(\x0b\x32 .prefixgate.internal.v1.Sampling\x12\x19\n\x11num_prompt_tokens\x18\x13 \x01(\r\x12\x13\n\x0bpin_seconds\x18\x10 \x01(\r\x12\x0f\n\x07resumed\x18\x11 \x01(\x08\x12\x11\n\tworker_id\x18\x14 \x01(\t\x12\x18\n\x0bstored_runs\x18\x15 \x01(\rH\x00\x88\x01\x01\x12\x15\n\romit_logprobs\x18\x16 \x01(\x08\x12<\n\x05trace\x18\x17 \x03(\x0b\x32-.prefixgate.internal.v1.RunRequest.TraceEntry\x12\x1a\n\x0estop_token_ids\x18\x0b \x03(\rB\x02\x18\x01\x12\x17\n\x0btemperature\x18\x0c \x01(\x01\x42\x02\x18\x01\x12\x11\n\x05top_p\x18\r \x01(\x01\x42\x02\x18\x01\x12\x11\n\x05top_k\x18\x0e \x01(\rB\x02\x18\x01\x12\x10\n\x04seed\x18\x0f \x01(\x03\x42\x02\x18\x01\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_stored_runs\"\xa0\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x43\n\nlogit_bias\x18\n \x03(\x0b\x32/.prefixgate.internal.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x14\n\x0ctop_logprobs\x18\x0c \x01(\r\x12\x0f\n\x07grammar\x18\r \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penalty\"\x8b\x02\n\x0bRunResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12.\n\x0bmiss_reason\x18\x04 \x01(\x0e\x32\x19.prefixgate.v1.MissReason\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.prefixgate.v1.FinishReason\x12\x30\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x1a.prefixgate.v1.TopLogprobs\x12\x15\n\rloaded_tokens\x18\x07 \x01(\r\x12\x13\n\x0bis_estimate\x18\x08 \x01(\x08\"W\n\x0cWatchRequest\x12\x12\n\ngateway_id\x18\x01 \x01(\t\x12\x17\n\x0fpublic_prefixes\x18\x02 \x03(\x0c\x12\x1a\n\x12public_sealing_key\x18\x03 \x01(\x0c\"\xd3\x02\n\rWatchResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x04 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x05 \x01(\t\x12\x1b\n\x13weights_fingerprint\x18\x06 \x01(\t\x12\x13\n\x0bload_tokens\x18\x07 \x01(\x04\x12\x39\n\x0cpublic_state\x18\x08 \x01(\x0e\x32#.prefixgate.internal.v1.PublicState\x12\x38\n\x0b\x64\x65\x63laration\x18\t \x01(\x0b\x32#.prefixgate.internal.v1.Declaration\x12,\n\x05store\x18\n \x01(\x0b\x32\x1d.prefixgate.internal.v1.Store\"-\n\x05Store\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07is_slow\x18\x02 \x01(\x08\"d\n\x0b\x44\x65\x63laration\x12\r\n\x05model\x18\x01 \x01(\t\x12\x32\n\tabilities\x18\x02 \x03(\x0e\x32\x1f.prefixgate.internal.v1.Ability\x12\x12\n\nmodel_name\x18\x03 \x01(\t\"C\n\x0c\x45raseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08scope_id\x18\x02 \x01(\x0c\x12\x11\n\tlease_ids\x18\x03 \x03(\x0c\"#\n\rEraseResponse\x12\x12\n\nnum_tokens\x18\x01 \x01(\x04\" \n\rReportRequest\x12\x0f\n\x07tenants\x18\x01 \x03(\t\"\x9c\x01\n\x0eReportResponse\x12\x14\n\x0ctotal_blocks\x18\x01 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x02 \x01(\r\x12\x18\n\x10running_requests\x18\x03 \x01(\r\x12\x18\n\x10waiting_requests\x18\x04 \x01(\r\x12+\n\x07tenants\x18\x05 \x03(\x0b\x32\x1a.prefixgate.v1.CacheStatus\"!\n\x0e\x43ompareRequest\x12\x0f\n\x07tenants\x18\x01 \x03(\t\"v\n\x0f\x43ompareResponse\x12\x15\n\rleaked_blocks\x18\x01 \x01(\x04\x12\x15\n\rstale_entries\x18\x02 \x01(\x04\x12\x14\n\x0cstale_leases\x18\x03 \x01(\x04\x12\x0e\n\x06leases\x18\x04 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x05 \x01(\x04*\xfc\x01\n\x07\x41\x62ility\x12\x17\n\x13\x41\x42ILITY_UNSPECIFIED\x10\x00\x12\x11\n\rABILITY_ERASE\x10\x01\x12\x0f\n\x0b\x41\x42ILITY_PIN\x10\x02\x12\x12\n\x0e\x41\x42ILITY_QUOTAS\x10\x03\x12\x1b\n\x17\x41\x42ILITY_PUBLIC_PREFIXES\x10\x04\x12\x12\n\x0e\x41\x42ILITY_RESUME\x10\x05\x12\x15\n\x11\x41\x42ILITY_PENALTIES\x10\x06\x12\x18\n\x14\x41\x42ILITY_TOP_LOGPROBS\x10\x07\x12\x14\n\x10\x41\x42ILITY_GRAMMARS\x10\x08\x12\x12\n\x0e\x41\x42ILITY_FORGET\x10\t\x12\x14\n\x10\x41\x42ILITY_CONTINUE\x10\n*\\\n\x0bPublicState\x12\x1c\n\x18PUBLIC_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11PUBLIC_STATE_HELD\x10\x01\x12\x18\n\x14PUBLIC_STATE_REFUSED\x10\x02\x32\xc4\x03\n\rWorkerService\x12P\n\x03Run\x12\".prefixgate.internal.v1.RunRequest\x1a#.prefixgate.internal.v1.RunResponse0\x01\x12V\n\x05Watch\x12$.prefixgate.internal.v1.WatchRequest\x1a%.prefixgate.internal.v1.WatchResponse0\x01\x12T\n\x05\x45rase\x12$.prefixgate.internal.v1.EraseRequest\x1a%.prefixgate.internal.v1.EraseResponse\x12W\n\x06Report\x12%.prefixgate.internal.v1.ReportRequest\x1a&.prefixgate.internal.v1.ReportResponse\x12Z\n\x07\x43ompare\x12&.prefixgate.internal.v1.CompareRequest\x1a\'.prefixgate.internal.v1.CompareResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#prefixgate/internal/v1/worker.proto\x12\x16prefixgate.internal.v1\x1a\"prefixgate/internal/v1/cache.proto\x1a\x1bprefixgate/v1/gateway.proto\"\xa7\x05\n\nRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\ngateway_id\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x10\n\x08scope_id\x18\x04 \x01(\x0c\x12\x15\n\rnamespace_key\x18\x05 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x06 \x01(\x0c\x12\x19\n\x11num_public_blocks\x18\x07 \x01(\r\x12\x10\n\x08lease_id\x18\x08 \x01(\x0c\x12*\n\x04plan\x18\t \x01(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12\x12\n\nmax_tokens\x18\n \x01(\r\x12\x32\n\x08sampling\x18\x12 \x01(\x0b\x32 .prefixgate.internal.v1.Sampling\x12\x19\n\x11num_prompt_tokens\x18\x13 \x01(\r\x12\x13\n\x0bpin_seconds\x18\x10 \x01(\r\x12\x0f\n\x07resumed\x18\x11 \x01(\x08\x12\x11\n\tworker_id\x18\x14 \x01(\t\x12\x18\n\x0bstored_runs\x18\x15 \x01(\rH\x00\x88\x01\x01\x12\x15\n\romit_logprobs\x18\x16 \x01(\x08\x12<\n\x05trace\x18\x17 \x03(\x0b\x32-.prefixgate.internal.v1.RunRequest.TraceEntry\x12\x16\n\x0e\x61llowed_tokens\x18\x18 \x01(\r\x12\x1a\n\x0estop_token_ids\x18\x0b \x03(\rB\x02\x18\x01\x12\x17\n\x0btemperature\x18\x0c \x01(\x01\x42\x02\x18\x01\x12\x11\n\x05top_p\x18\r \x01(\x01\x42\x02\x18\x01\x12\x11\n\x05top_k\x18\x0e \x01(\rB\x02\x18\x01\x12\x10\n\x04seed\x18\x0f \x01(\x03\x42\x02\x18\x01\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_stored_runs\"1\n\tRunUpdate\x12\x16\n\x0e\x61llowed_tokens\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\x08\"\xa0\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x43\n\nlogit_bias\x18\n \x03(\x0b\x32/.prefixgate.internal.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x14\n\x0ctop_logprobs\x18\x0c \x01(\r\x12\x0f\n\x07grammar\x18\r \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penalty\"\xbb\x02\n\x0bRunResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12.\n\x0bmiss_reason\x18\x04 \x01(\x0e\x32\x19.prefixgate.v1.MissReason\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.prefixgate.v1.FinishReason\x12\x30\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x1a.prefixgate.v1.TopLogprobs\x12\x15\n\rloaded_tokens\x18\x07 \x01(\r\x12\x13\n\x0bis_estimate\x18\x08 \x01(\x08\x12\x14\n\x0cinput_tokens\x18\t \x01(\r\x12\x18\n\x10generated_tokens\x18\n \x01(\r\"W\n\x0cWatchRequest\x12\x12\n\ngateway_id\x18\x01 \x01(\t\x12\x17\n\x0fpublic_prefixes\x18\x02 \x03(\x0c\x12\x1a\n\x12public_sealing_key\x18\x03 \x01(\x0c\"\xd3\x02\n\rWatchResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x04 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x05 \x01(\t\x12\x1b\n\x13weights_fingerprint\x18\x06 \x01(\t\x12\x13\n\x0bload_tokens\x18\x07 \x01(\x04\x12\x39\n\x0cpublic_state\x18\x08 \x01(\x0e\x32#.prefixgate.internal.v1.PublicState\x12\x38\n\x0b\x64\x65\x63laration\x18\t \x01(\x0b\x32#.prefixgate.internal.v1.Declaration\x12,\n\x05store\x18\n \x01(\x0b\x32\x1d.prefixgate.internal.v1.Store\"-\n\x05Store\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07is_slow\x18\x02 \x01(\x08\"v\n\x0b\x44\x65\x63laration\x12\r\n\x05model\x18\x01 \x01(\t\x12\x32\n\tabilities\x18\x02 \x03(\x0e\x32\x1f.prefixgate.internal.v1.Ability\x12\x12\n\nmodel_name\x18\x03 \x01(\t\x12\x10\n\x08protocol\x18\x0f \x01(\r\"C\n\x0c\x45raseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08scope_id\x18\x02 \x01(\x0c\x12\x11\n\tlease_ids\x18\x03 \x03(\x0c\"#\n\rEraseResponse\x12\x12\n\nnum_tokens\x18\x01 \x01(\x04\" \n\rReportRequest\x12\x0f\n\x07tenants\x18\x01 \x03(\t\"\x9c\x01\n\x0eReportResponse\x12\x14\n\x0ctotal_blocks\x18\x01 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x02 \x01(\r\x12\x18\n\x10running_requests\x18\x03 \x01(\r\x12\x18\n\x10waiting_requests\x18\x04 \x01(\r\x12+\n\x07tenants\x18\x05 \x03(\x0b\x32\x1a.prefixgate.v1.CacheStatus\"!\n\x0e\x43ompareRequest\x12\x0f\n\x07tenants\x18\x01 \x03(\t\"v\n\x0f\x43ompareResponse\x12\x15\n\rleaked_blocks\x18\x01 \x01(\x04\x12\x15\n\rstale_entries\x18\x02 \x01(\x04\x12\x14\n\x0cstale_leases\x18\x03 \x01(\x04\x12\x0e\n\x06leases\x18\x04 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x05 \x01(\x04*\xfc\x01\n\x07\x41\x62ility\x12\x17\n\x13\x41\x42ILITY_UNSPECIFIED\x10\x00\x12\x11\n\rABILITY_ERASE\x10\x01\x12\x0f\n\x0b\x41\x42ILITY_PIN\x10\x02\x12\x12\n\x0e\x41\x42ILITY_QUOTAS\x10\x03\x12\x1b\n\x17\x41\x42ILITY_PUBLIC_PREFIXES\x10\x04\x12\x12\n\x0e\x41\x42ILITY_RESUME\x10\x05\x12\x15\n\x11\x41\x42ILITY_PENALTIES\x10\x06\x12\x18\n\x14\x41\x42ILITY_TOP_LOGPROBS\x10\x07\x12\x14\n\x10\x41\x42ILITY_GRAMMARS\x10\x08\x12\x12\n\x0e\x41\x42ILITY_FORGET\x10\t\x12\x14\n\x10\x41\x42ILITY_CONTINUE\x10\n*\\\n\x0bPublicState\x12\x1c\n\x18PUBLIC_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11PUBLIC_STATE_HELD\x10\x01\x12\x18\n\x14PUBLIC_STATE_REFUSED\x10\x02\x32\xc4\x03\n\rWorkerService\x12P\n\x03Run\x12\".prefixgate.internal.v1.RunRequest\x1a#.prefixgate.internal.v1.RunResponse0\x01\x12V\n\x05Watch\x12$.prefixgate.internal.v1.WatchRequest\x1a%.prefixgate.internal.v1.WatchResponse0\x01\x12T\n\x05\x45rase\x12$.prefixgate.internal.v1.EraseRequest\x1a%.prefixgate.internal.v1.EraseResponse\x12W\n\x06Report\x12%.prefixgate.internal.v1.ReportRequest\x1a&.prefixgate.internal.v1.ReportResponse\x12Z\n\x07\x43ompare\x12&.prefixgate.internal.v1.CompareRequest\x1a\'.prefixgate.internal.v1.CompareResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,40 +47,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNREQUEST'].fields_by_name['seed']._serialized_options = b'\030\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_ABILITY']._serialized_start=2510
-  _globals['_ABILITY']._serialized_end=2762
-  _globals['_PUBLICSTATE']._serialized_start=2764
-  _globals['_PUBLICSTATE']._serialized_end=2856
+  _globals['_ABILITY']._serialized_start=2651
+  _globals['_ABILITY']._serialized_end=2903
+  _globals['_PUBLICSTATE']._serialized_start=2905
+  _globals['_PUBLICSTATE']._serialized_end=2997
   _globals['_RUNREQUEST']._serialized_start=129
-  _globals['_RUNREQUEST']._serialized_end=784
-  _globals['_RUNREQUEST_TRACEENTRY']._serialized_start=724
-  _globals['_RUNREQUEST_TRACEENTRY']._serialized_end=768
-  _globals['_SAMPLING']._serialized_start=787
-  _globals['_SAMPLING']._serialized_end=1203
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1122
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1170
-  _globals['_RUNRESPONSE']._serialized_start=1206
-  _globals['_RUNRESPONSE']._serialized_end=1473
-  _globals['_WATCHREQUEST']._serialized_start=1475
-  _globals['_WATCHREQUEST']._serialized_end=1562
-  _globals['_WATCHRESPONSE']._serialized_start=1565
-  _globals['_WATCHRESPONSE']._serialized_end=1904
-  _globals['_STORE']._serialized_start=1906
-  _globals['_STORE']._serialized_end=1951
-  _globals['_DECLARATION']._serialized_start=1953
-  _globals['_DECLARATION']._serialized_end=2053
-  _globals['_ERASEREQUEST']._serialized_start=2055
-  _globals['_ERASEREQUEST']._serialized_end=2122
-  _globals['_ERASERESPONSE']._serialized_start=2124
-  _globals['_ERASERESPONSE']._serialized_end=2159
-  _globals['_REPORTREQUEST']._serialized_start=2161
-  _globals['_REPORTREQUEST']._serialized_end=2193
-  _globals['_REPORTRESPONSE']._serialized_start=2196
-  _globals['_REPORTRESPONSE']._serialized_end=2352
-  _globals['_COMPAREREQUEST']._serialized_start=2354
-  _globals['_COMPAREREQUEST']._serialized_end=2387
-  _globals['_COMPARERESPONSE']._serialized_start=2389
-  _globals['_COMPARERESPONSE']._serialized_end=2507
-  _globals['_WORKERSERVICE']._serialized_start=2859
-  _globals['_WORKERSERVICE']._serialized_end=3311
+  _globals['_RUNREQUEST']._serialized_end=808
+  _globals['_RUNREQUEST_TRACEENTRY']._serialized_start=748
+  _globals['_RUNREQUEST_TRACEENTRY']._serialized_end=792
+  _globals['_RUNUPDATE']._serialized_start=810
+  _globals['_RUNUPDATE']._serialized_end=859
+  _globals['_SAMPLING']._serialized_start=862
+  _globals['_SAMPLING']._serialized_end=1278
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1197
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1245
+  _globals['_RUNRESPONSE']._serialized_start=1281
+  _globals['_RUNRESPONSE']._serialized_end=1596
+  _globals['_WATCHREQUEST']._serialized_start=1598
+  _globals['_WATCHREQUEST']._serialized_end=1685
+  _globals['_WATCHRESPONSE']._serialized_start=1688
+  _globals['_WATCHRESPONSE']._serialized_end=2027
+  _globals['_STORE']._serialized_start=2029
+  _globals['_STORE']._serialized_end=2074
+  _globals['_DECLARATION']._serialized_start=2076
+  _globals['_DECLARATION']._serialized_end=2194
+  _globals['_ERASEREQUEST']._serialized_start=2196
+  _globals['_ERASEREQUEST']._serialized_end=2263
+  _globals['_ERASERESPONSE']._serialized_start=2265
+  _globals['_ERASERESPONSE']._serialized_end=2300
+  _globals['_REPORTREQUEST']._serialized_start=2302
+  _globals['_REPORTREQUEST']._serialized_end=2334
+  _globals['_REPORTRESPONSE']._serialized_start=2337
+  _globals['_REPORTRESPONSE']._serialized_end=2493
+  _globals['_COMPAREREQUEST']._serialized_start=2495
+  _globals['_COMPAREREQUEST']._serialized_end=2528
+  _globals['_COMPARERESPONSE']._serialized_start=2530
+  _globals['_COMPARERESPONSE']._serialized_end=2648
+  _globals['_WORKERSERVICE']._serialized_start=3000
+  _globals['_WORKERSERVICE']._serialized_end=3452
 # @@protoc_insertion_point(module_scope)

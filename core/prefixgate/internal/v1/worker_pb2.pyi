@@ -145,6 +145,7 @@ class RunRequest(google.protobuf.message.Message):
     STORED_RUNS_FIELD_NUMBER: builtins.int
     OMIT_LOGPROBS_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
@@ -182,6 +183,10 @@ class RunRequest(google.protobuf.message.Message):
     """
     omit_logprobs: builtins.bool
     """The caller has not asked for log-probabilities, so the worker may send zeros."""
+    allowed_tokens: builtins.int
+    """The worker pauses the answer after this many tokens, until a RunUpdate allows more. 0 sets no
+    limit, and the call then takes no updates.
+    """
     temperature: builtins.float
     """See Sampling."""
     top_p: builtins.float
@@ -227,6 +232,7 @@ class RunRequest(google.protobuf.message.Message):
         stored_runs: builtins.int | None = ...,
         omit_logprobs: builtins.bool = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        allowed_tokens: builtins.int = ...,
         stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         temperature: builtins.float = ...,
         top_p: builtins.float = ...,
@@ -234,10 +240,32 @@ class RunRequest(google.protobuf.message.Message):
         seed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "stored_runs", b"stored_runs", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "stored_runs", b"stored_runs", "temperature", b"temperature", "tenant", b"tenant", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest
+
+@typing.final
+class RunUpdate(google.protobuf.message.Message):
+    """What a gateway says to a running request. It travels as a Frame's update."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    allowed_tokens: builtins.int
+    """Replaces RunRequest.allowed_tokens."""
+    stop: builtins.bool
+    """Ends the request. The worker reports the work done, and then fails the call with CANCELLED."""
+    def __init__(
+        self,
+        *,
+        allowed_tokens: builtins.int = ...,
+        stop: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_tokens", b"allowed_tokens", "stop", b"stop"]) -> None: ...
+
+global___RunUpdate = RunUpdate
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -336,7 +364,7 @@ global___Sampling = Sampling
 
 @typing.final
 class RunResponse(google.protobuf.message.Message):
-    """What is new. The first follows the first step that the request takes part in."""
+    """New tokens, and the work done so far. A call that fails after some work sends one first."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -348,6 +376,8 @@ class RunResponse(google.protobuf.message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     LOADED_TOKENS_FIELD_NUMBER: builtins.int
     IS_ESTIMATE_FIELD_NUMBER: builtins.int
+    INPUT_TOKENS_FIELD_NUMBER: builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     """Input tokens not computed, so far."""
     miss_reason: prefixgate.v1.gateway_pb2.MissReason.ValueType
@@ -358,6 +388,10 @@ class RunResponse(google.protobuf.message.Message):
     """The part of cached_tokens that was read from the store."""
     is_estimate: builtins.bool
     """cached_tokens and miss_reason are what the worker expects. A later message may correct them."""
+    input_tokens: builtins.int
+    """How much of the prompt was cached or has gone into the model. At 0, no other field counts."""
+    generated_tokens: builtins.int
+    """The tokens that this call has generated, those that wait for a RunUpdate included."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Generated tokens."""
@@ -381,8 +415,10 @@ class RunResponse(google.protobuf.message.Message):
         top_logprobs: collections.abc.Iterable[prefixgate.v1.gateway_pb2.TopLogprobs] | None = ...,
         loaded_tokens: builtins.int = ...,
         is_estimate: builtins.bool = ...,
+        input_tokens: builtins.int = ...,
+        generated_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "is_estimate", b"is_estimate", "loaded_tokens", b"loaded_tokens", "logprobs", b"logprobs", "miss_reason", b"miss_reason", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "generated_tokens", b"generated_tokens", "input_tokens", b"input_tokens", "is_estimate", b"is_estimate", "loaded_tokens", b"loaded_tokens", "logprobs", b"logprobs", "miss_reason", b"miss_reason", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
 
 global___RunResponse = RunResponse
 
@@ -448,9 +484,7 @@ class WatchResponse(google.protobuf.message.Message):
     """Of the prefixes in this call's request."""
     @property
     def declaration(self) -> global___Declaration:
-        """Set from the first message on, while the model loads too. Unset, as in release 0.1, means any
-        model with its tokenizer, and abilities 1 to 5.
-        """
+        """Set from the first message on, while the model loads too."""
 
     @property
     def store(self) -> global___Store:
@@ -506,10 +540,13 @@ class Declaration(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     ABILITIES_FIELD_NUMBER: builtins.int
     MODEL_NAME_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Its --model."""
     model_name: builtins.str
     """Its --model-name, if it has one."""
+    protocol: builtins.int
+    """A gateway sends requests only to workers of its own protocol. Release 0.1.0 has 0."""
     @property
     def abilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Ability.ValueType]:
         """Beyond generating. A gateway ignores those that it does not know."""
@@ -520,8 +557,9 @@ class Declaration(google.protobuf.message.Message):
         model: builtins.str = ...,
         abilities: collections.abc.Iterable[global___Ability.ValueType] | None = ...,
         model_name: builtins.str = ...,
+        protocol: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "model", b"model", "model_name", b"model_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "model", b"model", "model_name", b"model_name", "protocol", b"protocol"]) -> None: ...
 
 global___Declaration = Declaration
 

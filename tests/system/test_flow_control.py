@@ -1,0 +1,119 @@
+"""An answer is generated no faster than its caller reads, or than its tenant's rate allows."""
+
+import asyncio
+import contextlib
+import time
+
+import grpc
+import pytest
+
+from prefixgate import Error
+from prefixgate.internal.runtime.serving import background
+from prefixgate.v1.gateway_pb2 import GenerateRequest
+from prefixgate_gateway.admission import Kind
+from prefixgate_gateway.run import MAX_WINDOW_TOKENS, MIN_WINDOW_TOKENS
+from tests.support.readers import grpc_reader, http_reader
+from tests.support.system import GREEDY, B, cached, eventually, expected_tokens, key_of, tokens
+
+PROMPT = tokens(B, 1)
+BILLED = "prefixgate_completion_tokens_total"
+
+
+async def all_paused(system, count):
+    """Waits until that many answers stay paused, and returns the tokens generated."""
+    engine = system.engine
+
+    async def is_still():
+        before = engine.stats.generated_tokens
+        await asyncio.sleep(0.1)
+        num_paused = sum(request.is_paused for request in engine.requests())
+        return num_paused == count and engine.stats.generated_tokens == before and before
+
+    return await eventually(is_still, 30)
+
+
+async def test_the_answers_of_a_caller_that_stops_reading_pause_and_are_billed(start):
+    system = await start(kv_blocks=512, max_running_requests=4)
+    call = grpc_reader(system, token_ids=PROMPT, n=16, max_tokens=4000, **GREEDY)
+    await call.read()
+    generated = await all_paused(system, 16)
+    assert generated < 16 * 2 * MAX_WINDOW_TOKENS
+    await cached(system.client("b"), tokens(400 * B, 2))  # It needs their slots and their blocks.
+
+    call.cancel()
+    assert await eventually(lambda: system.gateway.metric(BILLED, tenant="a")) == generated
+    await system.settled()
+
+
+async def test_a_paused_answer_goes_on_unchanged_when_its_caller_reads_again(start):
+    system = await start(kv_blocks=64)
+    call = grpc_reader(system, token_ids=PROMPT, max_tokens=900, **GREEDY)
+    assert await all_paused(system, 1) < 900
+    await cached(system.client("b"), tokens(62 * B, 2))
+    messages = [message async for message in call]
+    assert [t for each in messages for t in each.token_ids] == expected_tokens(PROMPT, 900)
+    usage = messages[-1].usage
+    assert (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) == (B, 0, 900)
+
+
+async def test_a_stalled_grpc_stream_ends_after_the_stall_time(start):
+    system = await start(stall_seconds=0.3)
+    call = grpc_reader(system, token_ids=PROMPT, max_tokens=4000, **GREEDY)
+    billed = await eventually(lambda: system.gateway.metric(BILLED))
+    assert billed == system.engine.stats.generated_tokens < 4000
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        async for _ in call:
+            pass
+    assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    assert caught.value.details() == "the caller read nothing of the answer for 0.3 s"
+
+
+@pytest.mark.slow
+async def test_a_stalled_http_stream_ends_after_the_stall_time(start):
+    system = await start(stall_seconds=0.3, kv_blocks=1024)
+    options = {"prompt": PROMPT, "n": 4, "max_tokens": 4000, "logprobs": 20, **GREEDY}
+    connection = await http_reader(system, **options)
+    billed = await eventually(lambda: system.gateway.metric(BILLED), 30)
+    assert billed == system.engine.stats.generated_tokens < 4 * 4000
+    assert b'"code": "reader_stalled"' in (await connection.reader.read())[-400:]
+
+
+async def test_a_backlog_is_sent_in_turns_with_other_work(start):
+    system = await start(model_free_step_seconds=0.0001)  # So each token is a message.
+    gateway, is_reading, sent, most_at_once = system.gateway.inner, asyncio.Event(), [], 0
+
+    async def send(message):
+        await is_reading.wait()
+        sent.append(message)
+
+    async def generate():
+        credential = await gateway.admission.identify(Kind.GENERATE, f"Bearer {key_of('a')}", "r")
+        async with gateway.admission.admit(Kind.GENERATE, credential, "r", {}) as caller:
+            request = GenerateRequest(token_ids=PROMPT, max_tokens=300, **GREEDY)
+            await gateway.generation.generate(caller, request, send)
+
+    async with background(generate()):
+        await all_paused(system, 1)
+        is_reading.set()
+        while len(sent) < 100:
+            before = len(sent)
+            await asyncio.sleep(0)
+            most_at_once = max(most_at_once, len(sent) - before)
+    assert most_at_once == 1
+
+
+async def test_output_counts_against_the_token_rate_as_it_is_generated(start):
+    system = await start(tenants={"a": {"tokens_per_minute_per_gateway": 1000}})
+    client, started = system.client(), time.monotonic()
+
+    async def long_answer():
+        with contextlib.suppress(Error):
+            await client.generate(token_ids=PROMPT, max_tokens=2000, **GREEDY)
+
+    async with background(*(long_answer() for _ in range(4))):
+        generated = await all_paused(system, 4)
+        with pytest.raises(Error, match="tokens_per_minute_per_gateway"):
+            await client.generate(token_ids=tokens(200, 2), max_tokens=2000)
+        earned = (time.monotonic() - started) * 1000 / 60
+        assert 1000 - 4 * B <= generated <= 1000 + earned + 4 * MIN_WINDOW_TOKENS
+        await eventually(lambda: system.engine.stats.generated_tokens > generated)

@@ -1,0 +1,79 @@
+"""Sends a request's tokens and its usage to the gateway, no faster than the gateway allows."""
+
+import grpc
+
+from prefixgate.internal.rpc.calls import Context, Refusal
+from prefixgate.internal.runtime.serving import wait_for
+from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate.v1.gateway_pb2 import TopLogprobs
+from prefixgate_worker.index_sync.outbox import Outbox
+from prefixgate_worker.request import Request
+from prefixgate_worker.serving import ServingEngine
+
+_PUBLISH_WAIT_SECONDS = 0.25
+
+
+def apply_update(engine: ServingEngine, request: Request, data: bytes) -> None:
+    """Stops the request or allows it more tokens, as the serialised RunUpdate says."""
+    update = pb.RunUpdate.FromString(data)
+    if update.stop:
+        stopped = Refusal(grpc.StatusCode.CANCELLED, "the gateway stopped the request")
+        engine.end(request)
+        request.refusal = stopped  # Also if it had finished, and its last tokens are unsent.
+        request.changed.set()
+        return
+    if len(request.logprobs) > request.allowed_tokens:
+        request.changed.set()
+    request.allowed_tokens = update.allowed_tokens
+    engine.resume(request)
+
+
+class ResponseStream:
+    def __init__(self, request: Request, outbox: Outbox, context: Context) -> None:
+        self._request = request
+        self._outbox = outbox
+        self._context = context
+        self._num_sent = 0
+
+    async def send_all(self) -> None:
+        """Returns after the last message. Raises the request's Refusal, if it ends with one."""
+        request, write = self._request, self._context.write
+        while True:
+            await request.changed.wait()
+            request.changed.clear()
+            if request.refusal:
+                if request.input_tokens:
+                    await write(self._news())  # The work done so far is billed.
+                raise request.refusal
+            if request.done and len(request.logprobs) <= request.allowed_tokens:
+                break
+            if request.logprobs and not self._num_sent and request.has_listed:
+                self._outbox.flush(request.tenant)  # Others can now be routed to the whole prompt.
+            await write(self._news())
+        if request.has_listed:
+            # The end waits for the index, so that a chat's next turn hits. The tokens do not.
+            published = self._outbox.flush(request.tenant)
+            if not published.is_set():
+                await write(self._news())
+                await wait_for(published, _PUBLISH_WAIT_SECONDS)
+        last = self._news()
+        last.finish_reason = request.finish_reason
+        await write(last)
+
+    def _news(self) -> pb.RunResponse:
+        request, start = self._request, self._num_sent
+        end = self._num_sent = min(len(request.logprobs), request.allowed_tokens)
+        return pb.RunResponse(
+            token_ids=request.tokens[request.num_input + start : request.num_input + end],
+            logprobs=request.logprobs[start:end],
+            top_logprobs=[
+                TopLogprobs(token_ids=[i for i, _ in top], logprobs=[p for _, p in top])
+                for top in request.top_logprobs[start:end]
+            ],
+            input_tokens=request.input_tokens,
+            generated_tokens=len(request.logprobs),
+            cached_tokens=request.cached_tokens or 0,
+            loaded_tokens=request.loaded_tokens,
+            miss_reason=request.miss_reason,
+            is_estimate=request.is_estimate,
+        )
