@@ -1,4 +1,4 @@
-"""The floods of `benchmarks.floods`. Each runs in a process of its own, until that is killed.
+"""The floods of `benchmarks.floods` and `benchmarks.readers`. Each runs until it is killed.
 
 `flooder.py NAME KEY GRPC_PORT HTTP_PORT` aims one at those ports of this machine.
 """
@@ -25,7 +25,9 @@ SERVICE = "/prefixgate.v1.GatewayService/"
 # It shows a limit, and has no target for time: gRPC hands calls over in order of arrival.
 MANY_CONNECTIONS = "gRPC: the same on 12 connections (no target)"
 
-_OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
+_OWN_CONNECTION = ("grpc.use_local_subchannel_pool", 1)
+_SMALL_WINDOW = [("grpc.http2.bdp_probe", 0)]  # Or the caller's library would buffer megabytes.
+_LONG: dict[str, Any] = {"max_tokens": 4000, "ignore_eos": True}
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,16 @@ class Target:
     grpc_port: int
     http_port: int
 
-    def channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(f"127.0.0.1:{self.grpc_port}", _OWN_CONNECTION)
+    def channel(self, *options: tuple[str, int]) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(f"127.0.0.1:{self.grpc_port}", [_OWN_CONNECTION, *options])
 
-    async def call(self, channel: grpc.aio.Channel, method: str, message: bytes) -> grpc.StatusCode:
+    async def call(
+        self, channel: grpc.aio.Channel, method: str, message: bytes, pause_seconds: float = 0
+    ) -> grpc.StatusCode:
         metadata = [("authorization", f"Bearer {self.key}")] if self.key else []
         call = channel.unary_stream(method)(message, metadata=metadata)
+        if pause_seconds:
+            await asyncio.sleep(pause_seconds)
         with contextlib.suppress(grpc.aio.AioRpcError):
             async for _ in call:
                 pass
@@ -120,6 +126,38 @@ async def _silent(target: Target) -> None:
     await _repeat(2 * 1100, lambda n: exchange(ports[n % 2], b"", until_closed=True))
 
 
+def grpc_readers(count: int, n: int, pause_seconds: float) -> Flood:
+    """Callers that ask for long answers, read nothing for a time, and then read at full speed."""
+    request = GenerateRequest(prompt="Hello", n=n, logprobs=True, top_logprobs=5, **_LONG)
+    message = request.SerializeToString()
+
+    async def read(target: Target) -> None:
+        async with target.channel(*_SMALL_WINDOW) as channel:
+            await target.call(channel, f"{SERVICE}Generate", message, pause_seconds)
+
+    return lambda target: _repeat(count, lambda _: read(target))
+
+
+def http_readers(count: int, n: int, pause_seconds: float) -> Flood:
+    """As `grpc_readers`."""
+
+    async def read(target: Target) -> None:
+        body = json.dumps({"prompt": "Hello", "n": n, "logprobs": 5, "stream": True, **_LONG})
+        framing = f"connection: close\r\ncontent-length: {len(body)}"
+        reader, writer = await asyncio.open_connection("127.0.0.1", target.http_port)
+        with contextlib.closing(writer):
+            writer.write(target.head("/v1/completions", framing) + body.encode())
+            await asyncio.sleep(pause_seconds)
+            while await reader.read(1 << 20):
+                pass
+
+    return lambda target: _repeat(count, lambda _: read(target))
+
+
+def _costly_template() -> dict[str, Any]:
+    return _chat(1)() | {"chat_template_kwargs": {"documents": "x" * 250_000}}
+
+
 def _chat(count: int, role: str = "user") -> Callable[[], dict[str, Any]]:
     return lambda: {"messages": [{"role": role, "content": ""}] * count}
 
@@ -169,9 +207,17 @@ FLOODS: dict[str, Flood] = {
     "1,100 silent connections to each port": _silent,
 }
 
+READERS: dict[str, Flood] = {
+    "gRPC: 64 answers, never read": grpc_readers(1, 64, 3600),
+    "HTTP: 64 answers, never read": http_readers(1, 64, 3600),
+    "gRPC: 8 streams, read in bursts": grpc_readers(8, 1, 8),
+    "HTTP: 8 streams, read in bursts": http_readers(8, 1, 8),
+    "HTTP: 8 costly templates at once": posts(8, _costly_template),
+}
+
 
 if __name__ == "__main__":
     name, key, grpc_port, http_port = sys.argv[1:]
     os.nice(19)  # A real flood does not take the gateway's cores to make itself.
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    uvloop.run(FLOODS[name](Target(key, int(grpc_port), int(http_port))))
+    uvloop.run((FLOODS | READERS)[name](Target(key, int(grpc_port), int(http_port))))

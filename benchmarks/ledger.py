@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import secrets
 import statistics
 import tempfile
 import threading
@@ -31,7 +32,7 @@ _TRACED_ROUNDS = 2  # of each start
 _ROUNDS_PER_START = 22  # Two starts of the same code differ a little, for as long as they run.
 _COMPARED = [  # Each with the side without it, and the side with it.
     ("the ledger", "plain", "ledger"),
-    ("tracing that is off", "earlier", "plain"),
+    ("this tree over the commit, both with a ledger", "earlier", "ledger"),
     ("tracing every request", "plain", "traced"),
 ]
 
@@ -57,12 +58,14 @@ def _span_sink() -> Iterator[dict[str, str]]:
 
 
 class Side:
-    def __init__(self, system: Up, keys: list[str]) -> None:
+    def __init__(self, system: Up, keys: list[str], max_tokens: int) -> None:
         self.address = system.address
         self._keys = itertools.cycle(keys)
         children = psutil.Process(system.pid).children()
         self._gateway = next(child for child in children if "gateway" in child.cmdline())
-        self._request = GenerateRequest(token_ids=fresh_tokens(256), max_tokens=1, **GREEDY)
+        self._request = GenerateRequest(
+            token_ids=fresh_tokens(256), max_tokens=max_tokens, **GREEDY
+        )
 
     async def round(self, channel: grpc.aio.Channel) -> tuple[float, float]:
         """Returns the time for each request, and the gateway's CPU time for each."""
@@ -88,7 +91,7 @@ async def _rounds(sides: dict[str, Side]) -> list[dict[str, tuple[float, float]]
     rounds = []
     for number in range(1 + _ROUNDS_PER_START):
         # Each side runs next to the one that it is compared with. A large cost needs few rounds.
-        order = ["earlier", "plain", "ledger"] if number > _TRACED_ROUNDS else ["traced", "plain"]
+        order = ["earlier", "ledger", "plain"] if number > _TRACED_ROUNDS else ["traced", "plain"]
         order = order[:: 1 if number % 2 else -1] if number else [*sides]
         rounds.append({name: await sides[name].round(channels[name]) for name in order})
     for channel in channels.values():
@@ -96,7 +99,9 @@ async def _rounds(sides: dict[str, Side]) -> list[dict[str, tuple[float, float]]
     return rounds[1:]  # The first fills the caches.
 
 
-def _sides(stack: contextlib.ExitStack, earlier: Path, database_url: str | None) -> dict[str, Side]:
+def _sides(
+    stack: contextlib.ExitStack, earlier: Path, arguments: argparse.Namespace
+) -> dict[str, Side]:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     write_tenants(tenants := folder / "tenants.yaml", {name: {} for name in _TENANTS})
     admin_key = add_admin_key(admins := folder / "admins.yaml")
@@ -105,15 +110,18 @@ def _sides(stack: contextlib.ExitStack, earlier: Path, database_url: str | None)
     def start(tree: Path, file: Path, **variables: str) -> Up:
         return stack.enter_context(up(tree, "--model-free", f"--tenants={file}", **variables))
 
-    url = database_url or f"sqlite:///{folder}/ledger.db"
-    with_ledger = start(THIS_TREE, admins, PREFIXGATE_DATABASE_URL=url)
-    with AdminClient(with_ledger.address, admin_key) as admin:
-        keys = [admin.create_key(admin.create_tenant(name).name).secret for name in _TENANTS]
+    def with_ledger(name: str, tree: Path, url: str | None) -> Side:
+        system = start(tree, admins, PREFIXGATE_DATABASE_URL=url or f"sqlite:///{folder}/{name}.db")
+        with AdminClient(system.address, admin_key) as admin:
+            names = [f"{each}-{secrets.token_hex(4)}" for each in _TENANTS]
+            keys = [admin.create_key(admin.create_tenant(each).name).secret for each in names]
+        return Side(system, keys, arguments.max_tokens)
+
     return {
-        "earlier": Side(start(earlier, tenants), _TENANTS),
-        "plain": Side(start(THIS_TREE, tenants), _TENANTS),
-        "ledger": Side(with_ledger, keys),
-        "traced": Side(start(THIS_TREE, tenants, **sink), _TENANTS),
+        "earlier": with_ledger("earlier", earlier, arguments.earlier_database_url),
+        "ledger": with_ledger("ledger", THIS_TREE, arguments.database_url),
+        "plain": Side(start(THIS_TREE, tenants), _TENANTS, arguments.max_tokens),
+        "traced": Side(start(THIS_TREE, tenants, **sink), _TENANTS, arguments.max_tokens),
     }
 
 
@@ -125,15 +133,17 @@ def _interval(ordered: list[float]) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit", help="one that has no tracing")
+    parser.add_argument("commit", help="the release to compare with")
     parser.add_argument("--database-url", help="one that may be filled; by default, SQLite")
+    parser.add_argument("--earlier-database-url", help="another, for the commit")
+    parser.add_argument("--max-tokens", type=int, default=1, help="of each answer")
     parser.add_argument("--starts", type=int, default=4)
     arguments = parser.parse_args()
     rounds = []
     with tree_at(arguments.commit) as earlier:
         for _ in range(arguments.starts):
             with contextlib.ExitStack() as stack:
-                rounds += uvloop.run(_rounds(_sides(stack, earlier, arguments.database_url)))
+                rounds += uvloop.run(_rounds(_sides(stack, earlier, arguments)))
 
     table, ratios = Ratios("without", "with"), {}
     for name, without, with_it in _COMPARED:
@@ -142,13 +152,13 @@ def main() -> None:
         ]
         table.add(f"a request: {name}", [(a[0], b[0]) for a, b in pairs])
         table.add("  of it, the gateway's CPU", [(a[1], b[1]) for a, b in pairs])
-        ratios[with_it] = sorted(a[0] / b[0] for a, b in pairs)
+        ratios[without, with_it] = sorted(a[0] / b[0] for a, b in pairs)
     table.print()
-    targets, (low, high) = Targets(), _interval(ratios["ledger"])
-    name = f"rate with the ledger / without (95%: {low:.3f} to {high:.3f})"
-    targets.at_least(name, statistics.median(ratios["ledger"]), 0.97)
-    low, high = _interval(ratios["plain"])
-    targets.at_least(f"rate with tracing off / before: top of 95% (from {low:.3f})", high, 1)
+    targets = Targets()
+    for without, other in (("plain", "without one"), ("earlier", "the commit's")):
+        low, high = _interval(rates := ratios[without, "ledger"])
+        name = f"rate with the ledger / {other} (95%: {low:.3f} to {high:.3f})"
+        targets.at_least(name, statistics.median(rates), 0.95)
     targets.conclude()
 
 

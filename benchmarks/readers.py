@@ -1,0 +1,76 @@
+"""A quiet tenant and the gateway's memory, beside slow readers and costly templates."""
+
+import argparse
+import asyncio
+import statistics
+import time
+from collections.abc import Awaitable
+
+import psutil
+import uvloop
+
+from benchmarks.flooder import READERS, Target
+from benchmarks.floods import beside, quiet_tenant
+from benchmarks.harness import Targets, milliseconds, serving
+from prefixgate_cli.local import LocalSystem
+from prefixgate_cli.output import print_table
+
+_MODEL = "ibm-granite/granite-4.0-350m"  # Its template loops over `documents`.
+_POOL_BLOCKS = 20_000
+_MIB = 1 << 20
+
+
+async def _watch(system: LocalSystem, until: Awaitable[object]) -> tuple[list[float], int]:
+    """Returns the times of health checks, sent back to back, and the gateway's peak memory.
+
+    A check waits for the event loop's current turn, so no turn is longer than the slowest check.
+    """
+    gateway = psutil.Process(system.group.children["gateway"].process.pid)
+    reader, writer = await asyncio.open_connection("127.0.0.1", system.options.http_port)
+    times, peak, end = [], 0, asyncio.ensure_future(until)
+    while not end.done():
+        started = time.perf_counter()
+        writer.write(b"HEAD /health HTTP/1.1\r\nhost: quiet\r\n\r\n")
+        await reader.readuntil(b"\r\n\r\n")
+        times.append(time.perf_counter() - started)
+        peak = max(peak, gateway.memory_info().rss)
+        await asyncio.sleep(0.002)
+    writer.close()
+    return times, peak
+
+
+async def measure(system: LocalSystem, seconds: float) -> Targets:
+    quiet = Target("quiet", system.options.grpc_port, system.options.http_port)
+    await quiet_tenant(quiet, asyncio.sleep(1))
+    rows, peaks, failures = [], [], 0
+    for number, name in enumerate(["none", *READERS]):
+        if number:
+            calls = asyncio.ensure_future(beside(system, name, f"loud-{number}", seconds))
+        else:
+            calls = asyncio.ensure_future(quiet_tenant(quiet, asyncio.sleep(seconds)))
+        checks, peak = await _watch(system, calls)
+        times, num_failed = calls.result()
+        peaks.append(peak)
+        failures += num_failed
+        slow = statistics.median(times), max(times), max(checks)
+        rows.append((name, *map(milliseconds, slow), round((peak - peaks[0]) / _MIB)))
+    print_table(("beside", "median call", "slowest call", "slowest check", "MiB more"), rows)
+    targets = Targets()
+    targets.at_most("quiet calls that failed", failures, 0)
+    targets.at_most("MiB over the gateway's start", (max(peaks) - peaks[0]) / _MIB, 100)
+    return targets
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=30, help="of each kind of neighbour")
+    seconds = parser.parse_args().seconds
+    names = ["quiet", *(f"loud-{n + 1}" for n in range(len(READERS)))]
+    options = {"model": _MODEL, "model_free": True, "kv_blocks": _POOL_BLOCKS}
+    with serving({name: {} for name in names}, **options) as system:
+        targets = uvloop.run(measure(system, seconds))
+    targets.conclude()
+
+
+if __name__ == "__main__":
+    main()
