@@ -26,7 +26,7 @@ class StatusOptions(RemoteOptions):
 
 
 def status(options: StatusOptions) -> None:
-    """Show tenants and workers. A tenant's key shows that tenant only; an admin key, everything."""
+    """Show tenants, workers and pending erasures. A tenant's key shows that tenant only."""
     try:
         report = _as_admin(options)
     except Error as error:
@@ -52,11 +52,12 @@ def _as_admin(options: StatusOptions) -> dict[str, Any]:
     }
     with channel, wire.translating_errors():
         admin = AdminServiceStub(channel)
-        tenants = admin.ListTenants(admin_pb2.ListTenantsRequest(), **call).tenants
+        listed = admin.ListTenants(admin_pb2.ListTenantsRequest(), **call)
         workers = admin.ListWorkers(admin_pb2.ListWorkersRequest(), **call).workers
         report: dict[str, Any] = {
-            "tenants": [asdict(wire.cache_status(tenant)) for tenant in tenants],
+            "tenants": [asdict(wire.cache_status(tenant)) for tenant in listed.tenants],
             "workers": [_fields(worker) for worker in workers],
+            "pending_erasures": [_fields(each) for each in listed.pending_erasures],
         }
         if options.check_index:
             report["index"] = _fields(admin.CheckIndex(admin_pb2.CheckIndexRequest(), **call))
@@ -102,6 +103,15 @@ def _print(report: dict[str, Any]) -> None:
                 for w in (admin_pb2.Worker(**worker) for worker in report["workers"])
             ],
             "Workers",
+        )
+    if pending := report.get("pending_erasures"):
+        print_table(
+            ("tenant", "id", "cause"),
+            [
+                (p["tenant"], p["tenant_id"] or "-", p["problem"] or "not tried yet")
+                for p in pending
+            ],
+            "Pending erasures",
         )
     if index := report.get("index"):
         counts = {name.replace("_", " "): n for name, n in index.items() if name != "clean"}

@@ -1,7 +1,6 @@
 """`prefixgate tenant` and `prefixgate admin-key`. A new key goes to stdout, alone."""
 
 import json
-import secrets
 from collections.abc import Iterable
 
 import grpc
@@ -9,14 +8,16 @@ import grpc
 from prefixgate import Error, Tenant
 from prefixgate.internal.config import tenants as file
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.full_names import is_database_id
 from prefixgate_cli import tenants_editor as editor
-from prefixgate_cli.output import minute, print_table, printable, stderr
+from prefixgate_cli.output import minute, print_table, stderr
 from prefixgate_cli.tenant_options import (
     AddOptions,
     AdminKeyOptions,
     FileOptions,
     PlaceOptions,
     QuotaOptions,
+    RemoveOptions,
     RevokeOptions,
     RotateOptions,
     TenantOptions,
@@ -30,14 +31,13 @@ def add(options: AddOptions) -> None:
         return
     with options.admin() as admin:
         try:
-            # Never a retry, or a slip would hand out a key of another customer's.
-            admin.create_tenant(options.name, request_id=secrets.token_hex(16), **options.quotas())
+            tenant = admin.create_tenant(options.name, **options.quotas())
         except Error as error:
             if error.code == grpc.StatusCode.ALREADY_EXISTS:
                 problem = f"there is already a tenant {options.name}; `rotate` gives it a new key"
                 raise ConfigError(problem) from None
             raise
-        print(admin.create_key(options.name, expires_at=options.expires).secret)
+        print(admin.create_key(tenant.name, tenant_id=tenant.id, expires_at=options.expires).secret)
 
 
 def set_(options: QuotaOptions) -> None:
@@ -67,10 +67,12 @@ def rotate(options: RotateOptions) -> None:
         print(editor.rotate_key(options.tenants, options.name, keep_old=options.keep_old))
     else:
         with options.admin() as admin:
-            old = [] if options.keep_old else admin.get_tenant(options.name).keys
-            print(admin.create_key(options.name, expires_at=options.expires).secret)
-            for key in old:
-                admin.revoke_key(options.name, key.id)
+            tenant = admin.get_tenant(options.name)
+            tenant_id = tenant.id or None
+            new = admin.create_key(tenant.name, tenant_id=tenant_id, expires_at=options.expires)
+            print(new.secret)
+            for key in [] if options.keep_old else tenant.keys:
+                admin.revoke_key(tenant.name, key.id, tenant_id=tenant_id)
     if not options.keep_old:
         stderr.print(f"The old keys of {options.name} no longer work.")
 
@@ -84,16 +86,18 @@ def revoke(options: RevokeOptions) -> None:
             admin.revoke_key(options.name, options.key_id)
 
 
-def remove(options: TenantOptions) -> None:
-    """Remove a tenant. Running workers purge its cache."""
+def remove(options: RemoveOptions) -> None:
+    """Remove a tenant and erase its cache. With --address, fails if the erasure is incomplete."""
     if options.tenants:
-        editor.remove_tenant(options.tenants, options.name)
+        editor.remove_tenant(options.tenants, options.name, options.tenant_id)
         return
     with options.admin() as admin:
-        deletion = admin.delete_tenant(options.name)
+        deletion = admin.delete_tenant(options.name, tenant_id=options.tenant_id)
     if not deletion.erased:
-        problem = f"warning: {options.name} is deleted, and its erasure goes on: {deletion.problem}"
-        stderr.print(printable(problem))
+        raise ConfigError(
+            f"{options.name} is deleted, but its cache is not erased yet: {deletion.problem}\n"
+            "The gateways keep trying, and `prefixgate status` lists it until they succeed."
+        )
 
 
 def list_(options: PlaceOptions) -> None:
@@ -121,7 +125,7 @@ def show(options: TenantOptions) -> None:
     with options.admin() as admin:
         tenant, changes = admin.get_tenant(options.name), admin.changes(options.name)
     _print_tenants([(tenant.name, tenant)])
-    if tenant.id:
+    if is_database_id(tenant.id):
         keys = [(key.id, minute(key.created_at), minute(key.expires_at)) for key in tenant.keys]
         print_table(("key", "created (UTC)", "expires (UTC)"), keys)
         print_table(
@@ -149,7 +153,7 @@ def _set_suspended(options: TenantOptions, suspended: bool) -> None:
 
 def _print_tenants(tenants: Iterable[tuple[str, Tenant | file.Tenant]]) -> None:
     header = ["tenant", "keys", "weight", "reserved", "ceiling", "idle TTL", "concurrent"]
-    header, rows = [*header, "tokens/min"], []
+    header, rows = [*header, "tokens/min", "id"], []
     for name, tenant in tenants:
         row = [
             name,
@@ -160,8 +164,11 @@ def _print_tenants(tenants: Iterable[tuple[str, Tenant | file.Tenant]]) -> None:
             tenant.idle_ttl_seconds and f"{tenant.idle_ttl_seconds:g} s",
             tenant.max_concurrent_requests_per_gateway,
             tenant.tokens_per_minute_per_gateway,
+            tenant.id or None,
         ]
         if isinstance(tenant, Tenant):
-            row += [tenant.id or "(file)", "suspended" if tenant.suspended else "active"]
+            if not is_database_id(tenant.id):
+                row[-1] = f"{tenant.id} (file)".lstrip()
+            row.append("suspended" if tenant.suspended else "active")
         rows.append(["-" if cell is None else cell for cell in row])
-    print_table([*header, "id", "state"][: len(rows[0] if rows else header)], rows)
+    print_table([*header, "state"][: len(rows[0] if rows else header)], rows)

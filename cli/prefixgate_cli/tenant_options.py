@@ -103,5 +103,13 @@ class RotateOptions(NewKeyOptions):
     keep_old: bool = Field(False, description="Keep the old keys working, until you revoke them.")
 
 
+class RemoveOptions(TenantOptions):
+    tenant_id: str | None = Field(
+        None,
+        min_length=1,
+        description="Remove it only if it has this id, which makes a retry safe.",
+    )
+
+
 class RevokeOptions(TenantOptions):
     key_id: str = argument(_KEY_ID)

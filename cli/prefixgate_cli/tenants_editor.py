@@ -12,6 +12,7 @@ from typing import Any
 from ruamel.yaml.error import YAMLError
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.full_names import new_file_id
 from prefixgate.internal.config.quotas import CEILING_TOO_LOW
 from prefixgate.internal.config.tenants import Tenant, Tenants, key_digest, new_api_key, parse, read
 from prefixgate.internal.config.yaml_file import decode
@@ -64,14 +65,20 @@ class _Edit:
         del self.at(place)[ids.index(key_id)]
 
 
-def add_tenant(path: Path, name: str, quotas: Mapping[str, float | None] | None = None) -> str:
-    """Returns the new API key. The file keeps only its digest."""
+def add_tenant(
+    path: Path, name: str, quotas: Mapping[str, float | None] | None = None, *, with_id: bool = True
+) -> str:
+    """Returns the new API key. The file keeps only its digest.
+
+    Without an id, the tenant has the cache and the usage of earlier ones of its name that had none.
+    """
     with _editing(path, create=True) as edit:
         if name in edit.expected["tenants"]:
             raise ConfigError(f"{path} already has the tenant {name}; `rotate` gives it a new key")
         key, entry = _new_key(set())
-        edit.text = yaml_edit.append(edit.text, ("tenants",), {name: {"keys": [entry]}})
-        edit.expected["tenants"][name] = {"keys": [entry]}
+        tenant = {"id": new_file_id(), "keys": [entry]} if with_id else {"keys": [entry]}
+        edit.text = yaml_edit.append(edit.text, ("tenants",), {name: tenant})
+        edit.expected["tenants"][name] = tenant
         edit.set_quotas(name, quotas or {})
     return key
 
@@ -96,9 +103,11 @@ def revoke_key(path: Path, name: str, key_id: str) -> None:
         edit.remove_key(edit.keys_of(name), key_id)
 
 
-def remove_tenant(path: Path, name: str) -> None:
+def remove_tenant(path: Path, name: str, tenant_id: str | None = None) -> None:
     with _editing(path) as edit:
         edit.keys_of(name)
+        if tenant_id and edit.expected["tenants"][name]["id"] != tenant_id:
+            raise ConfigError(f"{path} has no tenant {name} with that id")
         position = list(edit.expected["tenants"]).index(name)
         edit.text = yaml_edit.delete(edit.text, ("tenants",), position)
         del edit.expected["tenants"][name]

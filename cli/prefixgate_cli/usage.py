@@ -20,8 +20,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class UsageOptions(RemoteOptions):
-    tenant: str | None = Field(None, min_length=1, description="Only tenants of this name.")
-    tenant_id: str | None = Field(None, min_length=1, description="Only the tenant with this id.")
+    tenant: str | None = Field(
+        None, min_length=1, description="Only the tenant that has this name now."
+    )
+    tenant_id: str | None = Field(
+        None, min_length=1, description="Only the tenant with this id, even if it is deleted."
+    )
     since: Moment | None = Field(
         None, description="From this date or time, such as 2026-12-01. UTC, unless it has a zone."
     )

@@ -1,5 +1,6 @@
 """The client for tenants, keys and usage."""
 
+import secrets
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
@@ -18,6 +19,9 @@ class AdminClient:
     """A connection with an admin key; a tenant's key can read its own `usage`. Calls raise `Error`.
 
     The arguments are those of `Client`. `timeout` is in seconds, for each call or page.
+
+    A name means the tenant that has it now. If you also give `tenant_id`, a call that comes late
+    cannot reach a later tenant of the same name.
     """
 
     def __init__(
@@ -37,14 +41,14 @@ class AdminClient:
     def create_tenant(
         self, name: str, *, request_id: str | None = None, **quotas: Unpack[Quotas]
     ) -> Tenant:
-        """Makes a tenant, without a key. A retry returns the same one.
+        """Makes a tenant, without a key. A name that is taken gets ALREADY_EXISTS.
 
-        A call is a retry if it has the same `request_id` or, without one, the same quotas. Any
-        other gets ALREADY_EXISTS. So give one wherever two customers could choose one name.
+        To make the call safe to retry, give a `request_id`, such as your own id for the customer.
+        A later call with the same name and `request_id` returns the same tenant.
         """
-        request = pb.CreateTenantRequest(
-            name=name, request_id=text(request_id, "request_id"), **quota_fields(quotas)
-        )
+        # With a random id, a proxy that sends this very call again gets the same tenant.
+        request_id = text(request_id, "request_id") or secrets.token_hex(16)
+        request = pb.CreateTenantRequest(name=name, request_id=request_id, **quota_fields(quotas))
         return admin_wire.tenant(self._call(self._stub.CreateTenant, request).tenant)
 
     def get_tenant(self, name: str) -> Tenant:
@@ -63,10 +67,17 @@ class AdminClient:
         return [admin_wire.tenant(each) for page in pages for each in page.descriptions]
 
     def update_tenant(
-        self, name: str, *, suspended: bool | None = None, **quotas: Unpack[Quotas]
+        self,
+        name: str,
+        *,
+        tenant_id: str | None = None,
+        suspended: bool | None = None,
+        **quotas: Unpack[Quotas],
     ) -> Tenant:
         """Changes what is given, and keeps the rest."""
-        request = pb.UpdateTenantRequest(name=name, suspended=suspended, **quota_fields(quotas))
+        request = pb.UpdateTenantRequest(
+            name=name, id=text(tenant_id, "tenant_id"), suspended=suspended, **quota_fields(quotas)
+        )
         return admin_wire.tenant(self._call(self._stub.UpdateTenant, request).tenant)
 
     def delete_tenant(self, name: str, *, tenant_id: str | None = None) -> Deletion:
@@ -80,18 +91,27 @@ class AdminClient:
         return Deletion(reply.erased, reply.problem)
 
     def create_key(
-        self, tenant: str, *, expires_at: date | None = None, key_id: str | None = None
+        self,
+        tenant: str,
+        *,
+        tenant_id: str | None = None,
+        expires_at: date | None = None,
+        key_id: str | None = None,
     ) -> NewKey:
         """With a `key_id`, a retry gets ALREADY_EXISTS in place of making a second key."""
         request = pb.CreateKeyRequest(
             tenant=tenant,
+            tenant_id=text(tenant_id, "tenant_id"),
             expire_time=timestamp(expires_at, "expires_at"),
             key_id=text(key_id, "key_id"),
         )
         return admin_wire.new_key(self._call(self._stub.CreateKey, request))
 
-    def revoke_key(self, tenant: str, key_id: str) -> None:
-        self._call(self._stub.RevokeKey, pb.RevokeKeyRequest(tenant=tenant, key_id=key_id))
+    def revoke_key(self, tenant: str, key_id: str, *, tenant_id: str | None = None) -> None:
+        request = pb.RevokeKeyRequest(
+            tenant=tenant, key_id=key_id, tenant_id=text(tenant_id, "tenant_id")
+        )
+        self._call(self._stub.RevokeKey, request)
 
     def usage(
         self,
@@ -103,7 +123,7 @@ class AdminClient:
     ) -> list[UsageRow]:
         """Returns the rows of the hours that begin from `start`, and before `end`.
 
-        `tenant` is a name, which deleted tenants may have had too; `tenant_id` is one tenant's.
+        `tenant` means the tenant that has that name now. `tenant_id` also finds a deleted tenant.
         A datetime needs a time zone, and a date means its midnight in UTC.
         """
         return [*self.iter_usage(tenant, start=start, end=end, tenant_id=tenant_id)]

@@ -34,9 +34,10 @@ class NewKey(Key):
 class Tenant:
     name: str
     id: str
-    """Random, and never reused. Empty for a tenant of the tenants file."""
+    """Random, and never reused. Empty for a tenant that the tenants file gives no id."""
     suspended: bool
     created_at: datetime | None
+    """None for a tenant of the tenants file."""
     keys: list[Key]
     """Those that have not been revoked."""
     weight: float

@@ -1,10 +1,11 @@
 """A tenant and its keys, as the database or the tenants file describes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from prefixgate.internal.config.full_names import full_name
+from prefixgate.internal.config.full_names import full_name, is_database_id
 from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.config.tenants import Tenant
 
@@ -19,18 +20,25 @@ class KeyRecord(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class TenantRecord:
     name: str
-    id: str  # empty for one of the file
+    id: str  # empty for a tenant that the file gives no id
     quota: Quota
     keys: list[KeyRecord]  # those not revoked
     is_suspended: bool = False
     created_at: datetime | None = None
     is_deleted: bool = False
     is_erased: bool = False
+    revoked: Sequence[str] = ()  # the digests of its recently revoked keys
+    suspension_changed_at: datetime | None = None  # when it was last suspended or resumed
 
     @property
     def full_name(self) -> str:
         return full_name(self.name, self.id)
 
+    @property
+    def is_of_database(self) -> bool:
+        return is_database_id(self.id)
+
 
 def record_of(name: str, tenant: Tenant) -> TenantRecord:
-    return TenantRecord(name, "", tenant, [KeyRecord(key.id, key.sha256) for key in tenant.keys])
+    keys = [KeyRecord(key.id, key.sha256) for key in tenant.keys]
+    return TenantRecord(name, tenant.id or "", tenant, keys)

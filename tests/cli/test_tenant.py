@@ -8,6 +8,7 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import TenantsFile, key_digest
 from prefixgate_cli import tenants_editor as editor
 from tests.support.cli import run
+from tests.support.needs import ROOT
 
 A, B, C = (digit * 64 for digit in "abc")
 BLOCK = f"""\
@@ -53,6 +54,16 @@ def comments(path):
     return [line.partition("#")[2] for line in path.read_text().splitlines() if "#" in line]
 
 
+def test_adding_a_tenant_to_the_first_released_format_gives_no_other_an_id(tmp_path):
+    released, path = ROOT / "tests/core/config/released/tenants-1.yaml", tmp_path / "tenants.yaml"
+    path.write_bytes(released.read_bytes())
+    editor.add_tenant(path, "initech")
+    added = load(path).tenants["initech"]
+    assert [*load(path).by_full_name()] == ["acme", "globex", f"initech.{added.id}"]
+    editor.remove_tenant(path, "initech")
+    assert path.read_bytes() == released.read_bytes()
+
+
 def test_the_commands_from_an_empty_folder(tmp_path):
     path = tmp_path / "new/tenants.yaml"
     added = run("tenant", "add", "acme", "--tenants", path)
@@ -64,11 +75,13 @@ def test_the_commands_from_an_empty_folder(tmp_path):
     where = {"PREFIXGATE_TENANTS": str(path)}
     admin = run("admin-key", "add", **where).stdout.strip()
     new = run("tenant", "rotate", "acme", "--keep-old", **where).stdout.strip()
-    assert "k1 k2" in run("tenant", "list", **where).stdout
+    tenant_id = load(path).tenants["acme"].id
+    listed = run("tenant", "list", **where).stdout
+    assert "k1 k2" in listed and tenant_id in listed
     run("tenant", "revoke", "acme", "k1", **where)
     assert [k.sha256 for k in load(path).tenants["acme"].keys] == [key_digest(new)]
     assert [k.sha256 for k in load(path).admin_keys] == [key_digest(admin)]
-    run("tenant", "remove", "acme", **where)
+    run("tenant", "remove", "acme", "--tenant-id", tenant_id, **where)
     run("admin-key", "remove", "k1", **where)
     assert (load(path).tenants, load(path).admin_keys) == ({}, [])
 
@@ -79,6 +92,7 @@ def test_the_commands_from_an_empty_folder(tmp_path):
         (["add", "one"], "already has the tenant one"),
         (["add", "Not/A Name"], "NAME: must be 1 to 63"),
         (["remove", "three"], "has no tenant three"),
+        (["remove", "one", "--tenant-id", f"f{0:016}"], "has no tenant one with that id"),
         (["revoke", "two", "k9"], "the ids are: k1, old"),
     ],
 )

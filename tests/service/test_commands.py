@@ -7,10 +7,11 @@ import re
 import pytest
 
 from prefixgate.internal.config.tenants import TenantsFile
+from prefixgate_cli import tenants_editor
 from tests.service.helpers import Admin, client_with, fails, works
 from tests.support.cli import run, run_against
 from tests.support.load import ask
-from tests.support.system import ADMIN, B, key_of, tokens
+from tests.support.system import ADMIN, B, eventually, key_of, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,46 @@ async def test_a_tenants_life_through_the_api(serve, tmp_path):
         await run_against(system, key_of(ADMIN), "tenant", "add", name, *flags, **exported)
     assert [*TenantsFile(tmp_path / "t.yaml").current.tenants] == ["filed", "by-variables"]
     assert [each.name for each in await Admin(system).list_tenants()] == ["a", "b", "by-flag"]
+
+
+async def test_a_removal_with_a_worker_down_fails_and_status_lists_it_until_it_is_erased(serve):
+    system = await serve()
+    admin, [worker] = Admin(system), system.workers
+    await admin.create_tenant("acme")
+    filed = client_with(system, tenants_editor.add_tenant(system.tenants_file, "filed"))
+    await eventually(lambda: works(filed))
+    ids = {name: (await admin.get_tenant(name)).id for name in ("acme", "filed")}
+    await worker.stop()
+    await system.serving(0)
+
+    async def command(*arguments):
+        return await run_against(system, key_of(ADMIN), *arguments)
+
+    async def pending():
+        return (await system.admin("ListTenants")).pending_erasures
+
+    async def both_have_failed():
+        return sum(worker.address in each.problem for each in await pending()) == 2
+
+    async def none_is_pending():
+        return not await pending()
+
+    tenants_editor.remove_tenant(system.tenants_file, "filed")
+    removal = await command("tenant", "remove", "acme")
+    assert removal.returncode == 1 and worker.address in removal.stderr
+    assert "acme is deleted, but its cache is not erased yet" in removal.stderr
+    await eventually(both_have_failed)
+    assert await system.gateway.metric("prefixgate_pending_erasures") == 2
+    table = (await command("status")).stdout.partition("Pending erasures")[2]
+    assert all(re.search(f"{name} +{ids[name]} +\\S", table) for name in ids)
+    listed = json.loads((await command("status", "--json")).stdout)["pending_erasures"]
+    assert {each["tenant"]: each["tenant_id"] for each in listed} == ids
+
+    await worker.start()
+    await eventually(none_is_pending, 30)
+    heir = await admin.create_tenant("acme")
+    assert (await command("tenant", "remove", "acme", "--tenant-id", ids["acme"])).returncode == 0
+    assert await admin.get_tenant("acme") == heir
 
 
 async def test_usage_as_a_table_as_csv_and_as_json(serve):

@@ -48,7 +48,7 @@ async def test_it_is_erased_everywhere_and_its_name_inherits_nothing(serve, fold
     assert (await admin.delete_tenant("acme", tenant_id=id_of(old))).erased  # a late retry
     assert (await reuse(heir))[0] == WHOLE
     assert (await reuse(neighbour))[0] == WHOLE
-    assert total(await admin.usage("acme"))["requests"] == 3
+    assert total(await admin.usage("acme"))["requests"] == 2
     assert total(await admin.usage(tenant_id=id_of(old)))["requests"] == 1
     own = await Admin(system, key=(await admin.create_key("acme")).secret).usage()
     assert {row.tenant_id for row in own} == {id_of(new)}

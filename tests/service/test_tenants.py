@@ -70,8 +70,9 @@ async def test_a_retried_create_is_safe_and_another_sign_up_is_not_a_retry(serve
     made = await asyncio.gather(*(a.create_tenant("acme", request_id="order 7") for a in admins))
     assert len({tenant.id for tenant in made}) == 1
     admin, key = admins[0], await admins[0].create_key("acme", key_id="first")
-    assert [k.id for k in (await admin.create_tenant("acme")).keys] == ["first"]
-    for other in ({"request_id": "order 8"}, {"weight": 2}):
+    retried = await admin.create_tenant("acme", request_id="order 7")
+    assert [k.id for k in retried.keys] == ["first"]
+    for other in ({"request_id": "order 8"}, {}):
         assert "ALREADY_EXISTS" in await refusal(admin.create_tenant("acme", **other))
     assert "ALREADY_EXISTS" in await refusal(admin.create_key("acme", key_id="first"))
     assert await works(client_with(system, key.secret))

@@ -34,7 +34,7 @@ async def test_add_rotate_and_remove(start):
 
     tenants_editor.remove_tenant(path, "new")
     await eventually(lambda: not any(system.engine.runner.blocks))
-    await eventually(lambda: "new" not in system.gateway.inner.access.accounts)
+    await eventually(lambda: not system.gateway.inner.access.named("new"))
     assert not await is_accepted(system, second)
 
 

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from prefixgate.v1 import gateway_pb2 as prefixgate_dot_v1_dot_gateway__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19prefixgate/v1/admin.proto\x12\rprefixgate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bprefixgate/v1/gateway.proto\"\xaf\x01\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12%\n\x06quotas\x18\x03 \x01(\x0b\x32\x15.prefixgate.v1.Quotas\x12\x11\n\tsuspended\x18\x04 \x01(\x08\x12 \n\x04keys\x18\x05 \x03(\x0b\x32\x12.prefixgate.v1.Key\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x98\x03\n\x06Quotas\x12\x13\n\x06weight\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x1areserved_tokens_per_worker\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12)\n\x1cmax_cached_tokens_per_worker\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x1d\n\x10idle_ttl_seconds\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x30\n#max_concurrent_requests_per_gateway\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12*\n\x1dtokens_per_minute_per_gateway\x18\x06 \x01(\x03H\x05\x88\x01\x01\x42\t\n\x07_weightB\x1d\n\x1b_reserved_tokens_per_workerB\x1f\n\x1d_max_cached_tokens_per_workerB\x13\n\x11_idle_ttl_secondsB&\n$_max_concurrent_requests_per_gatewayB \n\x1e_tokens_per_minute_per_gateway\"s\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x89\x01\n\x0cTenantChange\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x61\x64min_key_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x64min_key_sha256\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"q\n\x13\x43reateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x06quotas\x18\x02 \x01(\x0b\x32\x15.prefixgate.v1.Quotas\x12\x11\n\tunlimited\x18\x03 \x03(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"=\n\x14\x43reateTenantResponse\x12%\n\x06tenant\x18\x01 \x01(\x0b\x32\x15.prefixgate.v1.Tenant\" \n\x10GetTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"h\n\x11GetTenantResponse\x12%\n\x06tenant\x18\x01 \x01(\x0b\x32\x15.prefixgate.v1.Tenant\x12,\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x1b.prefixgate.v1.TenantChange\"\x83\x01\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x06quotas\x18\x02 \x01(\x0b\x32\x15.prefixgate.v1.Quotas\x12\x11\n\tunlimited\x18\x03 \x03(\t\x12\x16\n\tsuspended\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x0c\n\n_suspended\"=\n\x14UpdateTenantResponse\x12%\n\x06tenant\x18\x01 \x01(\x0b\x32\x15.prefixgate.v1.Tenant\"/\n\x13\x44\x65leteTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"7\n\x14\x44\x65leteTenantResponse\x12\x0e\n\x06\x65rased\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\"c\n\x10\x43reateKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06key_id\x18\x03 \x01(\t\"D\n\x11\x43reateKeyResponse\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.prefixgate.v1.Key\x12\x0e\n\x06secret\x18\x02 \x01(\t\"2\n\x10RevokeKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06key_id\x18\x02 \x01(\t\"\x13\n\x11RevokeKeyResponse\"\xb9\x01\n\x0fGetUsageRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttenant_id\x18\x02 \x01(\t\x12.\n\nstart_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\x12\n\npage_token\x18\x06 \x01(\t\"R\n\x10GetUsageResponse\x12%\n\x04rows\x18\x01 \x03(\x0b\x32\x17.prefixgate.v1.UsageRow\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xe6\x01\n\x08UsageRow\x12(\n\x04hour\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x11\n\ttenant_id\x18\x03 \x01(\t\x12\x0e\n\x06key_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x10\n\x08requests\x18\x06 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x04\x12\x15\n\rcached_tokens\x18\x08 \x01(\x04\x12\x19\n\x11\x63ompletion_tokens\x18\t \x01(\x04\x12\x13\n\x0bwarm_tokens\x18\n \x01(\x04\"M\n\x12ListTenantsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\"\x88\x01\n\x13ListTenantsResponse\x12+\n\x07tenants\x18\x01 \x03(\x0b\x32\x1a.prefixgate.v1.CacheStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12+\n\x0c\x64\x65scriptions\x18\x03 \x03(\x0b\x32\x15.prefixgate.v1.Tenant\"\x14\n\x12ListWorkersRequest\"=\n\x13ListWorkersResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.prefixgate.v1.Worker\"\xd1\x01\n\x06Worker\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\r\x12\x18\n\x10running_requests\x18\x06 \x01(\r\x12\x18\n\x10waiting_requests\x18\x07 \x01(\r\x12\x13\n\x0bload_tokens\x18\x08 \x01(\x04\x12\x0f\n\x07missing\x18\t \x01(\x08\x12\r\n\x05model\x18\n \x01(\t\">\n\x17PurgeTenantCacheRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x02 \x01(\t\"1\n\x18PurgeTenantCacheResponse\x12\x15\n\rpurged_tokens\x18\x01 \x01(\x04\"\x13\n\x11\x43heckIndexRequest\"\x88\x01\n\x12\x43heckIndexResponse\x12\r\n\x05\x63lean\x18\x01 \x01(\x08\x12\x15\n\rleaked_blocks\x18\x02 \x01(\x04\x12\x15\n\rstale_entries\x18\x03 \x01(\x04\x12\x14\n\x0cstale_leases\x18\x04 \x01(\x04\x12\x0e\n\x06leases\x18\x05 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x06 \x01(\x04\x32\xba\x07\n\x0c\x41\x64minService\x12W\n\x0c\x43reateTenant\x12\".prefixgate.v1.CreateTenantRequest\x1a#.prefixgate.v1.CreateTenantResponse\x12N\n\tGetTenant\x12\x1f.prefixgate.v1.GetTenantRequest\x1a .prefixgate.v1.GetTenantResponse\x12W\n\x0cUpdateTenant\x12\".prefixgate.v1.UpdateTenantRequest\x1a#.prefixgate.v1.UpdateTenantResponse\x12W\n\x0c\x44\x65leteTenant\x12\".prefixgate.v1.DeleteTenantRequest\x1a#.prefixgate.v1.DeleteTenantResponse\x12N\n\tCreateKey\x12\x1f.prefixgate.v1.CreateKeyRequest\x1a .prefixgate.v1.CreateKeyResponse\x12N\n\tRevokeKey\x12\x1f.prefixgate.v1.RevokeKeyRequest\x1a .prefixgate.v1.RevokeKeyResponse\x12K\n\x08GetUsage\x12\x1e.prefixgate.v1.GetUsageRequest\x1a\x1f.prefixgate.v1.GetUsageResponse\x12T\n\x0bListTenants\x12!.prefixgate.v1.ListTenantsRequest\x1a\".prefixgate.v1.ListTenantsResponse\x12T\n\x0bListWorkers\x12!.prefixgate.v1.ListWorkersRequest\x1a\".prefixgate.v1.ListWorkersResponse\x12\x63\n\x10PurgeTenantCache\x12&.prefixgate.v1.PurgeTenantCacheRequest\x1a\'.prefixgate.v1.PurgeTenantCacheResponse\x12Q\n\nCheckIndex\x12 .prefixgate.v1.CheckIndexRequest\x1a!.prefixgate.v1.CheckIndexResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19prefixgate/v1/admin.proto\x12\rprefixgate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bprefixgate/v1/gateway.proto\"\xaf\x01\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12%\n\x06quotas\x18\x03 \x01(\x0b\x32\x15.prefixgate.v1.Quotas\x12\x11\n\tsuspended\x18\x04 \x01(\x08\x12 \n\x04keys\x18\x05 \x03(\x0b\x32\x12.prefixgate.v1.Key\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x98\x03\n\x06Quotas\x12\x13\n\x06weight\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x1areserved_tokens_per_worker\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12)\n\x1cmax_cached_tokens_per_worker\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x1d\n\x10idle_ttl_seconds\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x30\n#max_concurrent_requests_per_gateway\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12*\n\x1dtokens_per_minute_per_gateway\x18\x06 \x01(\x03H\x05\x88\x01\x01\x42\t\n\x07_weightB\x1d\n\x1b_reserved_tokens_per_workerB\x1f\n\x1d_max_cached_tokens_per_workerB\x13\n\x11_idle_ttl_secondsB&\n$_max_concurrent_requests_per_gatewayB \n\x1e_tokens_per_minute_per_gateway\"s\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x89\x01\n\x0cTenantChange\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0c\x61\x64min_key_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x64min_key_sha256\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"q\n\x13\x43reateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x06quotas\x18\x02 \x01(\x0b\x32\x15.prefixgate.v1.Quotas\x12\x11\n\tunlimited\x18\x03 \x03(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"=\n\x14\x43reateTenantResponse\x12%\n\x06tenant\x18\x01 \x01(\x0b\x32\x15.prefixgate.v1.Tenant\" \n\x10GetTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"h\n\x11GetTenantResponse\x12%\n\x06tenant\x18\x01 \x01(\x0b\x32\x15.prefixgate.v1.Tenant\x12,\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x1b.prefixgate.v1.TenantChange\"\x8f\x01\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x06quotas\x18\x02 \x01(\x0b\x32\x15.prefixgate.v1.Quotas\x12\x11\n\tunlimited\x18\x03 \x03(\t\x12\x16\n\tsuspended\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\n\n\x02id\x18\x05 \x01(\tB\x0c\n\n_suspended\"=\n\x14UpdateTenantResponse\x12%\n\x06tenant\x18\x01 \x01(\x0b\x32\x15.prefixgate.v1.Tenant\"/\n\x13\x44\x65leteTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"7\n\x14\x44\x65leteTenantResponse\x12\x0e\n\x06\x65rased\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\"v\n\x10\x43reateKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x11\n\ttenant_id\x18\x04 \x01(\t\"D\n\x11\x43reateKeyResponse\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.prefixgate.v1.Key\x12\x0e\n\x06secret\x18\x02 \x01(\t\"E\n\x10RevokeKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x11\n\ttenant_id\x18\x03 \x01(\t\"\x13\n\x11RevokeKeyResponse\"\xb9\x01\n\x0fGetUsageRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttenant_id\x18\x02 \x01(\t\x12.\n\nstart_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\x12\n\npage_token\x18\x06 \x01(\t\"R\n\x10GetUsageResponse\x12%\n\x04rows\x18\x01 \x03(\x0b\x32\x17.prefixgate.v1.UsageRow\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xe6\x01\n\x08UsageRow\x12(\n\x04hour\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x11\n\ttenant_id\x18\x03 \x01(\t\x12\x0e\n\x06key_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x10\n\x08requests\x18\x06 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x04\x12\x15\n\rcached_tokens\x18\x08 \x01(\x04\x12\x19\n\x11\x63ompletion_tokens\x18\t \x01(\x04\x12\x13\n\x0bwarm_tokens\x18\n \x01(\x04\"M\n\x12ListTenantsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\"\xc1\x01\n\x13ListTenantsResponse\x12+\n\x07tenants\x18\x01 \x03(\x0b\x32\x1a.prefixgate.v1.CacheStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12+\n\x0c\x64\x65scriptions\x18\x03 \x03(\x0b\x32\x15.prefixgate.v1.Tenant\x12\x37\n\x10pending_erasures\x18\x04 \x03(\x0b\x32\x1d.prefixgate.v1.PendingErasure\"D\n\x0ePendingErasure\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttenant_id\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\x14\n\x12ListWorkersRequest\"=\n\x13ListWorkersResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.prefixgate.v1.Worker\"\xd1\x01\n\x06Worker\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x05 \x01(\r\x12\x18\n\x10running_requests\x18\x06 \x01(\r\x12\x18\n\x10waiting_requests\x18\x07 \x01(\r\x12\x13\n\x0bload_tokens\x18\x08 \x01(\x04\x12\x0f\n\x07missing\x18\t \x01(\x08\x12\r\n\x05model\x18\n \x01(\t\">\n\x17PurgeTenantCacheRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x02 \x01(\t\"1\n\x18PurgeTenantCacheResponse\x12\x15\n\rpurged_tokens\x18\x01 \x01(\x04\"\x13\n\x11\x43heckIndexRequest\"\x88\x01\n\x12\x43heckIndexResponse\x12\r\n\x05\x63lean\x18\x01 \x01(\x08\x12\x15\n\rleaked_blocks\x18\x02 \x01(\x04\x12\x15\n\rstale_entries\x18\x03 \x01(\x04\x12\x14\n\x0cstale_leases\x18\x04 \x01(\x04\x12\x0e\n\x06leases\x18\x05 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x06 \x01(\x04\x32\xba\x07\n\x0c\x41\x64minService\x12W\n\x0c\x43reateTenant\x12\".prefixgate.v1.CreateTenantRequest\x1a#.prefixgate.v1.CreateTenantResponse\x12N\n\tGetTenant\x12\x1f.prefixgate.v1.GetTenantRequest\x1a .prefixgate.v1.GetTenantResponse\x12W\n\x0cUpdateTenant\x12\".prefixgate.v1.UpdateTenantRequest\x1a#.prefixgate.v1.UpdateTenantResponse\x12W\n\x0c\x44\x65leteTenant\x12\".prefixgate.v1.DeleteTenantRequest\x1a#.prefixgate.v1.DeleteTenantResponse\x12N\n\tCreateKey\x12\x1f.prefixgate.v1.CreateKeyRequest\x1a .prefixgate.v1.CreateKeyResponse\x12N\n\tRevokeKey\x12\x1f.prefixgate.v1.RevokeKeyRequest\x1a .prefixgate.v1.RevokeKeyResponse\x12K\n\x08GetUsage\x12\x1e.prefixgate.v1.GetUsageRequest\x1a\x1f.prefixgate.v1.GetUsageResponse\x12T\n\x0bListTenants\x12!.prefixgate.v1.ListTenantsRequest\x1a\".prefixgate.v1.ListTenantsResponse\x12T\n\x0bListWorkers\x12!.prefixgate.v1.ListWorkersRequest\x1a\".prefixgate.v1.ListWorkersResponse\x12\x63\n\x10PurgeTenantCache\x12&.prefixgate.v1.PurgeTenantCacheRequest\x1a\'.prefixgate.v1.PurgeTenantCacheResponse\x12Q\n\nCheckIndex\x12 .prefixgate.v1.CheckIndexRequest\x1a!.prefixgate.v1.CheckIndexResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,45 +50,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETTENANTRESPONSE']._serialized_start=1164
   _globals['_GETTENANTRESPONSE']._serialized_end=1268
   _globals['_UPDATETENANTREQUEST']._serialized_start=1271
-  _globals['_UPDATETENANTREQUEST']._serialized_end=1402
-  _globals['_UPDATETENANTRESPONSE']._serialized_start=1404
-  _globals['_UPDATETENANTRESPONSE']._serialized_end=1465
-  _globals['_DELETETENANTREQUEST']._serialized_start=1467
-  _globals['_DELETETENANTREQUEST']._serialized_end=1514
-  _globals['_DELETETENANTRESPONSE']._serialized_start=1516
-  _globals['_DELETETENANTRESPONSE']._serialized_end=1571
-  _globals['_CREATEKEYREQUEST']._serialized_start=1573
-  _globals['_CREATEKEYREQUEST']._serialized_end=1672
-  _globals['_CREATEKEYRESPONSE']._serialized_start=1674
-  _globals['_CREATEKEYRESPONSE']._serialized_end=1742
-  _globals['_REVOKEKEYREQUEST']._serialized_start=1744
-  _globals['_REVOKEKEYREQUEST']._serialized_end=1794
-  _globals['_REVOKEKEYRESPONSE']._serialized_start=1796
-  _globals['_REVOKEKEYRESPONSE']._serialized_end=1815
-  _globals['_GETUSAGEREQUEST']._serialized_start=1818
-  _globals['_GETUSAGEREQUEST']._serialized_end=2003
-  _globals['_GETUSAGERESPONSE']._serialized_start=2005
-  _globals['_GETUSAGERESPONSE']._serialized_end=2087
-  _globals['_USAGEROW']._serialized_start=2090
-  _globals['_USAGEROW']._serialized_end=2320
-  _globals['_LISTTENANTSREQUEST']._serialized_start=2322
-  _globals['_LISTTENANTSREQUEST']._serialized_end=2399
-  _globals['_LISTTENANTSRESPONSE']._serialized_start=2402
-  _globals['_LISTTENANTSRESPONSE']._serialized_end=2538
-  _globals['_LISTWORKERSREQUEST']._serialized_start=2540
-  _globals['_LISTWORKERSREQUEST']._serialized_end=2560
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=2562
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=2623
-  _globals['_WORKER']._serialized_start=2626
-  _globals['_WORKER']._serialized_end=2835
-  _globals['_PURGETENANTCACHEREQUEST']._serialized_start=2837
-  _globals['_PURGETENANTCACHEREQUEST']._serialized_end=2899
-  _globals['_PURGETENANTCACHERESPONSE']._serialized_start=2901
-  _globals['_PURGETENANTCACHERESPONSE']._serialized_end=2950
-  _globals['_CHECKINDEXREQUEST']._serialized_start=2952
-  _globals['_CHECKINDEXREQUEST']._serialized_end=2971
-  _globals['_CHECKINDEXRESPONSE']._serialized_start=2974
-  _globals['_CHECKINDEXRESPONSE']._serialized_end=3110
-  _globals['_ADMINSERVICE']._serialized_start=3113
-  _globals['_ADMINSERVICE']._serialized_end=4067
+  _globals['_UPDATETENANTREQUEST']._serialized_end=1414
+  _globals['_UPDATETENANTRESPONSE']._serialized_start=1416
+  _globals['_UPDATETENANTRESPONSE']._serialized_end=1477
+  _globals['_DELETETENANTREQUEST']._serialized_start=1479
+  _globals['_DELETETENANTREQUEST']._serialized_end=1526
+  _globals['_DELETETENANTRESPONSE']._serialized_start=1528
+  _globals['_DELETETENANTRESPONSE']._serialized_end=1583
+  _globals['_CREATEKEYREQUEST']._serialized_start=1585
+  _globals['_CREATEKEYREQUEST']._serialized_end=1703
+  _globals['_CREATEKEYRESPONSE']._serialized_start=1705
+  _globals['_CREATEKEYRESPONSE']._serialized_end=1773
+  _globals['_REVOKEKEYREQUEST']._serialized_start=1775
+  _globals['_REVOKEKEYREQUEST']._serialized_end=1844
+  _globals['_REVOKEKEYRESPONSE']._serialized_start=1846
+  _globals['_REVOKEKEYRESPONSE']._serialized_end=1865
+  _globals['_GETUSAGEREQUEST']._serialized_start=1868
+  _globals['_GETUSAGEREQUEST']._serialized_end=2053
+  _globals['_GETUSAGERESPONSE']._serialized_start=2055
+  _globals['_GETUSAGERESPONSE']._serialized_end=2137
+  _globals['_USAGEROW']._serialized_start=2140
+  _globals['_USAGEROW']._serialized_end=2370
+  _globals['_LISTTENANTSREQUEST']._serialized_start=2372
+  _globals['_LISTTENANTSREQUEST']._serialized_end=2449
+  _globals['_LISTTENANTSRESPONSE']._serialized_start=2452
+  _globals['_LISTTENANTSRESPONSE']._serialized_end=2645
+  _globals['_PENDINGERASURE']._serialized_start=2647
+  _globals['_PENDINGERASURE']._serialized_end=2715
+  _globals['_LISTWORKERSREQUEST']._serialized_start=2717
+  _globals['_LISTWORKERSREQUEST']._serialized_end=2737
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=2739
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=2800
+  _globals['_WORKER']._serialized_start=2803
+  _globals['_WORKER']._serialized_end=3012
+  _globals['_PURGETENANTCACHEREQUEST']._serialized_start=3014
+  _globals['_PURGETENANTCACHEREQUEST']._serialized_end=3076
+  _globals['_PURGETENANTCACHERESPONSE']._serialized_start=3078
+  _globals['_PURGETENANTCACHERESPONSE']._serialized_end=3127
+  _globals['_CHECKINDEXREQUEST']._serialized_start=3129
+  _globals['_CHECKINDEXREQUEST']._serialized_end=3148
+  _globals['_CHECKINDEXRESPONSE']._serialized_start=3151
+  _globals['_CHECKINDEXRESPONSE']._serialized_end=3287
+  _globals['_ADMINSERVICE']._serialized_start=3290
+  _globals['_ADMINSERVICE']._serialized_end=4244
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,9 @@ class Tenant(google.protobuf.message.Message):
     name: builtins.str
     """1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen."""
     id: builtins.str
-    """Random, and never reused. Empty for a tenant of the file."""
+    """Random, and never reused. It begins with t for a tenant of the database, and with f for one of
+    the file. Empty if the file gives the tenant no id.
+    """
     suspended: builtins.bool
     """Its keys are refused with PERMISSION_DENIED. Its cache is kept."""
     @property
@@ -153,7 +155,7 @@ class TenantChange(google.protobuf.message.Message):
     ACTION_FIELD_NUMBER: builtins.int
     DETAILS_FIELD_NUMBER: builtins.int
     admin_key_id: builtins.str
-    """The id of the admin key that made it."""
+    """The id of the admin key that made it. Empty if a gateway made it."""
     admin_key_sha256: builtins.str
     """That key's SHA-256, as in the tenants file, where an id can be used again."""
     action: builtins.str
@@ -192,7 +194,7 @@ class CreateTenantRequest(google.protobuf.message.Message):
     """See Tenant."""
     request_id: builtins.str
     """Tells a retry from another sign-up that wants the same name, which gets ALREADY_EXISTS. Up to
-    128 printable ASCII characters. Without one, a call with the same quotas counts as a retry.
+    128 printable ASCII characters. A call without one is never a retry.
     """
     @property
     def quotas(self) -> global___Quotas:
@@ -291,10 +293,13 @@ class UpdateTenantRequest(google.protobuf.message.Message):
     QUOTAS_FIELD_NUMBER: builtins.int
     UNLIMITED_FIELD_NUMBER: builtins.int
     SUSPENDED_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The tenant's name."""
     suspended: builtins.bool
     """See Tenant."""
+    id: builtins.str
+    """If given, the call means this tenant only, and never a later one of the same name."""
     @property
     def quotas(self) -> global___Quotas:
         """New values."""
@@ -310,9 +315,10 @@ class UpdateTenantRequest(google.protobuf.message.Message):
         quotas: global___Quotas | None = ...,
         unlimited: collections.abc.Iterable[builtins.str] | None = ...,
         suspended: builtins.bool | None = ...,
+        id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_suspended", b"_suspended", "quotas", b"quotas", "suspended", b"suspended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_suspended", b"_suspended", "name", b"name", "quotas", b"quotas", "suspended", b"suspended", "unlimited", b"unlimited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_suspended", b"_suspended", "id", b"id", "name", b"name", "quotas", b"quotas", "suspended", b"suspended", "unlimited", b"unlimited"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_suspended", b"_suspended"]) -> typing.Literal["suspended"] | None: ...
 
 global___UpdateTenantRequest = UpdateTenantRequest
@@ -391,12 +397,15 @@ class CreateKeyRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     KEY_ID_FIELD_NUMBER: builtins.int
+    TENANT_ID_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     key_id: builtins.str
     """Up to 128 printable ASCII characters. With one, a retry gets ALREADY_EXISTS and makes no second
     key. By default, it is random.
     """
+    tenant_id: builtins.str
+    """If given, the call means this tenant only, and never a later one of the same name."""
     @property
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Unset for a key that does not expire."""
@@ -407,9 +416,10 @@ class CreateKeyRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         key_id: builtins.str = ...,
+        tenant_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "key_id", b"key_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "key_id", b"key_id", "tenant", b"tenant", "tenant_id", b"tenant_id"]) -> None: ...
 
 global___CreateKeyRequest = CreateKeyRequest
 
@@ -446,17 +456,21 @@ class RevokeKeyRequest(google.protobuf.message.Message):
 
     TENANT_FIELD_NUMBER: builtins.int
     KEY_ID_FIELD_NUMBER: builtins.int
+    TENANT_ID_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     key_id: builtins.str
     """See Key."""
+    tenant_id: builtins.str
+    """If given, the call means this tenant only, and never a later one of the same name."""
     def __init__(
         self,
         *,
         tenant: builtins.str = ...,
         key_id: builtins.str = ...,
+        tenant_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["key_id", b"key_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key_id", b"key_id", "tenant", b"tenant", "tenant_id", b"tenant_id"]) -> None: ...
 
 global___RevokeKeyRequest = RevokeKeyRequest
 
@@ -485,9 +499,9 @@ class GetUsageRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     tenant: builtins.str
-    """All that have had this name, deleted tenants included. Empty means every tenant."""
+    """The tenant that has this name now; NOT_FOUND if there is none. Empty means every tenant."""
     tenant_id: builtins.str
-    """Only the tenant with this id."""
+    """Only the tenant with this id, which may have been deleted."""
     page_size: builtins.int
     """The most rows to return. 0 means the limit, which is 5,000, or 500 for a tenant's key."""
     page_token: builtins.str
@@ -558,7 +572,7 @@ class UsageRow(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant's name."""
     tenant_id: builtins.str
-    """Empty for a tenant of the file."""
+    """See Tenant."""
     key_id: builtins.str
     """See Key."""
     model: builtins.str
@@ -631,6 +645,7 @@ class ListTenantsResponse(google.protobuf.message.Message):
     TENANTS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     DESCRIPTIONS_FIELD_NUMBER: builtins.int
+    PENDING_ERASURES_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
@@ -641,16 +656,47 @@ class ListTenantsResponse(google.protobuf.message.Message):
     def descriptions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tenant]:
         """One for each of `tenants`, if asked for."""
 
+    @property
+    def pending_erasures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PendingErasure]:
+        """In order of name. Only the first page has them."""
+
     def __init__(
         self,
         *,
         tenants: collections.abc.Iterable[prefixgate.v1.gateway_pb2.CacheStatus] | None = ...,
         next_page_token: builtins.str = ...,
         descriptions: collections.abc.Iterable[global___Tenant] | None = ...,
+        pending_erasures: collections.abc.Iterable[global___PendingErasure] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["descriptions", b"descriptions", "next_page_token", b"next_page_token", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["descriptions", b"descriptions", "next_page_token", b"next_page_token", "pending_erasures", b"pending_erasures", "tenants", b"tenants"]) -> None: ...
 
 global___ListTenantsResponse = ListTenantsResponse
+
+@typing.final
+class PendingErasure(google.protobuf.message.Message):
+    """A tenant that is deleted or has left the file, and of whose cache something may remain."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    TENANT_ID_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The name that it had."""
+    tenant_id: builtins.str
+    """See Tenant."""
+    problem: builtins.str
+    """Why this gateway's last attempt failed; empty if it has not made one yet."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        tenant_id: builtins.str = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["problem", b"problem", "tenant", b"tenant", "tenant_id", b"tenant_id"]) -> None: ...
+
+global___PendingErasure = PendingErasure
 
 @typing.final
 class ListWorkersRequest(google.protobuf.message.Message):
@@ -747,7 +793,7 @@ class PurgeTenantCacheRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
-    """The tenant's name. For one that the database has lost, NAME.ID."""
+    """The tenant's name. NAME.ID reaches a tenant that the gateway no longer knows."""
     cache_scope: builtins.str
     """Purges this scope only; empty purges all."""
     def __init__(

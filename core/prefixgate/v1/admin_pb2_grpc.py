@@ -107,7 +107,8 @@ class AdminServiceServicer(object):
     """
 
     def CreateTenant(self, request, context):
-        """Makes a tenant, without a key. A retry returns the tenant that the first call made.
+        """Makes a tenant, without a key. A name that is taken gets ALREADY_EXISTS, unless the call repeats
+        the request_id that made that tenant.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

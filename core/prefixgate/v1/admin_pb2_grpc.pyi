@@ -31,7 +31,9 @@ class AdminServiceStub:
         prefixgate.v1.admin_pb2.CreateTenantRequest,
         prefixgate.v1.admin_pb2.CreateTenantResponse,
     ]
-    """Makes a tenant, without a key. A retry returns the tenant that the first call made."""
+    """Makes a tenant, without a key. A name that is taken gets ALREADY_EXISTS, unless the call repeats
+    the request_id that made that tenant.
+    """
 
     GetTenant: grpc.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.GetTenantRequest,
@@ -106,7 +108,9 @@ class AdminServiceAsyncStub:
         prefixgate.v1.admin_pb2.CreateTenantRequest,
         prefixgate.v1.admin_pb2.CreateTenantResponse,
     ]
-    """Makes a tenant, without a key. A retry returns the tenant that the first call made."""
+    """Makes a tenant, without a key. A name that is taken gets ALREADY_EXISTS, unless the call repeats
+    the request_id that made that tenant.
+    """
 
     GetTenant: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.GetTenantRequest,
@@ -183,7 +187,9 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.v1.admin_pb2.CreateTenantRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.v1.admin_pb2.CreateTenantResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.CreateTenantResponse]]:
-        """Makes a tenant, without a key. A retry returns the tenant that the first call made."""
+        """Makes a tenant, without a key. A name that is taken gets ALREADY_EXISTS, unless the call repeats
+        the request_id that made that tenant.
+        """
 
     @abc.abstractmethod
     def GetTenant(

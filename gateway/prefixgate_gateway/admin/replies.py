@@ -1,8 +1,9 @@
 """Makes admin replies of records and rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prefixgate.internal.config.full_names import id_of, name_of
 from prefixgate.internal.rpc.admin_wire import timestamp
 from prefixgate.internal.rpc.quotas import message_of
 from prefixgate.v1 import admin_pb2 as pb
@@ -38,6 +39,11 @@ def change(row: Any) -> pb.TenantChange:
         action=row.action,
         details=row.details,
     )
+
+
+def pending_erasures(problems: Mapping[str, str]) -> list[pb.PendingErasure]:
+    ordered = sorted((name_of(each), id_of(each), problem) for each, problem in problems.items())
+    return [pb.PendingErasure(tenant=n, tenant_id=i, problem=p) for n, i, p in ordered]
 
 
 def usage(rows: Sequence[Any], page_size: int) -> pb.GetUsageResponse:

@@ -38,7 +38,7 @@ def checked_name(name: str, field: str = "name") -> str:
 
 def checked_id(tenant_id: str, field: str) -> str:
     if tenant_id and not re.fullmatch(ID_PATTERN, tenant_id):
-        raise invalid(f"{field} must be a tenant's id: t and 16 hex digits")
+        raise invalid(f"{field} must be a tenant's id: t or f, and 16 hex digits")
     return tenant_id
 
 

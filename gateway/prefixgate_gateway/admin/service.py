@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from prefixgate.internal.config.full_names import id_of, name_of
+from prefixgate.internal.config.full_names import id_of, is_database_id, name_of
 from prefixgate.internal.config.tenants import Key, key_digest, new_api_key
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.store.paths import is_owner
@@ -47,7 +47,7 @@ class AdminService:
         if not (found := self._access.named(name)):
             raise Refusal(grpc.StatusCode.NOT_FOUND, f"there is no tenant {name}")
         record = found[-1]
-        history = await self._books.directory.history(record.id) if record.id else []
+        history = await self._books.directory.history(record.id) if record.is_of_database else []
         return pb.GetTenantResponse(
             tenant=replies.tenant(record), changes=map(replies.change, history)
         )
@@ -57,9 +57,10 @@ class AdminService:
     ) -> pb.UpdateTenantResponse:
         quotas = requests.quotas_in(request)
         suspended = request.suspended if request.HasField("suspended") else None
+        tenant_id = checked_id(request.id, "id")
         name = await self._not_of_the_file(request.name)
         changed = await self._books.directory.change(
-            admin, lambda writer: writer.update_tenant(name, quotas, suspended)
+            admin, lambda writer: writer.update_tenant(name, tenant_id, quotas, suspended)
         )
         return pb.UpdateTenantResponse(tenant=replies.tenant(changed))
 
@@ -67,7 +68,7 @@ class AdminService:
         self, admin: Key, request: pb.DeleteTenantRequest
     ) -> pb.DeleteTenantResponse:
         name, tenant_id = checked_name(request.name), checked_id(request.id, "id")
-        if not tenant_id:
+        if not is_database_id(tenant_id):
             await self._not_of_the_file(name)
         deleted = await self._books.directory.change(
             admin, lambda writer: writer.delete_tenant(name, tenant_id)
@@ -80,20 +81,28 @@ class AdminService:
         expires_at = requests.time_in(request, "expire_time")
         if expires_at and expires_at <= datetime.now(UTC):
             raise invalid("the expiry is in the past")
+        tenant_id, digest = checked_id(request.tenant_id, "tenant_id"), key_digest(secret)
         name = await self._not_of_the_file(request.tenant, "tenant")
         made = await self._books.directory.change(
-            admin, lambda writer: writer.create_key(name, key_id, key_digest(secret), expires_at)
+            admin, lambda writer: writer.create_key(name, tenant_id, key_id, digest, expires_at)
         )
         return pb.CreateKeyResponse(key=replies.key(made), secret=secret)
 
     async def RevokeKey(self, admin: Key, request: pb.RevokeKeyRequest) -> pb.RevokeKeyResponse:
         key_id = checked_label(request.key_id, "key_id")
+        tenant_id = checked_id(request.tenant_id, "tenant_id")
         name = await self._not_of_the_file(request.tenant, "tenant")
-        await self._books.directory.change(admin, lambda writer: writer.revoke_key(name, key_id))
+        await self._books.directory.change(
+            admin, lambda writer: writer.revoke_key(name, tenant_id, key_id)
+        )
         return pb.RevokeKeyResponse()
 
     async def GetUsage(self, _: Key, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
-        return await self._usage(requests.usage_query(request), for_admin=True)
+        query = requests.usage_query(request)
+        if request.tenant and not request.tenant_id:
+            tenant_id = await self._id_to_bill(request.tenant, query)
+            query = query._replace(matching={"tenant": request.tenant, "tenant_id": tenant_id})
+        return await self._usage(query, for_admin=True)
 
     async def own_usage(self, tenant: str, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
         """GetUsage with a tenant's key."""
@@ -116,10 +125,12 @@ class AdminService:
         rest = sorted((r for r in everyone if (r.name, r.id) > after), key=lambda r: (r.name, r.id))
         page = rest[: request.page_size or None]
         names = [record.full_name for record in page]
+        pending = {} if token else self._gateway.pending_erasures()
         return pb.ListTenantsResponse(
             tenants=await operations.cache_statuses(self._gateway.roster, names),
             next_page_token=names[-1] if len(page) < len(rest) else "",
             descriptions=map(replies.tenant, page if request.describe else ()),
+            pending_erasures=replies.pending_erasures(pending),
         )
 
     async def ListWorkers(self, _: Key, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
@@ -148,15 +159,29 @@ class AdminService:
             await self._gateway.books.directory.refresh()
 
     async def _may_have_a_cache(self, name: str) -> list[str]:
-        """A full name stands for itself: the database may have lost that tenant."""
+        """A full name stands for itself, since the gateway may no longer know that tenant."""
         if id_of(name) and is_owner(name):
             return [name]
         if not self._access.named(checked_name(name, "tenant")):
             with contextlib.suppress(Refusal):  # A purge does not need the database.
                 await self._refresh()
         tenants = [record.full_name for record in self._access.named(name)] or [name]
-        deleted = self._gateway.books.directory.unerased if self._gateway.books else ()
-        return tenants + [each for each in deleted if name_of(each) == name]
+        gone = [each for each in self._gateway.pending_erasures() if name_of(each) == name]
+        return [*dict.fromkeys(tenants + gone)]
+
+    async def _id_to_bill(self, name: str, query: requests.UsageQuery) -> str:
+        """Returns the id of the tenant that had this name when the query's first page was read."""
+        if query.after:
+            _, _, tenant_id, *_ = query.after
+            return str(tenant_id)
+        await self._books.directory.refresh()
+        if not (found := self._access.named(name)):
+            message = (
+                f"there is no tenant {name}; to read a former tenant's usage, give its id, "
+                "or ask for every tenant's"
+            )
+            raise Refusal(grpc.StatusCode.NOT_FOUND, message)
+        return found[-1].id
 
     async def _not_of_the_file(
         self,
@@ -165,9 +190,9 @@ class AdminService:
         code: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION,
     ) -> str:
         """A name that is in both means the database's tenant."""
-        if checked_name(name, field) in self._access.accounts:
+        if not all(each.is_of_database for each in self._access.named(checked_name(name, field))):
             await self._refresh()
-            if not any(record.id for record in self._access.named(name)):
+            if not any(each.is_of_database for each in self._access.named(name)):
                 raise Refusal(code, f"tenant {name} is in the tenants file; change it there")
         return name
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import structlog
@@ -13,9 +14,11 @@ from prefixgate.internal.config.tenants import Key
 from prefixgate_gateway.database import tenant_reads
 from prefixgate_gateway.database.connection import Database, DatabaseAway
 from prefixgate_gateway.database.tenant_writes import Writer
+from prefixgate_gateway.database.withdrawals import Undone, Withdrawals
 from prefixgate_gateway.records import TenantRecord
 
 POLL_SECONDS = 1.0
+_WRITTEN_BACK_AT_ONCE = 50  # tenants, so that each transaction ends well within its timeout
 
 Result = TypeVar("Result")
 # Takes the records that are new, the full names that have vanished, and the time of the reading.
@@ -31,7 +34,8 @@ class Directory:
         self.unerased: set[str] = set()  # deleted tenants, by full name
         self._database = database
         self._on_news = on_news
-        self._known: set[str] = set()
+        self._living: set[str] = set()  # by full name
+        self._withdrawals = Withdrawals()
         self._position: tenant_reads.Position | None = None
         self._read_at = 0.0
         self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
@@ -48,6 +52,7 @@ class Directory:
             if not self._database.is_open and (version := await self._database.open()):
                 log.info("database migrated", version=version)
             await self.refresh()
+            await self._write_back()
         except DatabaseAway:
             self.is_away = True
         else:
@@ -68,15 +73,10 @@ class Directory:
 
     async def change(self, admin: Key | None, make: Callable[[Writer], Result]) -> Result:
         """When it returns, this gateway acts on the change. Raises Refusal."""
-
-        def write(connection: Connection) -> tuple[Result, dict[str, object]]:
-            writer = Writer(connection, admin)
-            return make(writer), writer.recorded
-
-        async with self._database.turn(self._writing):
-            result, recorded = await self._database.transact(write, alone=True)
-        if recorded:
-            log.info("tenant changed", **recorded)
+        await self._write_back()  # Or the change could apply to a tenant that a restore revived.
+        result, recorded = await self._write(admin, make)
+        for change in recorded:
+            log.info("tenant changed", **change)
         await self.refresh()
         return result
 
@@ -84,11 +84,40 @@ class Directory:
         async with self._database.turn(self._reading):
             return await self._database.transact(partial(tenant_reads.history, tenant_id=tenant_id))
 
+    async def _write(
+        self, admin: Key | None, make: Callable[[Writer], Result]
+    ) -> tuple[Result, list[dict[str, object]]]:
+        """Returns the result of `make`, and the changes that it recorded."""
+
+        def write(connection: Connection) -> tuple[Result, list[dict[str, object]]]:
+            writer = Writer(connection, admin)
+            return make(writer), writer.recorded
+
+        async with self._database.turn(self._writing):
+            return await self._database.transact(write, alone=True)
+
+    async def _write_back(self) -> None:
+        """Gives the database the withdrawals that it lost in a restore. Raises DatabaseAway."""
+
+        def write(batch: list[Undone], writer: Writer) -> None:
+            for each in batch:
+                writer.write_back(each)
+
+        undone = self._withdrawals.undone
+        while batch := [*islice(undone.values(), _WRITTEN_BACK_AT_ONCE)]:
+            _, recorded = await self._write(None, partial(write, batch))
+            for change in recorded:
+                log.warning("change written back", **change)
+            for each in batch:
+                if undone.get(each.record.id) is each:  # A newer reading may have replaced it.
+                    del undone[each.record.id]
+
     def _take(self, news: tenant_reads.News) -> None:
-        names = {record.full_name for record in news.records}
-        vanished = self._known - names if news.is_whole else set()
-        self._known -= vanished
-        self._known |= names
-        self.unerased -= names | vanished
-        self.unerased |= {r.full_name for r in news.records if r.is_deleted and not r.is_erased}
-        self._on_news(news.records, vanished, self._read_at)
+        records = self._withdrawals.enforce(news)
+        names = {record.full_name for record in records}
+        vanished = self._living - names if news.is_whole else set()
+        self._living -= names | vanished
+        self._living |= {record.full_name for record in records if not record.is_deleted}
+        self.unerased -= names
+        self.unerased |= {r.full_name for r in records if r.is_deleted and not r.is_erased}
+        self._on_news(records, vanished, self._read_at)

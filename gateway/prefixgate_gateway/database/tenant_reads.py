@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, select
+from sqlalchemy import ColumnElement, Connection, Row, func, select
 
 from prefixgate.internal.config.quotas import Quota
 from prefixgate_gateway.database.schema import changes, keys, tenants
@@ -13,6 +13,8 @@ from prefixgate_gateway.records import KeyRecord, TenantRecord
 
 # How long after its erasure a deletion is still told to workers. One may have been out of sight.
 DELETIONS_KEPT = timedelta(days=30)
+# How long a revocation is still read, in case the database is restored from before it.
+REVOCATIONS_KEPT = timedelta(days=30)
 _MAX_HISTORY = 100
 _POSITIONS = select(changes.c.revision, changes.c.made_at)
 _LAST_POSITION = _POSITIONS.order_by(changes.c.revision.desc()).limit(1)
@@ -55,6 +57,7 @@ def records(connection: Connection, which: ColumnElement[bool]) -> list[TenantRe
     keys_of = defaultdict(list)
     for tenant_id, *key in connection.execute(unrevoked):
         keys_of[tenant_id].append(KeyRecord(*key))
+    revoked, suspension_changes = _revoked(connection, which), _suspensions(connection, which)
     return [
         TenantRecord(
             row.name,
@@ -65,9 +68,35 @@ def records(connection: Connection, which: ColumnElement[bool]) -> list[TenantRe
             created_at=row.created_at,
             is_deleted=row.deleted_at is not None,
             is_erased=row.erased_at is not None,
+            revoked=revoked.get(row.id, ()),
+            suspension_changed_at=suspension_changes.get(row.id),
         )
         for row in rows
     ]
+
+
+def _revoked(connection: Connection, which: ColumnElement[bool]) -> dict[str, list[str]]:
+    """Returns the digests of each tenant's recently revoked keys, by tenant id."""
+    recent = (
+        select(keys.c.tenant_id, keys.c.sha256)
+        .join(tenants, keys.c.tenant_id == tenants.c.id)
+        .where(which, keys.c.revoked_at > datetime.now(UTC) - REVOCATIONS_KEPT)
+    )
+    digests = defaultdict(list)
+    for tenant_id, sha256 in connection.execute(recent):
+        digests[tenant_id].append(sha256)
+    return digests
+
+
+def _suspensions(connection: Connection, which: ColumnElement[bool]) -> dict[str, datetime]:
+    """Returns when each tenant was last suspended or resumed, by tenant id."""
+    latest = (
+        select(changes.c.tenant_id, func.max(changes.c.made_at))
+        .join(tenants, changes.c.tenant_id == tenants.c.id)
+        .where(which, changes.c.action == "UpdateTenant", changes.c.details.contains('"suspended"'))
+        .group_by(changes.c.tenant_id)
+    )
+    return dict(connection.execute(latest).all())
 
 
 def history(connection: Connection, tenant_id: str) -> list[Row[Any]]:

@@ -7,46 +7,50 @@ from datetime import UTC, datetime
 from typing import Any
 
 import grpc
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import ColumnElement, Connection, Row, func, select
 
-from prefixgate.internal.config.full_names import new_id
+from prefixgate.internal.config.full_names import new_database_id
 from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.config.tenants import Key
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate_gateway.admin.requests import checked_quota
 from prefixgate_gateway.database.schema import changes, keys, storable, tenants
 from prefixgate_gateway.database.tenant_reads import quota_of, records
+from prefixgate_gateway.database.withdrawals import Undone, has_lost_suspension
 from prefixgate_gateway.records import KeyRecord, TenantRecord
 
 MAX_KEYS = 1000  # of a tenant, and not revoked
+_WRITTEN_BACK = {"written_back": True}
 
 
 class Writer:
-    """For one transaction, which holds the lock. Its methods raise Refusal."""
+    """For one transaction, which holds the lock. Its methods raise Refusal.
+
+    An empty `tenant_id` means whichever tenant has the name.
+    """
 
     def __init__(self, connection: Connection, admin: Key | None) -> None:
-        self.recorded: dict[str, object] = {}  # for the log
+        self.recorded: list[dict[str, object]] = []  # for the log
         self._connection = connection
         self._admin = admin
         self._now = datetime.now(UTC)
 
     def create_tenant(self, name: str, quota: Quota, request_id: str) -> TenantRecord:
+        """Only a call with the `request_id` of the one that made the tenant is a retry."""
         if row := self._find(name):
-            is_retry = row.request_id == request_id if request_id else quota_of(row) == quota
-            if not is_retry:
-                cause = "another call made it" if request_id else "its quotas differ"
-                raise Refusal(grpc.StatusCode.ALREADY_EXISTS, f"tenant {name} exists; {cause}")
-            return self._record_of(row.id)
-        tenant_id, values = new_id(), quota.model_dump()
-        own = {"id": tenant_id, "name": name, "request_id": request_id, "created_at": self._now}
-        self._connection.execute(tenants.insert(), own | values | {"suspended": False})
-        self._note("CreateTenant", tenant_id, values)
+            if request_id and request_id == row.request_id:
+                return self._record_of(row.id)
+            message = f"tenant {name} exists; a retry needs the request_id of the call that made it"
+            raise Refusal(grpc.StatusCode.ALREADY_EXISTS, message)
+        tenant_id = new_database_id()
+        self._insert(tenant_id, name, quota, request_id)
+        self._note("CreateTenant", tenant_id, quota.model_dump())
         return self._record_of(tenant_id)
 
     def update_tenant(
-        self, name: str, quotas: Mapping[str, Any], suspended: bool | None
+        self, name: str, tenant_id: str, quotas: Mapping[str, Any], suspended: bool | None
     ) -> TenantRecord:
-        row = self._get(name)
+        row = self._get(name, tenant_id)
         values = checked_quota(quota_of(row).model_dump() | dict(quotas)).model_dump()
         if suspended is not None:
             values["suspended"] = suspended
@@ -60,11 +64,9 @@ class Writer:
         named = select(tenants).filter_by(name=name, **{"id": tenant_id} if tenant_id else {})
         latest = named.order_by(tenants.c.deleted_at.desc().nulls_first()).limit(1)
         if not (row := self._connection.execute(latest).first()):
-            raise _no_tenant(f"{name} with that id" if tenant_id else name)
+            raise _no_tenant(name, tenant_id)
         if not row.deleted_at:
-            self._set(row.id, {"deleted_at": self._now})
-            self._connection.execute(keys.delete().filter_by(tenant_id=row.id))
-            self._note("DeleteTenant", row.id, {})
+            self._delete(row.id, {})
         return self._record_of(row.id)
 
     def confirm_erasure(self, tenant_id: str) -> None:
@@ -74,9 +76,9 @@ class Writer:
             self._note("Erased", tenant_id, {})
 
     def create_key(
-        self, name: str, key_id: str, sha256: str, expires_at: datetime | None
+        self, name: str, tenant_id: str, key_id: str, sha256: str, expires_at: datetime | None
     ) -> KeyRecord:
-        tenant_id = self._get(name).id
+        tenant_id = self._get(name, tenant_id).id
         key = KeyRecord(key_id or f"k{secrets.token_hex(6)}", sha256, self._now, expires_at)
         if self._count_keys(tenant_id, id=key.id):
             message = f"tenant {name} has had a key with the id {key.id}"
@@ -89,21 +91,52 @@ class Writer:
         self._note("CreateKey", tenant_id, {"key_id": key.id, "expires_at": expiry})
         return key
 
-    def revoke_key(self, name: str, key_id: str) -> None:
-        tenant_id = self._get(name).id
+    def revoke_key(self, name: str, tenant_id: str, key_id: str) -> None:
+        tenant_id = self._get(name, tenant_id).id
         if not self._count_keys(tenant_id, id=key_id):  # Not quoted: it may be the key itself.
             raise Refusal(grpc.StatusCode.NOT_FOUND, f"tenant {name} has no key with that id")
-        working = keys.update().filter_by(tenant_id=tenant_id, id=key_id, revoked_at=None)
-        if self._connection.execute(working.values(revoked_at=self._now)).rowcount:
-            self._note("RevokeKey", tenant_id, {"key_id": key_id})
+        self._revoke(tenant_id, keys.c.id == key_id, {})
+
+    def write_back(self, undone: Undone) -> None:
+        """Repeats what a restore has undone, unless another gateway has already done so."""
+        tenant = undone.record
+        stored = next(iter(records(self._connection, tenants.c.id == tenant.id)), None)
+        if stored and stored.is_deleted:
+            return
+        if tenant.is_deleted:
+            if not stored:
+                self._insert(tenant.id, tenant.name, tenant.quota, request_id="")
+            self._delete(tenant.id, _WRITTEN_BACK)
+        elif stored:
+            self._revoke(tenant.id, keys.c.sha256.in_(undone.revoked), _WRITTEN_BACK)
+            if has_lost_suspension(stored, undone.suspended_at):
+                self._set(tenant.id, {"suspended": True})
+                self._note("UpdateTenant", tenant.id, {"suspended": True} | _WRITTEN_BACK)
+
+    def _insert(self, tenant_id: str, name: str, quota: Quota, request_id: str) -> None:
+        own = {"id": tenant_id, "name": name, "request_id": request_id, "created_at": self._now}
+        self._connection.execute(tenants.insert(), own | quota.model_dump() | {"suspended": False})
+
+    def _delete(self, tenant_id: str, details: Mapping[str, Any]) -> None:
+        self._set(tenant_id, {"deleted_at": self._now})
+        self._connection.execute(keys.delete().filter_by(tenant_id=tenant_id))
+        self._note("DeleteTenant", tenant_id, details)
+
+    def _revoke(
+        self, tenant_id: str, which: ColumnElement[bool], details: Mapping[str, Any]
+    ) -> None:
+        working = keys.update().filter_by(tenant_id=tenant_id, revoked_at=None).where(which)
+        revoking = working.values(revoked_at=self._now).returning(keys.c.id)
+        for key_id in self._connection.scalars(revoking).all():
+            self._note("RevokeKey", tenant_id, {"key_id": key_id, **details})
 
     def _find(self, name: str) -> Row[Any] | None:
         living = select(tenants).filter_by(name=name, deleted_at=None)
         return self._connection.execute(living).first()
 
-    def _get(self, name: str) -> Row[Any]:
-        if not (row := self._find(name)):
-            raise _no_tenant(name)
+    def _get(self, name: str, tenant_id: str) -> Row[Any]:
+        if not (row := self._find(name)) or tenant_id not in ("", row.id):
+            raise _no_tenant(name, tenant_id)
         return row
 
     def _record_of(self, tenant_id: str) -> TenantRecord:
@@ -121,10 +154,11 @@ class Writer:
         name = self._connection.scalar(select(tenants.c.name).filter_by(id=tenant_id))
         key_id, sha256 = (storable(self._admin.id), self._admin.sha256) if self._admin else ("", "")
         change = {"action": action, "tenant_id": tenant_id, "admin_key_id": key_id}
-        self.recorded = change | {"tenant": name, "details": details}
+        self.recorded.append({**change, "tenant": name, "details": details})
         rest = {"revision": last + 1, "made_at": self._now, "admin_key_sha256": sha256}
         self._connection.execute(changes.insert(), change | rest | {"details": json.dumps(details)})
 
 
-def _no_tenant(name: str) -> Refusal:
-    return Refusal(grpc.StatusCode.NOT_FOUND, f"there is no tenant {name}")
+def _no_tenant(name: str, tenant_id: str) -> Refusal:
+    which = f"{name} with that id" if tenant_id else name
+    return Refusal(grpc.StatusCode.NOT_FOUND, f"there is no tenant {which}")

@@ -21,6 +21,7 @@ def parse(text, encoding="utf-8"):
 def test_the_first_released_format_loads_whole():
     file = parse(RELEASED)
     assert file.tenants["acme"].model_dump() == {
+        "id": None,
         "keys": [
             {"id": "k1", "sha256": tenants.key_digest("secret")},
             {"id": "k2", "sha256": tenants.key_digest("bar")},
@@ -35,6 +36,13 @@ def test_the_first_released_format_loads_whole():
     assert file.tenants["globex"] == tenants.Tenant(keys=[], max_concurrent_requests_per_gateway=64)
     assert [(key.id, key.sha256) for key in file.admin_keys] == [("ops", tenants.key_digest("foo"))]
     assert file.public_prefixes[0].messages[0].content == "Répondez poliment."
+    assert [*file.by_full_name()] == ["acme", "globex"]
+
+
+def test_the_second_released_format_loads_whole():
+    file = parse((Path(__file__).parent / "released/tenants-2.yaml").read_text()).by_full_name()
+    assert [*file] == ["acme.f3a91c07d5e2b8461", "globex", "initech"]
+    assert file["acme.f3a91c07d5e2b8461"].weight == 2.5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -106,6 +114,17 @@ def test_quotas_can_be_shared_through_an_anchor():
         ("tenants:\n  a: {keys: []}\n  a: {keys: []}", "line 3: tenants.a: appears twice"),
         ("tenants:\n  a: {weight: 1}", "line 2: tenants.a.keys: missing"),
         ("tenants:\n  Acme: {keys: []}", "line 2: tenants.Acme: a tenant's name must be"),
+        *(
+            (
+                f"tenants:\n  a: {{keys: [], id: {bad}}}",
+                "line 2: tenants.a.id: must be the letter f",
+            )
+            for bad in ("7", "1e16", "''", "[a]", "t" + "0" * 16, "F" + "0" * 16, f'"f{0:016}\\n"')
+        ),
+        (
+            f"tenants:\n  a: &a {{keys: [], id: f{0:016}}}\n  b: *a",
+            "tenants.b.id: repeats line 2: tenants.a.id",
+        ),
         ("tenants:\n  a: {keys: [], weight: 0}", "line 2: tenants.a.weight: must be greater"),
         ("tenants:\n  a: {keys: [], weight: nan}", "line 2: tenants.a.weight: must be"),
         (

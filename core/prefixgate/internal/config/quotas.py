@@ -6,7 +6,7 @@ from typing import Annotated, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prefixgate.internal.config.full_names import id_of
+from prefixgate.internal.config.full_names import id_of, is_database_id
 
 CEILING_TOO_LOW = "max_cached_tokens_per_worker is below reserved_tokens_per_worker"
 
@@ -46,4 +46,4 @@ def quota_of_unlisted(tenant: str) -> Quota:
     One of the file may rather have been removed, and the short TTL erases what it has left. One of
     the database loses nothing by being absent, since that database may be empty or restored.
     """
-    return DEFAULT_QUOTA if id_of(tenant) else _NOT_IN_THE_FILE
+    return DEFAULT_QUOTA if is_database_id(id_of(tenant)) else _NOT_IN_THE_FILE

@@ -24,11 +24,13 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.full_names import FILE_ID_PATTERN, full_name
 from prefixgate.internal.config.quotas import Quota, QuotaChanges
 from prefixgate.internal.config.yaml_file import Document, Place, decode
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,62}$"
 NAME_RULE = "must be 1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen"
+_ID_RULE = "must be the letter f and 16 hex digits, in lower case, as `tenant add` writes it"
 POLL_SECONDS = 0.5
 _API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
@@ -49,6 +51,7 @@ class Key(_Section):
 
 
 class Tenant(Quota):
+    id: Annotated[str, StringConstraints(pattern=f"^{FILE_ID_PATTERN}$")] | None = None
     keys: Annotated[list[Key], _BlankIsEmptyList]
 
 
@@ -66,6 +69,9 @@ class Tenants(_Section):
     tenants: Annotated[dict[Name, Tenant], _BlankIsEmptyMapping]
     admin_keys: Annotated[list[Key], _BlankIsEmptyList] = []
     public_prefixes: Annotated[list[PublicPrefix], _BlankIsEmptyList] = []
+
+    def by_full_name(self) -> dict[str, Tenant]:
+        return {full_name(name, tenant.id): tenant for name, tenant in self.tenants.items()}
 
 
 def new_api_key() -> str:
@@ -144,13 +150,14 @@ class TenantsFile:
         reject: Callable[[ConfigError], object],
     ) -> None:
         """For a service that needs only the quotas."""
-        before = self.current.tenants
+        before = self.current.by_full_name()
         async for edit in self.edits():
             if isinstance(edit, ConfigError):
                 reject(edit)
             else:
-                await apply(dict.fromkeys(before) | edit.tenants)
-                before = edit.tenants
+                after = edit.by_full_name()
+                await apply(dict.fromkeys(before) | after)
+                before = after
 
     def _content_or_problem(self) -> bytes | str:
         try:
@@ -172,6 +179,8 @@ def _explain(detail: ErrorDetails, document: Document) -> str:
     place = detail["loc"]
     if place[-1:] == ("[key]",):
         return f"{document.describe(place[:-1])}: a tenant's name {NAME_RULE}"
+    if place[:1] == ("tenants",) and place[2:] == ("id",):
+        return f"{document.describe(place)}: {_ID_RULE}"
     problem = {
         "extra_forbidden": "unknown key",
         "missing": "missing",
@@ -191,6 +200,8 @@ def _conflicts(tenants: Tenants, document: Document) -> Iterator[str]:
     owners: dict[Place, list[Key]] = {("admin_keys",): tenants.admin_keys}
     for name, tenant in tenants.tenants.items():
         owners["tenants", name, "keys"] = tenant.keys
+        if tenant.id:
+            yield from repeated(tenant.id, ("tenants", name, "id"))
         if tenant.ceiling_is_too_low:
             place = document.describe(("tenants", name, "max_cached_tokens_per_worker"))
             yield f"{place}: is below reserved_tokens_per_worker"
