@@ -19,8 +19,8 @@ INSTRUCTIONS = (
 
 with prefixgate.AdminClient() as admin:
     # Sign-up. Keep the tenant's id with the customer, and show them the secret once.
-    tenant = admin.create_tenant("acme", request_id="customer-1042", weight=2)
-    key = admin.create_key("acme")
+    tenant = admin.create_tenant("riverside", request_id="customer-1042", weight=2)
+    key = admin.create_key(tenant.name, tenant_id=tenant.id)
 
     # The customer's own application.
     with prefixgate.Client(api_key=key.secret) as client:
@@ -41,4 +41,4 @@ with prefixgate.AdminClient() as admin:
     for (model, kind), count in tokens.items():
         print(f"{model}  {kind:<12} {count:>8,} tokens  {count * PRICES[kind] / 10**6:.6f}")
 
-    admin.revoke_key("acme", key.id)
+    admin.revoke_key(tenant.name, key.id, tenant_id=tenant.id)
