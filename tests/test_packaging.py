@@ -92,7 +92,7 @@ def test_an_install_with_all_extras_runs_the_demo_and_the_guide_to_billing(
         invoice = call(*example, cwd=tmp_path, **variables).stdout
     with serving(command, tmp_path, admin_key, "--model-free") as variables:
         rows = json.loads(call(command, "usage", "--json", cwd=tmp_path, **variables).stdout)
-        assert "acme" in call(command, "tenant", "list", cwd=tmp_path, **variables).stdout
+        assert "riverside" in call(command, "tenant", "list", cwd=tmp_path, **variables).stdout
     total = {name: sum(row[name] for row in rows) for name in rows[0] if name.endswith("tokens")}
     cached, billed = total["cached_tokens"], [int(n) for n in re.findall(r"(\d+) tokens", invoice)]
     assert billed == [total["prompt_tokens"] - cached, cached, total["completion_tokens"]]

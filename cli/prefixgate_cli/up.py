@@ -56,7 +56,8 @@ def up(options: LocalOptions) -> None:
     with contextlib.suppress(KeyboardInterrupt), LocalSystem(options, echo) as system:
         keys = None
         if not options.tenants:
-            key = tenants_editor.add_tenant(system.tenants, "dev")
+            # Without an id, so that "dev" finds its stored cache and its usage at the next start.
+            key = tenants_editor.add_tenant(system.tenants, "dev", with_id=False)
             keys = (key, tenants_editor.add_admin_key(system.tenants))
         start_with_progress(system)
         _greet(system, keys)

@@ -75,7 +75,7 @@ class Access:
     def __init__(self, file: Tenants, *, awaits_database: bool = False) -> None:
         self.accounts: dict[str, Account] = {}  # by full name
         self.awaits_database = awaits_database  # It has not been read yet.
-        self._file_names: Collection[str] = ()
+        self._file_names: dict[str, str] = {}  # full names, by name
         self._database_names: dict[str, str] = {}  # full names, by name
         # By digest. Apart, so that neither source can remove a key of the other's.
         self._file_keys: dict[str, Credential] = {}
@@ -84,8 +84,9 @@ class Access:
 
     def set_file(self, file: Tenants) -> None:
         records = [record_of(name, tenant) for name, tenant in file.tenants.items()]
-        self._update(self._file_keys, records, self._file_names - file.tenants.keys())
-        self._file_names = file.tenants.keys()
+        names = {record.name: record.full_name for record in records}
+        self._update(self._file_keys, records, {*self._file_names.values()} - {*names.values()})
+        self._file_names = names
         self._admins = {key.sha256: key for key in file.admin_keys}
 
     def update_from_database(self, records: Sequence[TenantRecord], gone: Collection[str]) -> None:
@@ -99,12 +100,12 @@ class Access:
 
     def named(self, name: str) -> list[TenantRecord]:
         """The file's tenant of that name, and then the database's, as far as they exist."""
-        found = (self.accounts.get(each) for each in (name, self._database_names.get(name, "")))
-        return [account.record for account in found if account]
+        sources = self._file_names, self._database_names
+        return [self.accounts[names[name]].record for names in sources if name in names]
 
     def clashes(self) -> set[str]:
         """Names in both. The two tenants are served all the same, and share nothing else."""
-        return self._database_names.keys() & self._file_names
+        return self._database_names.keys() & self._file_names.keys()
 
     def check_complete(self) -> None:
         if self.awaits_database:

@@ -11,7 +11,6 @@ import structlog
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.settings import GatewaySettings
 from prefixgate.internal.config.tenants import Tenants, TenantsFile
-from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate.internal.runtime.telemetry import log_rejected_file
@@ -20,6 +19,7 @@ from prefixgate_gateway.access import Access
 from prefixgate_gateway.admission import Admission
 from prefixgate_gateway.answer_reader import Readers
 from prefixgate_gateway.dispatch import Dispatcher
+from prefixgate_gateway.erasures import FileErasures
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.generation import Generation
 from prefixgate_gateway.index_client import IndexClient
@@ -72,6 +72,7 @@ class Gateway:
         self._file = file
         self._tenants = file.current
         self._purges = Detached()
+        self._file_erasures = FileErasures(self._erase)
         self._public = public = PublicPrefixes(self.models, metrics)
         self._clashes: set[str] = set()
         self.books: Books | None = None
@@ -82,6 +83,7 @@ class Gateway:
 
         public.declare(checked(public.render(file.current.public_prefixes)))
         metrics.count_workers(self.roster)
+        metrics.pending_erasures.set_function(lambda: len(self.pending_erasures()))
         self._review_tenants()
 
     @contextlib.asynccontextmanager
@@ -93,6 +95,7 @@ class Gateway:
                     self._index.run(self.settings.cache_addresses),
                     self.roster.run(self.settings.worker_addresses),
                     self._follow_tenants(),
+                    self._file_erasures.run(),
                     self._keep_house(),
                 ),
             ):
@@ -125,6 +128,11 @@ class Gateway:
         )
         log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
         return num_tokens
+
+    def pending_erasures(self) -> dict[str, str]:
+        """Maps the full name of each tenant that awaits its erasure to the cause."""
+        deleted = self.books.eraser.problems() if self.books else {}
+        return self._file_erasures.problems() | deleted
 
     def _forget_texts(self, tenant: str) -> None:
         for model in self.models:
@@ -162,19 +170,12 @@ class Gateway:
 
     async def _apply(self, tenants: Tenants) -> None:
         public = checked(await asyncio.to_thread(self._public.render, tenants.public_prefixes))
-        removed = self._tenants.tenants.keys() - tenants.tenants.keys()
+        before, after = {*self._tenants.by_full_name()}, {*tenants.by_full_name()}
         self._tenants = tenants
         self.access.set_file(tenants)
         self._public.declare(public)
         self._review_tenants()
-        self._purges.start(self._purge_removed(removed))
-
-    async def _purge_removed(self, tenants: set[str]) -> None:
-        for tenant in tenants:
-            try:
-                await self.purge(tenant, "")
-            except Refusal as refusal:  # Each worker also purges when it reads the file itself.
-                log.warning("purge incomplete", tenant=tenant, error=refusal.message)
+        self._purges.start(self._file_erasures.follow_edit(before, after))
 
     def _take_news(
         self, records: Sequence[TenantRecord], vanished: Collection[str], read_at: float

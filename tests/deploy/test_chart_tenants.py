@@ -74,6 +74,8 @@ BAD = [
     ("tenants:\n  a: {weight: 1}", "tenants.a.keys: missing"),
     ("tenants:\nadmins: []", "admins: unknown key"),
     (quota("wieght: 2"), "tenants.a.wieght: unknown key"),
+    *((quota(f"id: {bad}"), "a.id: must be the letter f") for bad in ("7", "''", f"t{0:016}")),
+    (f"tenants:\n  a: &a {{keys: [], id: f{0:016}}}\n  b: *a", "b.id: repeats tenants.a.id"),
     (quota("<<: 1"), "only mappings can be merged"),
     *((quota(f"weight: {n}"), "weight: must be") for n in ("0", "2e6", ".nan", "null", "[1]")),
     (quota("idle_ttl_seconds: 0"), "idle_ttl_seconds: must be"),

@@ -63,7 +63,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
         )
         engine = await stack.enter_async_context(opening)
         outbox = Outbox(engine.listings)
-        await engine.update_tenants(tenants.current.tenants)
+        await engine.update_tenants(tenants.current.by_full_name())
         registry.register(EngineCollector(engine, outbox))
         await stack.enter_async_context(
             background(link.run(outbox), tenants.follow(engine.update_tenants, log_rejected_file))

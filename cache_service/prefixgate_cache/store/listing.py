@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import structlog
 
-from prefixgate.internal.config.full_names import id_of
+from prefixgate.internal.config.full_names import id_of, is_database_id
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.store.paths import (
     KEYS,
@@ -99,7 +99,7 @@ class Lister:
         with self._remover.noting(tenant) as doomed:
             entries = await self._index.entries(tenant)
             objects = await self._objects(tenant)
-            if objects and not (id_of(tenant) or self._ledger.knows(tenant)):
+            if objects and not (is_database_id(id_of(tenant)) or self._ledger.knows(tenant)):
                 log.warning("a tenant in the store is not in the tenants file", tenant=tenant)
             secrets = await self._secrets(tenant)
             secret_ids = await self._read_ids(tenant, secrets)

@@ -41,7 +41,7 @@ class StoreService:
         self._index = StoreIndex(index, settings.kv_store)
         self._index_errors = metrics.errors
         self._housekeeper = Housekeeper(
-            self._store, self._index, settings, self._file.current.tenants, own, metrics
+            self._store, self._index, settings, self._file.current.by_full_name(), own, metrics
         )
         self._removed: asyncio.Queue[str] = asyncio.Queue()  # tenants
         self.id = self._index.id

@@ -21,6 +21,10 @@ fields:
     each:
       required: [keys]
       fields:
+        id:
+          text: "^f[0-9a-f]{16}$"
+          blank: true
+          must: be the letter f and 16 hex digits, in lower case, as `tenant add` writes it
         keys: *keys
         weight: {number: any, least: 0.001, most: 1000000, must: "be from 0.001 to 1000000"}
         reserved_tokens_per_worker: &count

@@ -33,7 +33,6 @@ class Books:
         self.ledger = Ledger(self.database, meter)
         self.eraser = Eraser(directory, purge)
         metrics.database_away.set_function(lambda: directory.is_away)
-        metrics.pending_erasures.set_function(lambda: len(directory.unerased))
         metrics.usage_unwritten_seconds.set_function(self.ledger.unwritten_seconds)
 
     @contextlib.asynccontextmanager

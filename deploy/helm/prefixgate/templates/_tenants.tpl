@@ -62,6 +62,9 @@
 {{- $owners := dict "admin_keys" .admin_keys }}
 {{- range $name, $tenant := .tenants }}
   {{- $_ := set $owners (printf "tenants.%s.keys" $name) $tenant.keys }}
+  {{- with $tenant.id }}
+    {{- include "prefixgate.once" (list $seen . (list "tenants" $name "id")) }}
+  {{- end }}
   {{- with $tenant.max_cached_tokens_per_worker }}
     {{- $reserved := include "prefixgate.digits" ($tenant.reserved_tokens_per_worker | default "0") }}
     {{- if lt (include "prefixgate.digits" . | float64) (float64 $reserved) }}
