@@ -14,7 +14,7 @@ from prefixgate_gateway.abilities import abilities_of
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.membership import fleet_for
 from prefixgate_gateway.quota_feed import QuotaFeed
-from prefixgate_gateway.worker import Worker
+from prefixgate_gateway.worker import NOT_REACHED, Worker
 
 SILENCE_SECONDS = 4.0  # Workers speak at least once a second.
 _SILENCE_SLICES = 4
@@ -33,6 +33,7 @@ class Roster:
         self._by_model = {fleet.model.name: fleet for fleet in fleets}
         self._presumed, _ = fleet_for(pb.WatchResponse(), fleets)  # before a worker has spoken
         self._unanswered: set[str] = set()
+        self._first_unheard: set[str] | None = None  # of the workers that the first lookup found
         self._tasks = Detached()
 
     @property
@@ -40,9 +41,12 @@ class Roster:
         return sum(fleet.num_serving for fleet in self.fleets)
 
     @property
-    def awaits_upgrade(self) -> bool:
-        """Whether some model has yet to be served, because its workers are of another release."""
-        return any(
+    def may_await_upgrade(self) -> bool:
+        """Whether some model has yet to be served, because its workers are of another release.
+
+        It is also true at start, until each worker has answered or has failed to.
+        """
+        return self._first_unheard != set() or any(
             worker.speaks_another_protocol
             for fleet in self.fleets
             if not fleet.has_served
@@ -60,6 +64,8 @@ class Roster:
     async def run(self, addresses: str) -> None:
         try:
             async for replicas in discover(addresses, self._unanswered):
+                if self._first_unheard is None:
+                    self._first_unheard = {*replicas}
                 for address, worker in self.workers.items():
                     worker.retired = address not in replicas
                 for address in replicas.keys() - self.workers.keys():
@@ -146,6 +152,8 @@ class Roster:
             fleet.workers[worker.address] = worker
 
     def _review(self, worker: Worker, mismatch: str = "") -> None:
+        if self._first_unheard and worker.status.problem != NOT_REACHED:
+            self._first_unheard.discard(worker.address)
         if worker.model:
             self._by_model[worker.model].review()
         else:

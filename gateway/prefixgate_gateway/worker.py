@@ -13,6 +13,8 @@ from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.abilities import abilities_of
 
+NOT_REACHED = "not reached yet"
+
 log = structlog.get_logger()
 
 
@@ -24,7 +26,7 @@ class Worker:
         self.stub = WorkerStub(channel)
         self.runs = Multiplexer(dialer, channel)
         self.model = ""  # the served model whose fleet it is in, if any
-        self.status = pb.WatchResponse(problem="not reached yet")
+        self.status = pb.WatchResponse(problem=NOT_REACHED)
         self.problem = self.status.problem  # why it gets no traffic; empty when it does
         self.abilities = abilities_of(self.status)
         self.is_watched = False  # `status` is current
