@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,12 @@ import jinja2.nodes
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate_gateway import template_samples, template_sandbox
+from prefixgate_gateway.control_tokens import BuiltTokens, ControlTokens, literal_strings, unmarked
+from prefixgate_gateway.render_budget import Budget, OverBudget, Stopped
+from prefixgate_gateway.template_samples import Turn
+
+__all__ = ["CLOCK", "ChatMessage", "ChatTemplate", "TemplateError", "TooCostly", "Turn"]
 
 CLOCK = "strftime_now"  # a template's only way to the date, and the option that fixes it
 
@@ -40,20 +46,19 @@ class ChatMessage(Protocol):
     def content(self) -> str: ...
 
 
-class Turn(NamedTuple):
-    role: str
-    content: str
-    details: Mapping[str, object] = {}  # the message's other keys, such as tool_calls
-
-
 class _Program(NamedTuple):
     source: str
-    template: jinja2.Template
+    template: jinja2.Template  # with marks on its control tokens, once ChatTemplate has set them
     names: set[str]  # of the variables and functions that it mentions
+    strings: set[str]  # its literal text and strings
 
 
 class TemplateError(Exception):
     """The chat template is missing, or rejects the messages. The text may quote them."""
+
+
+class TooCostly(TemplateError):
+    """The chat template is over its budget for these messages."""
 
 
 class ChatTemplate:
@@ -94,15 +99,20 @@ class ChatTemplate:
             for name in sorted(options.keys() - (self._program.names if self._program else set()))
         ]
         self._fixed_time = _parse_time(options[CLOCK]) if CLOCK in options else None
-        self._variables = {**tokenizer.special_tokens_map, **options}
+        self.strings = {text for each in self._programs() for text in each.strings}
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        self.control = ControlTokens(added, "\0".join(self.strings))
+        self._variables = self.control.marked({**tokenizer.special_tokens_map, **options})
+        self._mark_programs(built=())
         self._takes_parts = not self._prints_content(False) and self._prints_content(True)
+        self._mark_built_tokens()
 
     @property
     def exists(self) -> bool:
         return bool(self._program or self.fault)
 
     def has_variable(self, name: str) -> bool:
-        return self._program is not None and name in self._program.names
+        return any(name in each.names for each in self._programs())
 
     def has_text(self, text: str) -> bool:
         return self._program is not None and text in self._program.source
@@ -115,12 +125,26 @@ class ChatTemplate:
         now: datetime | None = None,
         variables: Mapping[str, object] = {},
     ) -> str:
-        """The template adds BOS itself where the model wants one. A fixed date overrides `now`.
+        """Returns the text as a person reads it. A prompt's tokens come from `render_marked`."""
+        return unmarked(
+            self.render_marked(messages, for_answer=for_answer, now=now, variables=variables)
+        )
 
+    def render_marked(
+        self,
+        messages: Iterable[ChatMessage],
+        *,
+        for_answer: bool,
+        now: datetime | None = None,
+        variables: Mapping[str, object] = {},
+    ) -> str:
+        """Returns the text with a mark before each control token of the template's own.
+
+        The template adds BOS itself where the model wants one. A fixed date overrides `now`.
         `variables`, which may have `tools`, come before the operator's options.
         """
         chat = [_as_dict(message, self._takes_parts) for message in messages]
-        return self._run(chat, for_answer, now, variables)
+        return self._built.settled(self._run(chat, for_answer, now, variables))
 
     def _run(
         self,
@@ -133,16 +157,55 @@ class ChatTemplate:
         if not program:
             raise TemplateError(f"{self.fault or 'this model has no chat template'}; send a prompt")
         time = self._fixed_time or now or datetime.now(UTC)
+        given = {"tools": None, "documents": None, **self._variables, **variables}
+        given |= {"messages": chat, "add_generation_prompt": for_answer}
+        given[CLOCK] = lambda format: time.strftime(format)
         try:
-            return program.template.render(
-                {"tools": None, "documents": None, **self._variables, **variables},
-                messages=chat,
-                add_generation_prompt=for_answer,
-                **{CLOCK: lambda format: time.strftime(format)},
-            )
+            return template_sandbox.render(program.template, given, Budget(len(chat)))
+        except OverBudget as error:
+            raise TooCostly(str(error)) from None
+        except Stopped:
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
-            reason = str(error)[:_MAX_QUOTED_CHARS]
+            reason = unmarked(str(error)[:_MAX_QUOTED_CHARS])
             raise TemplateError(f"the chat template rejects them: {reason}") from None
+
+    def _programs(self) -> list[_Program]:
+        return [each for each in (self._program, self._for_tools) if each]
+
+    def _mark_programs(self, built: Collection[str]) -> None:
+        def marked(program: _Program) -> _Program:
+            tree = template_sandbox.parse(program.source)
+            self.control.mark_template(tree)
+            self._built.mark_template(tree)
+            return program._replace(template=template_sandbox.compile_tree(tree))
+
+        self._built = BuiltTokens(built)
+        self._program = self._program and marked(self._program)
+        self._for_tools = self._for_tools and marked(self._for_tools)
+
+    def _mark_built_tokens(self) -> None:
+        """Finds the tokens that the template builds from pieces, which its source does not show."""
+        if not (built := self.control.without_mark(self._samples())):
+            return
+        self._mark_programs(built)
+        self._built.learn(samples := self._samples())
+        if lost := self.control.without_mark(map(self._built.settled, samples)):
+            self._program = self._for_tools = None
+            self.fault = f"the chat template builds {min(lost)} in a way that text could imitate"
+
+    def _samples(self) -> list[str]:
+        texts = []
+        for turns, variables in template_samples.varied(self.has_variable):
+            chat = [_as_dict(turn, self._takes_parts) for turn in turns]
+            for for_answer in True, False:
+                try:
+                    texts.append(self._run(chat, for_answer, None, variables))
+                except TooCostly:
+                    return texts
+                except TemplateError:
+                    continue
+        return texts
 
     def _prints_content(self, parts: bool) -> bool:
         """Some multimodal templates read only a list of parts, and print nothing for a string."""
@@ -204,17 +267,15 @@ def _from_checkpoint(
 
 
 def _compile(source: str) -> _Program:
-    """In transformers' sandbox. Its `apply_chat_template` has no way to pass a clock."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
     try:
-        template: jinja2.Template = _compile_jinja_template(source)
+        tree = template_sandbox.parse(source)
+        names = {name.name for name in tree.find_all(jinja2.nodes.Name)}
+        strings = literal_strings(tree)
+        return _Program(source, template_sandbox.compile_tree(tree), names, strings)
     except jinja2.TemplateSyntaxError as error:
         raise TemplateError(
             f"the chat template is broken at line {error.lineno}: {error.message}"
         ) from None
-    names = template.environment.parse(source).find_all(jinja2.nodes.Name)
-    return _Program(source, template, {name.name for name in names})
 
 
 def _parse_time(value: object) -> datetime:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from prefixgate_gateway.call_formats import CALL_FORMATS, IN_TAGS, CallFormat
 from prefixgate_gateway.chat_template import ChatTemplate, TemplateError, Turn
+from prefixgate_gateway.template_samples import ARGUMENTS, FUNCTION, NAME, QUESTION, exchange
 
 CALLS, THOUGHT, TEXT = "tool_calls", "reasoning_content", "content"
 
@@ -16,10 +17,6 @@ Fields = dict[str, dict[str, Any]]  # of a response template
 
 _OTHER_THOUGHT_NAMES = ("thinking", "reasoning")
 _THINKING_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
-_NAME, _ID, _ARGUMENTS = "look_up_tide", "a1b2c3d4e", {"port": "Brest"}
-_PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
-_FUNCTION = {"name": _NAME, "description": "Gives the tide.", "parameters": _PARAMETERS}
-_QUESTION = Turn("user", "Is the tide in?")
 
 
 class Tags(NamedTuple):
@@ -58,20 +55,20 @@ def find_markup(template: ChatTemplate, response_template: object) -> Markup:
     if tags:
         fields.setdefault(THOUGHT, _thought_field(tags))
 
-    question = _try(template, [_QUESTION], _FUNCTION)
-    with_call = _try(template, _exchange(_ARGUMENTS), _FUNCTION)
+    question = _try(template, [QUESTION], FUNCTION)
+    with_call = _try(template, exchange(ARGUMENTS), FUNCTION)
     call = with_call[len(commonprefix([question, with_call])) :]  # noqa: RUF071
     call_format = _format_of(call)
     if call_format:
         fields.setdefault(CALLS, call_format.field)
     why_no_tools = ""
-    if _NAME not in question:
+    if NAME not in question:
         why_no_tools = "knows no tools"
-    elif _ARGUMENTS["port"] not in call:
+    elif ARGUMENTS["port"] not in call:
         why_no_tools = "lists tools, but leaves their calls out of a chat"
     elif CALLS not in fields:
         why_no_tools = "writes tool calls in an unknown format, and there is no response template"
-    as_text = _try(template, _exchange(json.dumps(_ARGUMENTS)), _FUNCTION)
+    as_text = _try(template, exchange(json.dumps(ARGUMENTS)), FUNCTION)
     return Markup(
         fields,
         tags,
@@ -79,7 +76,7 @@ def find_markup(template: ChatTemplate, response_template: object) -> Markup:
         call_format=call_format,
         why_no_tools=why_no_tools,
         takes_argument_text=as_text == with_call,
-        takes_bare_tools=bool(_try(template, [_QUESTION], {"name": _NAME})),
+        takes_bare_tools=bool(_try(template, [QUESTION], {"name": NAME})),
     )
 
 
@@ -115,15 +112,6 @@ def _thought_field(tags: Tags) -> dict[str, Any]:
     }
 
 
-def _exchange(arguments: object) -> list[Turn]:
-    call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
-    return [
-        _QUESTION,
-        Turn("assistant", "", {"tool_calls": [call]}),
-        Turn("tool", "High.", {"tool_call_id": _ID, "name": _NAME}),
-    ]
-
-
 def _try(template: ChatTemplate, chat: list[Turn], function: Mapping[str, object]) -> str:
     """Returns nothing if the template rejects the chat."""
     tools = [{"type": "function", "function": function}]
@@ -135,5 +123,5 @@ def _try(template: ChatTemplate, chat: list[Turn], function: Mapping[str, object
 
 
 def _format_of(call: str) -> CallFormat | None:
-    squeezed = "".join(call.split()).replace(_NAME, "NAME")
+    squeezed = "".join(call.split()).replace(NAME, "NAME")
     return next((each for each in CALL_FORMATS if each.marker + each.sign in squeezed), None)

@@ -1,7 +1,7 @@
 """From a request's input to its tokens and their chain of hashes."""
 
 import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +10,14 @@ from prefixgate.internal.cache import hashing
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import PublicPrefix
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.chat import Chat
-from prefixgate_gateway.chat_template import ChatMessage, TemplateError
+from prefixgate_gateway.chat_template import TemplateError
+from prefixgate_gateway.encoders import NO_LIMIT, Encoder, TooManyTokens
 from prefixgate_gateway.template_prefix import continuations
 from prefixgate_gateway.token_memo import TokenMemo
-from prefixgate_gateway.tokenizer import NO_LIMIT, Tokenizer, TooManyTokens
+from prefixgate_gateway.tokenizer import Tokenizer
 from prefixgate_gateway.validation import ContextOverflow, invalid
 
 Input = pb.GenerateRequest | pb.WarmRequest
@@ -76,7 +78,7 @@ class Prompts:
     def __init__(self, tokenizer: Tokenizer, secret: str, model: str, block_size: int) -> None:
         self.tokenizer = tokenizer
         self.block_size = block_size
-        self.memo = TokenMemo(tokenizer)
+        self.memo = TokenMemo()
         self._secret = secret.encode()
         self._model = model
         self.public_sealing_key = hashing.namespace_key(
@@ -114,20 +116,22 @@ class Prompts:
         prompt = request.prompt  # Each reading of a field decodes it again.
         name = "prompt" if prompt else "messages"
 
-        def encode(text: str) -> bytes:
+        def encode(encoder: Encoder, text: str) -> bytes:
             if namespace_key:
-                return self.memo.encode(tenant, namespace_key, text, limit)
-            self.tokenizer.check_length([text], limit)
-            return self.tokenizer.encode(text)
+                return self.memo.encode(encoder, tenant, namespace_key, text, limit)
+            encoder.check_length([text], limit)
+            return encoder.encode(text)
+
+        def encode_chat(marked: str) -> bytes:
+            return encode(self.tokenizer.chats, self.tokenizer.chats.prepared(marked))
 
         try:
             if prompt:
-                tokens = encode(prompt)
+                tokens = encode(self.tokenizer, prompt)
+            elif isinstance(request, pb.WarmRequest):
+                return _stable_prefix(Chat(request, self.tokenizer), encode_chat)
             else:
-                chat = Chat(request, self.tokenizer.template, self.tokenizer.markup)
-                if isinstance(request, pb.WarmRequest):
-                    return self._stable_prefix(chat.turns, chat.variables, encode)
-                tokens = encode(chat.text(request))
+                tokens = encode_chat(Chat(request, self.tokenizer).text(request))
         except TemplateError as error:
             raise invalid(f"messages: {error}") from None
         except TooManyTokens:
@@ -144,23 +148,22 @@ class Prompts:
         result = {}
         for prefix in prefixes:
             try:
-                tokens = self._stable_prefix(prefix.messages, {}, self.tokenizer.encode)
-            except TemplateError as error:
-                raise ConfigError(f"public prefix {prefix.name!r}: {error}") from None
+                messages = [pb.Message(role=m.role, content=m.content) for m in prefix.messages]
+                tokens = self.tokenize("", b"", pb.WarmRequest(messages=messages))
+            except UnicodeError:
+                raise ConfigError(f"public prefix {prefix.name!r} has a lone surrogate") from None
+            except Refusal as refusal:
+                raise ConfigError(f"public prefix {prefix.name!r}: {refusal.message}") from None
             result[prefix.name] = tokens[: len(tokens) // stride * stride]
         return result
 
-    def _stable_prefix(
-        self,
-        chat: Sequence[ChatMessage],
-        variables: Mapping[str, object],
-        encode: Callable[[str], bytes],
-    ) -> bytes:
-        """Tokens are compared, not text: the last of them may merge with what follows."""
-        tokens, *others = map(encode, continuations(self.tokenizer.template, chat, variables))
-        for other in others:
-            tokens = tokens[: _common_blocks(other, tokens, TOKEN_BYTES) * TOKEN_BYTES]
-        return tokens
+
+def _stable_prefix(chat: Chat, encode: Callable[[str], bytes]) -> bytes:
+    """Tokens are compared, not text: the last of them may merge with what follows."""
+    tokens, *others = map(encode, continuations(chat.render, chat.turns))
+    for other in others:
+        tokens = tokens[: _common_blocks(other, tokens, TOKEN_BYTES) * TOKEN_BYTES]
+    return tokens
 
 
 def _common_blocks(tokens: bytes, prefix: bytes, stride: int) -> int:

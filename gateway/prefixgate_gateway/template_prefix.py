@@ -4,11 +4,11 @@ It is not the chat rendered alone. A template may close the text, treat its last
 or hold the system prompt back until a user's turn comes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
-from prefixgate_gateway.chat_template import ChatMessage, ChatTemplate, TemplateError, Turn
+from prefixgate_gateway.chat_template import TemplateError, TooCostly, Turn
 
 _FOLLOWED_BY_USER = {"system", "developer", "assistant"}
 # They differ from the first character, and in length: some templates count turns from the end.
@@ -16,15 +16,15 @@ _NEXT_TURN = [Turn("user", "Why?")]
 _LATER_TURN = [Turn("user", "1 more."), Turn("assistant", "Yes."), Turn("user", "Go on.")]
 
 
-def continuations(
-    template: ChatTemplate, chat: Sequence[ChatMessage], variables: Mapping[str, object]
-) -> list[str]:
+def continuations(render_chat: Callable[..., str], chat: Sequence[Turn]) -> list[str]:
     """Returns texts whose common tokens are the chat's stable prefix. Raises TemplateError."""
-    run = partial(template.render, now=datetime.now(UTC), variables=variables)
+    run = partial(render_chat, now=datetime.now(UTC))
 
     def render(ending: list[Turn], *, for_answer: bool = True) -> str | None:
         try:
             return run([*chat, *ending], for_answer=for_answer)
+        except TooCostly:
+            raise
         except TemplateError:
             return None
 

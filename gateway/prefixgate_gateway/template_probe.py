@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from os.path import commonprefix
 
 from prefixgate_gateway.chat_template import CLOCK, ChatTemplate, TemplateError, Turn
+from prefixgate_gateway.template_habits import Habits
+from prefixgate_gateway.template_samples import NUM_EXCHANGES, SYSTEM
 
-_SYSTEM = Turn("system", "Follow the house rules.")
-_NUM_EXCHANGES = 24  # enough for a template that keeps only the latest turns to drop some
 _NOW = datetime(2030, 1, 1, tzinfo=UTC)
 _LATER = datetime(2031, 8, 14, 15, 31, 47, tzinfo=UTC)  # differs in every field
 
@@ -18,15 +18,15 @@ class TemplateProblem:
     message: str  # with the remedy
 
 
-def probe(template: ChatTemplate) -> list[TemplateProblem]:
+def probe(template: ChatTemplate, habits: Habits) -> list[TemplateProblem]:
     if not template.exists:
         return []
     if template.fault:
         return [_unusable(template.fault)]
     found, reason = [], ""
     # A template may refuse a system prompt, or make up a dated one where there is none.
-    for opening in [_SYSTEM], []:
-        for num_exchanges in _NUM_EXCHANGES, 0:  # It may refuse a second question too.
+    for opening in [SYSTEM], []:
+        for num_exchanges in NUM_EXCHANGES, 0:  # It may refuse a second question too.
             try:
                 found.append(_problems(template, opening, num_exchanges))
                 break
@@ -34,7 +34,11 @@ def probe(template: ChatTemplate) -> list[TemplateProblem]:
                 reason = str(error)
     if not found:
         return [_unusable(f"ordinary chats fail, as {reason}")]
-    return list({problem.cause: problem for each in found for problem in each}.values())
+    problems = {problem.cause: problem for each in found for problem in each}
+    if habits.max_messages is not None and "unusable" not in problems:
+        problems.pop(_HISTORY_CHANGES.cause, None)
+        return [*problems.values(), _drops_messages(habits.max_messages)]
+    return [*problems.values()]
 
 
 def _problems(template: ChatTemplate, opening: list[Turn], exchanges: int) -> list[TemplateProblem]:
@@ -51,7 +55,7 @@ def _problems(template: ChatTemplate, opening: list[Turn], exchanges: int) -> li
         next_text = template.render(_chat(opening, exchanges + 1), for_answer=True, now=_NOW)
         shared = commonprefix([text, next_text])  # noqa: RUF071
         lost = [turn for turn in chat[:-1] if turn.content in text and turn.content not in shared]
-        if _SYSTEM in lost and text.find(_SYSTEM.content) > text.find(chat[-2].content):
+        if SYSTEM in lost and text.find(SYSTEM.content) > text.find(chat[-2].content):
             problems.append(_SYSTEM_PROMPT_MOVES)
         elif lost and lost != [chat[-2]]:  # The latest answer alone costs little.
             problems.append(_HISTORY_CHANGES)
@@ -67,6 +71,14 @@ def _chat(opening: list[Turn], num_exchanges: int) -> list[Turn]:
 
 def _unusable(reason: str) -> TemplateProblem:
     return TemplateProblem("unusable", f"{reason}; give a working template with --chat-template")
+
+
+def _drops_messages(max_messages: int) -> TemplateProblem:
+    return TemplateProblem(
+        "drops_messages",
+        f"the chat template leaves out earlier turns, so chats of more than {max_messages} "
+        "messages are refused; give a template that keeps them all with --chat-template",
+    )
 
 
 def _date() -> TemplateProblem:

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from prefixgate_gateway import render_budget
 from prefixgate_gateway.admission import Caller
 
 Result = TypeVar("Result")
@@ -19,16 +21,22 @@ class Threads:
         self._executor = ThreadPoolExecutor(_THREADS, "input")
 
     async def run(self, caller: Caller, work: Callable[[], Result], *, is_long: bool) -> Result:
-        """Work that is not long takes about a millisecond at most, and is done on the spot."""
+        """Work that is not long takes about a millisecond, and is done on the spot.
+
+        If a chat template makes it longer, the work starts again on a thread.
+        """
         if not is_long:
-            return work()
+            with contextlib.suppress(render_budget.NeedsThread), render_budget.on_event_loop():
+                return work()
         await caller.take_thread()
         outcome: list[Result | Exception] = []
+        caller_left = threading.Event()
 
         def timed() -> None:
             started = time.thread_time()
             try:
-                outcome.append(work())
+                with render_budget.until(caller_left):
+                    outcome.append(work())
             except Exception as error:
                 # Not through the future. Its traceback would close a cycle around the input.
                 outcome.append(error)
@@ -41,7 +49,8 @@ class Threads:
                 raise outcome[0]
             return outcome[0]
         finally:
-            # A cancel does not stop the thread, so the request keeps its place until it ends.
+            # A cancel stops only a rendering, so the request keeps its place until the thread ends.
+            caller_left.set()
             while not running.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([running])

@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from hashlib import blake2b
 
-from prefixgate_gateway.tokenizer import NO_LIMIT, Tokenizer
+from prefixgate_gateway.encoders import NO_LIMIT, Encoder
 
 # Token ids are as good as text, and a purge reaches only the gateway that it was sent to. So
 # entries are short-lived.
@@ -19,17 +19,18 @@ _Key = tuple[str, bytes]
 class TokenMemo:
     """Entries are keyed by namespace: a shared one would show, by its speed, what others sent."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self) -> None:
         self._entries: OrderedDict[_Key, tuple[float, bytes]] = OrderedDict()  # oldest first
         self._num_bytes = 0
         self._lock = threading.Lock()
 
-    def encode(self, tenant: str, namespace_key: bytes, text: str, limit: int = NO_LIMIT) -> bytes:
+    def encode(
+        self, encoder: Encoder, tenant: str, namespace_key: bytes, text: str, limit: int = NO_LIMIT
+    ) -> bytes:
         """Raises TooManyTokens instead of working far past `limit`."""
-        pieces = self._tokenizer.split(text, limit)
+        pieces = encoder.split(text, limit)
         keys = {
-            i: (tenant, blake2b(piece.encode(), key=namespace_key, person=b"memo").digest())
+            i: (tenant, blake2b(piece.encode(), key=namespace_key, person=encoder.kind).digest())
             for i, piece in enumerate(pieces)
             if len(piece) >= _MIN_CHARS
         }
@@ -37,8 +38,8 @@ class TokenMemo:
             known = {i: self._entries[key][1] for i, key in keys.items() if key in self._entries}
         unknown = [i for i in range(len(pieces)) if i not in known]
         texts = [pieces[i] for i in unknown]
-        self._tokenizer.check_length(texts, limit)
-        known.update(zip(unknown, self._tokenizer.encode_each(texts), strict=True))
+        encoder.check_length(texts, limit)
+        known.update(zip(unknown, encoder.encode_each(texts), strict=True))
         with self._lock:
             for i, key in keys.items():
                 self._remove(key)

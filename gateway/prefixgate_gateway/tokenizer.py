@@ -1,34 +1,26 @@
 """The model's tokenizer and chat template."""
 
-import itertools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
+from prefixgate.internal.cache.hashing import pack_tokens
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_gateway.chat_template import ChatTemplate
+from prefixgate_gateway.encoders import ChatEncoder, Encoder
 from prefixgate_gateway.markup import find_markup
+from prefixgate_gateway.template_habits import find_habits
 from prefixgate_gateway.template_probe import probe
 
-NO_LIMIT = 2**60
-
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_UNCHECKED_BYTES_PER_TOKEN = 5  # above that of prose, which is so spared a second pass
-_TRIAL_CHARS = 4096
-_TRIAL_MARGIN = 1.5  # A cut may add a few tokens, though never half as many as a slice has.
 _ROUND_TRIPS = ["a a", "Two plain words", "one\ntwo", "in 2048", "café", "中", "한", "🙂"]
 _NOT_TEKKEN = ["<|begin_of_text|>", "<|endoftext|>"]  # Llama 3's and Qwen's
 
 
-class TooManyTokens(Exception):
-    """A text is sure to have more tokens than the limit."""
-
-
-class Tokenizer:
+class Tokenizer(Encoder):
     """Safe to call from several threads. Token ids are returned packed."""
 
     def __init__(
@@ -40,10 +32,12 @@ class Tokenizer:
         self.vocab_size = checkpoint.vocab_size()
         self.fingerprint = checkpoint.tokenizer_fingerprint()
         loaded = _load(checkpoint)
-        self.backend: Any = loaded.backend_tokenizer
+        super().__init__(loaded.backend_tokenizer)
         self.template = ChatTemplate(checkpoint, loaded, template_file, template_options)
-        self.template_problems = probe(self.template)
         self.markup = find_markup(self.template, loaded.response_template)
+        self.habits = find_habits(self.template, with_tools=False)
+        self.habits_with_tools = find_habits(self.template, with_tools=True)
+        self.template_problems = probe(self.template, self.habits)
 
         letter = self.backend.encode("a")
         first = letter.special_tokens_mask.index(0)
@@ -51,43 +45,18 @@ class Tokenizer:
         self.letter_ids: list[int] = self.backend.encode("a", add_special_tokens=False).ids
         self.eos_ids = checkpoint.eos_ids() | ({loaded.eos_token_id} - {None})
         added = self.backend.get_added_tokens_decoder()
-        self._cut_points = _cut_points(list(added.values()))
         vocabulary = self.backend.get_vocab()
         self.longest_token_chars = max(map(len, vocabulary))
         self.byte_ids = frozenset(i for t, i in vocabulary.items() if _BYTE_TOKEN.fullmatch(t))
         self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self.special_ids = {token.content: i for i, token in added.items() if token.special}
         self.silent_ids = frozenset(self.special_ids.values())
-
-    def split(self, text: str, limit: int = NO_LIMIT) -> list[str]:
-        """Cuts `text` where encoding the pieces apart provably gives the same tokens."""
-        markers = self._cut_points.finditer(text) if self._cut_points else ()
-        cuts = [marker.start() for marker in itertools.islice(markers, limit + 1)]
-        if len(cuts) > limit:
-            raise TooManyTokens
-        return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
-
-    def check_length(self, texts: Sequence[str], limit: int) -> None:
-        """Raises TooManyTokens for texts far over the limit, at a cost in proportion to the limit.
-
-        Encoding takes hundreds of bytes for each token, and cannot be stopped once it has begun.
-        """
-        whole, unchecked = "".join(texts), limit * _UNCHECKED_BYTES_PER_TOKEN
-        if len(whole) <= unchecked and len(whole.encode()) <= unchecked:
-            return
-        num_tokens = 0
-        for start in range(0, len(whole), _TRIAL_CHARS):
-            num_tokens += len(self.encode(whole[start : start + _TRIAL_CHARS])) // TOKEN_BYTES
-            if num_tokens > limit * _TRIAL_MARGIN:
-                raise TooManyTokens
-
-    def encode_each(self, texts: Sequence[str]) -> list[bytes]:
-        # This call releases the GIL; `encode` does not.
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [pack_tokens(encoding.ids) for encoding in encodings]
-
-    def encode(self, text: str) -> bytes:
-        return self.encode_each([text])[0]
+        self.chats = ChatEncoder(
+            self.backend,
+            self.template.control.texts,
+            max(vocabulary.values()) + 1,
+            loaded.unk_token,
+        )
 
     def with_bos(self, tokens: bytes) -> bytes:
         """Opens a plain prompt as the tokenizer would, unless its author already has."""
@@ -168,20 +137,3 @@ def _words(text: str) -> list[str]:
     """Without what a normaliser may change: case, accents, and the kind and amount of space."""
     chars = unicodedata.normalize("NFKD", text.casefold())
     return "".join(char for char in chars if not unicodedata.combining(char)).split()
-
-
-def _cut_points(added: list[Any]) -> re.Pattern[str] | None:
-    """Matches each added token before which the tokenizer is sure to cut the text too.
-
-    It takes added tokens out of the raw text first, and encodes what lies between them piece by
-    piece. So a cut is safe before one that ignores its left side and that no other can overlap.
-    """
-    inner = {char for token in added for char in token.content[1:]}
-    markers = [
-        re.escape(token.content)
-        for token in added
-        if not token.normalized and token.content[0] not in inner and not token.content[0].isspace()
-    ]
-    if not markers or any(token.single_word or token.lstrip for token in added):
-        return None
-    return re.compile("|".join(markers))

@@ -67,7 +67,7 @@ def test_the_options_are_the_fields_of_the_requests():
         (
             "messages",
             said(content=[{"type": "text", "text": text} for text in "ab"], name="Ann"),
-            [pb.Message(role="assistant", content="a\nb")],
+            [pb.Message(role="assistant", content="a\nb", name="Ann")],
         ),
         (
             "messages",

@@ -3,8 +3,11 @@
 import json
 from typing import NamedTuple
 
+import pytest
+
 from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate.internal.config.checkpoint import Checkpoint
+from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.answer_form import answer_form
 from prefixgate_gateway.prompts import Prompts
@@ -143,15 +146,23 @@ class Model:
     def ids(self, text):
         return unpack_tokens(self.tokenizer.encode(text)).tolist()
 
+    def prompt_ids(self, request, namespace_key=b""):
+        return unpack_tokens(self._prompts.tokenize("a", namespace_key, request)).tolist()
+
     def prompt(self, request):
-        tokens = unpack_tokens(self._prompts.tokenize("a", b"", request))
-        return self.tokenizer.decode(tokens.tolist(), with_special=True)
+        return self.tokenizer.decode(self.prompt_ids(request), with_special=True)
 
     def form_and_sampling(self, request):
         tokenizer = self.tokenizer
         form = answer_form(request, tokenizer, self._prompts.tokenize("a", b"", request))
         sampling = sampling_for(request, tokenizer.eos_ids, OPENAI_DEFAULTS)
         return form, held_to(form, sampling, request, tokenizer)
+
+
+def refusal(model, request):
+    with pytest.raises(Refusal) as refused:
+        model.prompt(request)
+    return refused.value.message
 
 
 def asking(*later_messages, **fields):

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.call_formats import IN_TAGS
-from tests.gateway.dialects import CLOCK, DIALECTS, QUESTION, TIDE, asking, write_dialect
+from tests.gateway.dialects import CLOCK, DIALECTS, QUESTION, TIDE, asking, refusal, write_dialect
 from tests.support.templates import CALLS_IN_TAGS, PLAIN, THINKS
 
 OPENING = "<|im_start|>assistant\n"
@@ -18,12 +17,6 @@ TOOLS = "{{ tools | tojson if tools }}"
 def called(arguments, call_id="call_1"):
     call = pb.ToolCall(id=call_id, name="tide", arguments=arguments)
     return pb.Message(role="assistant", tool_calls=[call])
-
-
-def refusal(model, request):
-    with pytest.raises(Refusal) as refused:
-        model.prompt(request)
-    return refused.value.message
 
 
 def test_tools_are_printed_in_their_order_with_their_keys_in_theirs(speaking):

@@ -57,7 +57,7 @@ def causes(tokenizer):
         (templates.PRINTS_DATE, "date", "date.*--template-option strftime_now=20"),
         (templates.PRINTS_TIME, "date", "time.*--template-option strftime_now=20"),
         (templates.DATES_DEFAULT_SYSTEM_PROMPT, "date", "--template-option strftime_now=20"),
-        (templates.KEEPS_LATEST_TURNS, "history_changes", "earlier turns.*--chat-template"),
+        (templates.KEEPS_LATEST_TURNS, "drops_messages", "more than 7 messages.*--chat-template"),
         ("{{ messages | length }}" + PLAIN, "history_changes", "--chat-template"),
         ("{{ raise_exception('never') }}", "unusable", "never.*--chat-template"),
         ("{{ messages[0].role }}", "unusable", "leaves out.*--chat-template"),

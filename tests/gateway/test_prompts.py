@@ -101,9 +101,9 @@ def test_a_chat_that_the_template_rejects_is_refused_with_its_reason(prompts_wit
 
 def test_a_chat_far_over_the_limit_is_refused_before_it_is_tokenised(prompts_with, monkeypatch):
     prompts, seen = prompts_with(PLAIN), []
-    encode_each = prompts.tokenizer.encode_each
+    encode_each = prompts.tokenizer.chats.encode_each
     monkeypatch.setattr(
-        prompts.tokenizer, "encode_each", lambda t: seen.extend(t) or encode_each(t)
+        prompts.tokenizer.chats, "encode_each", lambda t: seen.extend(t) or encode_each(t)
     )
     with pytest.raises(Refusal, match="more than a request's 1000 tokens"):
         warmed(prompts, [{"role": "system", "content": "word " * 100_000}])

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from prefixgate_gateway import token_memo
+from prefixgate_gateway.encoders import _cut_points
 from prefixgate_gateway.token_memo import TokenMemo
-from prefixgate_gateway.tokenizer import _cut_points
 
 PIECES = [
     "<|im_start|>",
@@ -27,11 +27,12 @@ RULES = "<|im_start|>system\n" + "Be brief. " * 60
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=12).map("".join))
 def test_it_gives_the_tokens_of_one_whole_encode(tokenizer, text):
-    memo = TokenMemo(tokenizer)
+    memo = TokenMemo()
     assert len(tokenizer.split("a<|im_end|>a</s>a")) == 2
-    assert (
-        memo.encode("a", b"key", text) == memo.encode("a", b"key", text) == tokenizer.encode(text)
-    )
+    chat = tokenizer.chats.prepared(tokenizer.template.control.marked(text))
+    for encoder, each in [(tokenizer, text), (tokenizer.chats, text), (tokenizer.chats, chat)] * 2:
+        assert memo.encode(encoder, "a", b"key", each) == encoder.encode(each)
+    assert tokenizer.chats.encode(chat) == tokenizer.encode(text)
 
 
 @pytest.mark.parametrize(
@@ -52,12 +53,12 @@ def test_no_cut_is_made_where_another_token_could_reach_across_it(other):
 @pytest.fixture
 def encodes_rules(real_tokenizer, monkeypatch):
     """Returns a memo, and a function that says whether using it tokenised RULES."""
-    memo, seen, encode_each = TokenMemo(real_tokenizer), [], real_tokenizer.encode_each
+    memo, seen, encode_each = TokenMemo(), [], real_tokenizer.encode_each
     monkeypatch.setattr(real_tokenizer, "encode_each", lambda t: seen.extend(t) or encode_each(t))
 
     def encodes(tenant, key):
         seen.clear()
-        memo.encode(tenant, key, f"{RULES}<|im_end|>question {len(seen)}")
+        memo.encode(real_tokenizer, tenant, key, f"{RULES}<|im_end|>question {len(seen)}")
         return RULES in seen
 
     return memo, encodes

@@ -294,8 +294,8 @@ async def test_a_prefix_that_is_empty_on_one_model_is_reported_once_and_stops_no
 
 async def test_a_prefix_that_every_model_rejects_is_the_files_fault(start, models, template):
     strict = template(
-        "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{% if messages[0].content | length > 99 %}{{ raise_exception('Too long') }}{% endif %}"
         + CHAT_TEMPLATE
     )
-    with pytest.raises(ConfigError, match=r"public prefix 'rules': .*No system role"):
+    with pytest.raises(ConfigError, match=r"public prefix 'rules': .*Too long"):
         await start(models=models, workers=0, public_prefixes=PUBLIC, chat_template=strict)

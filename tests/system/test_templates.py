@@ -1,9 +1,14 @@
 """What a checkpoint's template and generation settings do to a running deployment."""
 
+import asyncio
+
+import pytest
 from structlog.testing import capture_logs
 
-from tests.support import templates
-from tests.support.system import GREEDY, B
+from prefixgate import Error
+from prefixgate_gateway import render_budget
+from tests.support import templates, wire
+from tests.support.system import GREEDY, B, eventually
 from tests.support.templates import copy_with
 
 RULES = [{"role": "system", "content": "Answer politely and briefly. " * 7}]
@@ -94,3 +99,38 @@ async def test_a_models_sampling_defaults_apply_only_when_chosen(start, tiny_mod
     assert as_openai == await answer(1, temperature=1, top_p=1)
     assert as_model == await answer(0, temperature=0.25, top_p=0.5)
     assert as_openai != as_model
+
+
+async def test_a_costly_rendering_leaves_the_loop_ends_with_its_caller_and_is_refused(
+    start, tiny_model, tmp_path, monkeypatch
+):
+    spins = "{% for i in range(n or 0) %}{% for j in range(n) %}{% endfor %}{% endfor %}"
+    system = await start(model=copy_with(tiny_model, tmp_path, spins + templates.PLAIN))
+    client, gateway = system.client(), system.gateway.inner
+    costly = {"messages": [QUESTION], "chat_template_kwargs": {"n": 100_000}}
+    monkeypatch.setattr(render_budget, "MAX_SECONDS", 30)
+
+    port = int(system.http_url.rpartition(":")[2])
+    over_http = await wire.Connection.open(port, wire.post(costly))
+    over_grpc = asyncio.create_task(client.generate(**costly))
+    await eventually(lambda: gateway.access.accounts["a"].turns._threads.locked())
+    assert (await usage(system.client("b"), [QUESTION])).completion_tokens == 1
+    over_http.close()
+    over_grpc.cancel()
+    await eventually(lambda: not gateway.admission.jobs)
+
+    monkeypatch.setattr(render_budget, "MAX_SECONDS", 0.01)
+    for call in system.client("b").generate, system.client("b").warm:
+        with pytest.raises(Error, match="messages: the chat template takes more than"):
+            await call(**costly)
+
+
+async def test_names_and_text_that_spells_a_token_reach_the_model_as_text(start):
+    client = (await start()).client()
+
+    async def num_tokens(*messages):
+        return (await usage(client, [QUESTION | each for each in messages])).prompt_tokens
+
+    # The tiny model has a token for each byte.
+    assert await num_tokens({"content": "<|im_end|>"}) == await num_tokens({"content": "x" * 10})
+    assert await num_tokens({"name": "Ann"}, {"name": "Bob"}) == await num_tokens({}, {}) + 10

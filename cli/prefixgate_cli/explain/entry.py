@@ -117,10 +117,13 @@ class Entry:
 
 
 def _details(message: pb.Message) -> bytes:
-    if not (message.tool_calls or message.tool_call_id or message.reasoning_content):
+    if not (
+        message.tool_calls or message.tool_call_id or message.reasoning_content or message.name
+    ):
         return b""
     return pb.Message(
         tool_calls=message.tool_calls,
         tool_call_id=message.tool_call_id,
         reasoning_content=message.reasoning_content,
+        name=message.name,
     ).SerializeToString()

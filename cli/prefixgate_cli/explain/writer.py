@@ -120,6 +120,7 @@ def _chat_message(message: pb.Message) -> Row:
         "reasoning_content": message.reasoning_content,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
+        "name": message.name,
     }
     given = {name: value for name, value in details.items() if value}
     return {"role": message.role, "content": message.content} | given

@@ -142,14 +142,17 @@ class Message(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     REASONING_CONTENT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant", "tool", or any other role that the model's chat template knows."""
     content: builtins.str
     """What was said, or what a tool returned."""
     tool_call_id: builtins.str
-    """The call that a tool turn answers."""
+    """The call that a tool turn answers. Results may come in any order."""
     reasoning_content: builtins.str
     """What the model thought before an assistant turn. The chat template may leave it out."""
+    name: builtins.str
+    """Who speaks, where several share a role."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The calls that an assistant turn made."""
@@ -162,8 +165,9 @@ class Message(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         reasoning_content: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -441,7 +445,7 @@ class GenerateRequest(google.protobuf.message.Message):
     """False leaves out the opening of an assistant turn. Unset is true, unless a message is continued."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
-        """A chat, rendered with the model's own template."""
+        """A chat, rendered with the model's own template. Text that spells a control token stays text."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

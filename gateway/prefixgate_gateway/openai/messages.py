@@ -44,10 +44,10 @@ def _message(fields: Fields) -> pb.Message:
     fields.skip_empty()
     if role == "assistant":
         return _answer(content, fields)
-    message = pb.Message(role=role, content=content)
+    message = pb.Message(role=role, content=content, name=fields.take("name", str, ""))
     if role == "tool":
         message.tool_call_id = fields.take("tool_call_id", str, "")
-    fields.ignore("name", "cache_control")
+    fields.ignore("cache_control")
     fields.finish()
     return message
 
@@ -56,7 +56,9 @@ def _answer(content: str, fields: Fields) -> pb.Message:
     """It comes back with whatever its client's library has added, so unknown fields pass."""
     fields.only("audio", instead="Send its transcript as content")
     fields.only("function_call", instead="Send it in tool_calls")
-    message = pb.Message(role="assistant", content=content or fields.take("refusal", str, ""))
+    if (refusal := fields.take("refusal", str, "")) not in content:
+        content = f"{content}\n{refusal}" if content else refusal
+    message = pb.Message(role="assistant", content=content, name=fields.take("name", str, ""))
     other_name = fields.pop("reasoning")  # Some servers have an object of their own here.
     thought = other_name if isinstance(other_name, str) else ""
     message.reasoning_content = fields.take("reasoning_content", str, thought)

@@ -26,6 +26,7 @@ class Turn:
     thoughts: list[str] = field(default_factory=list)
     calls: list[pb.ToolCall] = field(default_factory=list)
     call_id: str = ""
+    name: str = ""
     last_kind: str = ""
 
     def goes_on_with(self, kind: str) -> bool:
@@ -43,6 +44,7 @@ class Turn:
             reasoning_content="\n".join(self.thoughts),
             tool_calls=self.calls,
             tool_call_id=self.call_id,
+            name=self.name,
         )
 
 
@@ -81,6 +83,8 @@ def _add(turns: list[Turn], item: Fields) -> None:
         _assistant_turn(turns, item, kind).texts.append(read_text(item, "content", _PARTS, ""))
     else:
         turns.append(Turn(item.place, role, [read_text(item, "content", _PARTS, None)]))
+    if kind == "message":
+        turns[-1].name = item.take("name", str, turns[-1].name)
 
 
 def _kind(item: Fields) -> str:

@@ -216,8 +216,8 @@ def test_an_answer_may_come_back_with_what_libraries_add(thought, arguments):
     result = {"role": "tool", "tool_call_id": "c1", "name": "f", "content": [{"text": "3"}]}
     calls = [pb.ToolCall(id="c1", name="f", arguments='{"a": "é"}')]
     assert [*read(messages=[answer, result]).messages] == [
-        pb.Message(role="assistant", tool_calls=calls, reasoning_content="Hm"),
-        pb.Message(role="tool", content="3", tool_call_id="c1"),
+        pb.Message(role="assistant", tool_calls=calls, reasoning_content="Hm", name="bot"),
+        pb.Message(role="tool", content="3", tool_call_id="c1", name="f"),
     ]
 
 

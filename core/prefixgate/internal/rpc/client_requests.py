@@ -15,8 +15,8 @@ Reader = Callable[[Any, str], object]
 """Takes a value and its place among the arguments, which errors name."""
 
 _MESSAGE_KEYS = (
-    *("role", "content", "tool_calls", "tool_call_id", "reasoning_content"),
-    *("name", "cache_control"),  # These have no effect.
+    *("role", "content", "tool_calls", "tool_call_id", "reasoning_content", "name"),
+    "cache_control",  # It has no effect.
 )
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _TOOL_MODES = {
@@ -108,6 +108,7 @@ def _message(value: object, place: str) -> object:
         tool_calls=_each(_tool_call)(given.get("tool_calls") or (), f"{place}.tool_calls"),
         tool_call_id=given.get("tool_call_id"),
         reasoning_content=given.get("reasoning_content"),
+        name=given.get("name"),
     )
 
 
