@@ -10,15 +10,12 @@ from prefixgate_gateway.answer_form import AnswerForm, Thought
 from prefixgate_gateway.call_formats import Syntax
 from prefixgate_gateway.json_fields import Json, load_object
 from prefixgate_gateway.markup import Markup, Tags
-from prefixgate_gateway.schemas import enforceable
+from prefixgate_gateway.schema_grammar import JsonRules
 from prefixgate_gateway.validation import invalid
 
 _ANY = r"/(?s:.*)/"
 _OBJECT = {"type": "object"}
 _EMPTY_OBJECT = {"type": "object", "additionalProperties": False}
-# One space after a comma or a colon, and no other. A model that may write more can do so until its
-# tokens run out. It is also how templates print JSON, so a call that is sent back hits.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PIECE = re.compile(r'(<[^<>\s]+>|\[[^\[\]\s]+\]|"[^"]*"|[:,] )')  # a tag, or a part of JSON
 
 
@@ -48,7 +45,16 @@ def grammar_for(
     else:
         body = lark.json(schema or {})
     thought = lark.thought(markup.thought_tags, form.thought) if markup.thought_tags else ""
-    return "\n".join([f"start: {thought} ({body})", *lark.rules])
+    return "\n".join([f"start: {thought} ({body})", *lark.rules, *lark.schemas.rules])
+
+
+def reads_schemas(request: pb.GenerateRequest | pb.WarmRequest) -> bool:
+    """Whether its grammar may be made from a caller's schema. Even a short one can take long."""
+    if isinstance(request, pb.WarmRequest):
+        return False
+    must_call = request.tool_choice.name or request.tool_choice.mode == pb.TOOL_MODE_REQUIRED
+    is_strict = any(tool.strict for tool in request.tools)
+    return bool(request.response_format.json_schema or must_call or is_strict)
 
 
 def _answer_schema(response_format: pb.ResponseFormat) -> Json | None:
@@ -57,11 +63,18 @@ def _answer_schema(response_format: pb.ResponseFormat) -> Json | None:
     return _OBJECT if response_format.json_object else None
 
 
+def _declares_no_arguments(schema: Json) -> bool:
+    """Libraries write `{"type": "object", "properties": {}}` for a function without parameters."""
+    is_bare = schema.keys() <= {"type", "properties", "required", "title", "description", "$schema"}
+    return is_bare and schema.get("properties") == {} and not schema.get("required")
+
+
 class _Lark:
     """Each method returns an expression, and adds the rules that it names."""
 
     def __init__(self, added: Mapping[str, int]) -> None:
         self.rules: list[str] = []
+        self.schemas = JsonRules()
         self._added = added
 
     def literal(self, text: str) -> str:
@@ -73,12 +86,9 @@ class _Lark:
         added = self._added
         return " ".join(f"<[{added[p]}]>" if p in added else json.dumps(p) for p in pieces)
 
-    def json(self, schema: Json, *, lenient: bool = False) -> str:
-        """`lenient` passes over keywords that cannot be enforced, in place of refusing them."""
-        options = {"x-guidance": _LAYOUT | {"lenient": lenient}}
-        return self._rule(
-            "json", f"%json {json.dumps(enforceable(schema, lenient=lenient) | options)}"
-        )
+    def json(self, schema: Json) -> str:
+        """An answer's required properties keep their order: callers put reasons before results."""
+        return self.schemas.add(schema, lenient=False, orders_required=True)
 
     def thought(self, tags: Tags, state: Thought) -> str:
         if state is Thought.NONE:
@@ -116,7 +126,9 @@ class _Lark:
         schema = load_object(tool.parameters, f"tools: the parameters of {tool.name}")
         if schema.get("type", "object") != "object":
             raise invalid(f'tools: the parameters of {tool.name} must have the type "object"')
-        return self.json(schema | _OBJECT, lenient=not tool.strict)
+        if _declares_no_arguments(schema):
+            return self.json(_EMPTY_OBJECT)
+        return self.schemas.add(schema | _OBJECT, lenient=not tool.strict, orders_required=False)
 
     def _text_through(self, marker: str) -> str:
         """Any text, up to and with the first `marker`."""

@@ -4,11 +4,15 @@ Whatever is valid under the result is valid under the original, unless `lenient`
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from prefixgate_gateway.json_fields import Json
 
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_HOLD_SCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties"),
+    *("anyOf", "oneOf", "allOf"),
+)
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _FORMATS_OF_ANY_TEXT = ("path", "file-path", "directory-path", "binary", "password")
 _UUID = re.compile(r"uuid([1-8])")
@@ -33,6 +37,25 @@ def enforceable(schema: Any, *, lenient: bool) -> Any:
     _simplify(result)
     _narrow_bounds(result)
     return result
+
+
+def subschemas(schema: Json) -> Iterator[Json]:
+    """Yields the schema, and then each schema inside it. References are not followed."""
+    unvisited = [schema]
+    while unvisited:
+        yield (each := unvisited.pop())
+        unvisited += children(each)
+
+
+def children(schema: Json) -> list[Json]:
+    """The schemas directly inside this one, other than `true` and `false`."""
+    found = []
+    for key, value in schema.items():
+        if key in _HOLD_SCHEMAS:
+            found += value if isinstance(value, list) else [value]
+        elif key in _NAME_SCHEMAS and isinstance(value, dict):
+            found += value.values()
+    return [each for each in found if isinstance(each, dict)]
 
 
 def _simplify(schema: Json) -> None:

@@ -181,3 +181,22 @@ async def test_a_library_calls_a_tool_and_gets_a_structured_answer(system, outco
 async def test_a_library_recognises_an_overflow_plain_and_streamed(outcome_of, library):
     plain, streamed = (await outcome_of(library))["overflow"]
     assert "maximum context length is" in plain and "maximum context length is" in streamed
+
+
+@pytest.mark.parametrize("strict", [False, True])
+async def test_a_required_call_has_the_arguments_of_a_free_one(system, strict):
+    """The model writes the required `title` first, though the optional `body` is declared first."""
+    text = {"type": "string"}
+    ticket = {"type": "object", "properties": {"body": text, "title": text}, "required": ["title"]}
+    function = {"name": "open_ticket", "description": "Opens a ticket", "parameters": ticket}
+    question = 'Open a ticket with the title "Door stuck" and the body "It will not open".'
+    response = await connect(system).chat.completions.create(
+        messages=[{"role": "user", "content": question}],
+        tools=[{"type": "function", "function": function | {"strict": strict}}],
+        tool_choice="auto" if strict else "required",
+        max_completion_tokens=60,
+        **SETTINGS,
+    )
+    [call] = response.choices[0].message.tool_calls
+    arguments = json.loads(call.function.arguments)
+    assert [*arguments.items()] == [("title", "Door stuck"), ("body", "It will not open")]

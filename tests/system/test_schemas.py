@@ -3,11 +3,13 @@
 import asyncio
 import json
 import re
+import threading
 
 import jsonschema
 import pytest
 
 from prefixgate import Error
+from prefixgate_gateway import sampling
 
 COMPILE_SECONDS = "prefixgate_grammar_compile_seconds_total"
 TEXT, FLAG = {"type": "string"}, {"type": "boolean"}
@@ -138,3 +140,16 @@ async def test_a_real_models_sampled_answers_end_and_are_valid(start, real_model
         assert_valid(choice.text, schema)
     for choice, _ in answers:
         assert_whitespace_is_bounded(choice.text)
+
+
+async def test_even_a_short_schema_is_read_off_the_event_loop(start, monkeypatch):
+    """A few hundred characters of anyOf inside allOf can take the whole budget of steps."""
+    threads, grammar_for = [], sampling.grammar_for
+
+    def noting(*arguments):
+        threads.append(threading.current_thread())
+        return grammar_for(*arguments)
+
+    monkeypatch.setattr(sampling, "grammar_for", noting)
+    await (await start()).client().generate(prompt="x", response_format=held_to(FLAG))
+    assert len(threads) == 1 and threads != [threading.current_thread()]
