@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway import json_strings
+from prefixgate_gateway.call_arguments import with_types
 from prefixgate_gateway.call_formats import CALL_FORMATS
 from prefixgate_gateway.markup import CALLS, response_template
 
@@ -32,7 +33,8 @@ class Call(NamedTuple):
 class CallParser:
     def __init__(self, field: dict[str, Any]) -> None:
         """`field` is `tool_calls` of a response template."""
-        self._template = response_template({CALLS: field})
+        self._template = response_template({CALLS: _keeping_text(field)})
+        self._is_typed = not _has_text_values(field)
         self._is_json = field.get("content") == "json"
         self.is_plain_json = self._is_json and not field.get("content_args")
         self._body = next((each.body for each in CALL_FORMATS if each.field is field), None)
@@ -50,21 +52,42 @@ class CallParser:
         text, is_marked = "".join(region), bool(region.opening.strip())
         written = _written_objects(json_strings.restore(text))
         try:
-            types = [] if self._is_json else _schemas(tools, text)
             escaped = json_strings.as_escapes(text)
-            found = _flattened(
-                parse_response(escaped, self._template, prefix="", tools=types)[CALLS]
-            )
+            found = _flattened(parse_response(escaped, self._template, prefix="")[CALLS])
+            for each in [] if self._is_json else found:
+                self._give_types(each.get("function", each), tools)
             calls = [_call(each, next(written, ""), is_marked=is_marked) for each in found]
             return calls if all(call.name in tools for call in calls) else []
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
 
+    def _give_types(self, function: dict[str, Any], tools: Mapping[str, pb.Tool]) -> None:
+        if isinstance(arguments := function.get("arguments"), dict):
+            parameters = tools[function["name"]].parameters
+            function["arguments"] = with_types(arguments, parameters, is_typed=self._is_typed)
 
-def _schemas(tools: Mapping[str, pb.Tool], text: str) -> list[Any]:
-    """For a format in which every value is text, they say which are numbers."""
-    named = (tool for name, tool in tools.items() if name in text and tool.parameters)
-    return [{"name": tool.name, "parameters": json.loads(tool.parameters)} for tool in named]
+
+def _has_text_values(field: dict[str, Any]) -> bool:
+    """Whether the format writes the string "3" and the number 3 alike."""
+    options = field.get("content_args") or {}
+    if field.get("content") not in ("xml-inline", "kv-lines") or "value_parser_by" in options:
+        return False
+    parser = options.get("value_parser") or {}
+    return parser.get("name", "text") == "text" or _guesses_types(parser)
+
+
+def _guesses_types(parser: dict[str, Any]) -> bool:
+    """Whether a value parser takes whatever looks like JSON for JSON, and all else for text."""
+    given = {name for name, value in (parser.get("args") or {}).items() if value}
+    return parser.get("name") == "json" and given - {"strip"} == {"allow_non_json"}
+
+
+def _keeping_text(field: dict[str, Any]) -> dict[str, Any]:
+    """The same field without guesses, which would make a number of the postcode 10115."""
+    options = field.get("content_args") or {}
+    if not (_has_text_values(field) and (parser := options.get("value_parser"))):
+        return field
+    return field | {"content_args": options | {"value_parser": parser | {"name": "text"}}}
 
 
 def _call(call: dict[str, Any], written: str, *, is_marked: bool) -> Call:
