@@ -1,5 +1,6 @@
 """Writes the answers to a chat or a completion, whole or as chunks."""
 
+import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -23,14 +24,14 @@ _FINISH_REASONS = {
 
 
 class ChoicesWriter:
-    def __init__(self, parsed: Parsed, request_id: str, model: ServedModel) -> None:
+    def __init__(self, parsed: Parsed, model: ServedModel) -> None:
         self._request = request = parsed.request
         self._include_usage = parsed.include_usage
         self._is_chat = bool(request.messages)
         self._logprobs = Logprobs(model.tokenizer)
         kind = "chat.completion.chunk" if parsed.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request_id}",
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": kind if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model.name,

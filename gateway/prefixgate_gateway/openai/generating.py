@@ -60,7 +60,7 @@ class Generating(Generic[Body]):
         self,
         gateway: Gateway,
         parse: Callable[[Json], Body],
-        make_writer: Callable[[Body, str, ServedModel], Writer],
+        make_writer: Callable[[Body, ServedModel], Writer],
     ) -> None:
         self._gateway = gateway
         self._parse = parse
@@ -75,7 +75,7 @@ class Generating(Generic[Body]):
                 async with transport.unless_disconnected(receive):
                     asked = await transport.parse_body(gateway, caller, body, self._parse)
                     model = gateway.models.find(asked.request.model)
-                    writer = self._make_writer(asked, caller.job.request_id, model)
+                    writer = self._make_writer(asked, model)
                     exchange = _Exchange(gateway, caller, writer, reply)
                     with _reworded(writer):
                         serve = exchange.stream if asked.stream else exchange.whole

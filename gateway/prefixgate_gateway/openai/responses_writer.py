@@ -1,6 +1,7 @@
 """Writes an answer in the Responses API's format, whole or as events."""
 
 import itertools
+import secrets
 import time
 from collections.abc import Iterator
 
@@ -21,11 +22,11 @@ _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponsesWriter:
-    def __init__(self, parsed: ParsedResponses, request_id: str, model: ServedModel) -> None:
+    def __init__(self, parsed: ParsedResponses, model: ServedModel) -> None:
         self._parsed = parsed
         self._tokenizer = model.tokenizer
         self._head = {
-            "id": f"resp_{request_id}",
+            "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,

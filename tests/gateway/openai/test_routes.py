@@ -93,7 +93,31 @@ async def test_a_stream_is_server_sent_events_that_end_with_done(http):
     *events, done, rest = reply.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     assert all(len(event.splitlines()) == 1 for event in events)  # Whatever the model says.
-    assert {json.loads(event.removeprefix("data: "))["id"] for event in events} == {"cmpl-mine-1"}
+    assert len({json.loads(event.removeprefix("data: "))["id"] for event in events}) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "num_ids"),
+    [
+        ("/v1/completions", {"prompt": "x", "max_tokens": 9}, 1),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "x"}], "max_tokens": 9},
+            1,
+        ),
+        ("/v1/responses", {"input": "x", "max_output_tokens": 16}, 2),  # and its message's
+    ],
+)
+async def test_calls_with_one_request_id_share_no_other_id(http, path, body, num_ids, stream):
+    async def ids():
+        asked = body | {"stream": stream, "temperature": 0}
+        reply = await http.post(path, json=asked, headers={"x-request-id": "mine-1"})
+        assert reply.headers["x-request-id"] == "mine-1"
+        return set(re.findall(r'"id": ?"([^"]*)"', reply.text))
+
+    first, second = await ids(), await ids()
+    assert len(first) == len(second) == num_ids and first.isdisjoint(second)
 
 
 async def test_an_unknown_route_or_method_gets_an_error_body_that_helps(http):
