@@ -1,23 +1,24 @@
 """Which model a worker belongs to."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
+from prefixgate.internal.config.checkpoint import canonical_source
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.fleet import Fleet
+
+_canonical = lru_cache(maxsize=256)(canonical_source)  # It reads the disk, and statuses are many.
 
 
 def fleet_for(status: pb.WatchResponse, fleets: Sequence[Fleet]) -> tuple[Fleet | None, str]:
     """Returns the worker's fleet, or None and the reason.
 
-    It never guesses between two: a model and its fine-tune share a tokenizer, so nothing later
-    would notice the one answering for the other.
+    It never guesses, even if there is one fleet. A model and its fine-tune share a tokenizer, and
+    a gateway has no weights to compare, so nothing later would notice one answering for the other.
     """
-    if len(fleets) == 1:
-        return fleets[0], ""
     declared = status.declaration
     if declared.model:
-        found = [fleet for fleet in fleets if fleet.model.name == declared.model_name]
-        found = found or [fleet for fleet in fleets if fleet.model.source == declared.model]
+        found = _named_by(declared, fleets)
         name = f" --model-name {declared.model_name}" if declared.model_name else ""
         what, advice = f"its --model {declared.model}{name}", "give it the --model-name of one"
     else:
@@ -28,4 +29,15 @@ def fleet_for(status: pb.WatchResponse, fleets: Sequence[Fleet]) -> tuple[Fleet 
     names = ", ".join(fleet.model.name for fleet in found or fleets)
     if found:
         return None, f"incompatible: {what} fits several models ({names}); {advice}"
-    return None, f"incompatible: {what} fits none of the models ({names})"
+    advice = "if it has the weights of one, give it that name as --model-name"
+    return None, f"incompatible: {what} fits none of the models ({names}); {advice}"
+
+
+def _named_by(declared: pb.Declaration, fleets: Sequence[Fleet]) -> list[Fleet]:
+    """The fleets that the first rule to find any finds."""
+    return (
+        [f for f in fleets if f.model.name == declared.model_name]
+        or [f for f in fleets if f.model.source == declared.model]
+        or [f for f in fleets if _canonical(f.model.source) == _canonical(declared.model)]
+        or [f for f in fleets if f.model.name == declared.model and not declared.model_name]
+    )

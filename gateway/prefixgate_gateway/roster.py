@@ -31,7 +31,7 @@ class Roster:
         self._dialer = dialer
         self._quotas = quotas
         self._by_model = {fleet.model.name: fleet for fleet in fleets}
-        self._presumed, _ = fleet_for(pb.WatchResponse(), fleets)  # before a worker has spoken
+        self._presumed = fleets[0] if len(fleets) == 1 else None  # before a worker has spoken
         self._unanswered: set[str] = set()
         self._first_unheard: set[str] | None = None  # of the workers that the first lookup found
         self._tasks = Detached()

@@ -1,4 +1,4 @@
-"""Which of several models a worker serves."""
+"""Which model a worker serves."""
 
 import asyncio
 import threading
@@ -59,6 +59,38 @@ async def test_the_name_decides_and_failing_that_the_model(start_by_name, models
         assert await verdict(system, worker) == (expected, "")
 
 
+async def test_a_fine_tune_does_not_answer_for_a_gateways_only_model(start_by_name, models):
+    system = await start_by_name({"small": models["small"]})
+    for name in (None, "tuned"):  # They outnumber the model's own worker.
+        tuned = await system.add("workers", model=str(models["large"]), model_name=name)
+        model, problem = await verdict(system, tuned)
+        assert model == "" and f"its --model {models['large']}" in problem
+    with pytest.raises(Error, match="no worker is available"):
+        await cached(system.client(), PROMPT)
+
+    own = await system.add_worker("small")
+    await system.serving(1)
+    for seed in range(4):
+        await cached(system.client(), tokens(B, seed))
+    assert [each for each in system.workers if each.engine.stats.steps] == [own]
+
+
+async def test_a_gateways_only_model_is_known_by_its_other_names(start_by_name, models, tmp_path):
+    downloaded = twin(models["small"], tmp_path / "models--org--small" / "snapshots" / "0a1b")
+    (link := tmp_path / "current").symlink_to(downloaded)
+    again = twin(downloaded, tmp_path / "other" / "models--org--small" / "snapshots" / "0a1b")
+    system = await start_by_name({str(models["large"]): downloaded})
+    for model, name in [
+        (models["small"], str(models["large"])),  # a copy, with the served name
+        (models["large"], None),  # The served name is its --model.
+        (again, None),
+        (link, None),
+        (downloaded, "what-vllm-calls-it"),
+    ]:
+        worker = await system.add("workers", model=str(model), model_name=name)
+        assert await verdict(system, worker) == (str(models["large"]), "")
+
+
 async def test_a_name_does_not_excuse_another_tokenizer(start_by_name, models, tmp_path):
     system = await start_by_name(models)
     other = with_another_tokenizer(models["small"], tmp_path / "other")
@@ -88,7 +120,7 @@ async def test_a_worker_of_no_model_gets_no_traffic_and_is_still_purged(
     assert await verdict(system, system.workers[0]) == (
         "",
         f"incompatible: its --model {retired} --model-name retired fits none of the models "
-        "(small, large)",
+        "(small, large); if it has the weights of one, give it that name as --model-name",
     )
     assert "fits none of the models" in capsys.readouterr().out
     assert await system.gateway.metric("prefixgate_workers", state="not_serving") == 1

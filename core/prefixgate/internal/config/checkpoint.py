@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from prefixgate.internal.config.errors import ConfigError
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
+_HUB_FOLDER = re.compile(r"/models--([^/]+)/snapshots/[^/]+/?$")
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,15 @@ class Checkpoint:
             return getattr(config.get_text_config(decoder=True), name, None)
         except Exception:  # An unknown family. transformers raises many kinds.
             return None
+
+
+def canonical_source(model: str) -> str:
+    """One spelling for a folder, and for a hub model and the folder that it is downloaded to."""
+    # Path.is_dir would raise for another machine's path that this user may not look into.
+    is_folder = os.path.isdir(model)  # noqa: PTH112
+    source = os.path.realpath(model) if is_folder else model.rstrip("/")
+    found = _HUB_FOLDER.search(model) or _HUB_FOLDER.search(source)
+    return found[1].replace("--", "/") if found else source
 
 
 def _nested_text_config(config: dict[str, Any]) -> dict[str, Any]:
