@@ -65,13 +65,16 @@ def varieties(heads, device="cpu"):
     ]
 
 
-def check_overflow_is_contained(kernels):
-    """A value too large for float16 spoils its row and the later ones, and no bit before it."""
-    layer, results = AttentionLayer.plain(0, Heads(6, 2, 16)), []
+def check_overflow_is_contained(kernels, heads=slice(8, 10), softcap=None):
+    """A value too large for float16 spoils its row and the later ones, and no bit before it.
+
+    Heads 6 and 7 are the keys, and 8 and 9 the values.
+    """
+    layer, results = AttentionLayer(0, Heads(6, 2, 16), 0.25, softcap=softcap), []
     qkv = torch.randn(9, 10, 16, generator=torch.Generator().manual_seed(0)).to(kernels.device)
     for value in (1, 1e6):
         memory = KVMemory([layer], 1, 16, torch.float16, kernels.device)
-        qkv[5, 8:, 3] = value
+        qkv[5, heads, 3] = value
         attention = kernels.attention(memory, Batch.of([Chunk([0] * 9, 0, [0], None)], 16))
         results.append(attention(layer, qkv.clone(), None).clone())
     assert torch.equal(results[0][:5], results[1][:5]) and results[1][5:].isnan().all()

@@ -7,11 +7,13 @@ from structlog.testing import capture_logs
 from prefixgate_worker.model.backends import pick
 from prefixgate_worker.model.backends.cpu import products, rowwise
 from prefixgate_worker.model.backends.cpu.attention import CpuAttention
+from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.native.decoder import Layer
 from tests.support.reference import Reference
 from tests.worker.model.driver import (
     Request,
     assert_answers_match,
+    check_overflow_is_contained,
     poisoned_runner,
     random_tokens,
     recompiled,
@@ -27,6 +29,12 @@ def assert_falls_back(folder, reason):
     assert reason in error["reason"]
     requests = Request(random_tokens(70), [9, 2, 3, 7, 0]), Request(random_tokens(5), [1])
     assert_answers_match(Reference(folder), run(runner, *requests, chunk_tokens=30))
+
+
+@pytest.mark.parametrize("softcap", [None, 50.0])
+@pytest.mark.parametrize("heads", [slice(6, 8), slice(8, 10)], ids=["keys", "values"])
+def test_the_fallback_keeps_an_overflow_from_the_rows_before_it(heads, softcap):
+    check_overflow_is_contained(TorchBackend(torch.float32, torch.device("cpu")), heads, softcap)
 
 
 @pytest.mark.parametrize("block_size", [1, 16, 1000])

@@ -48,9 +48,13 @@ class SdpaAttention:
         out: Tensor = q.new_empty(q.shape)  # [kv_heads, rows, group, head_size]
         with sdpa_kernel(_BACKENDS):
             for rows, slots, mask in self._reads[kind]:
-                k, v = stored.index_select(2, slots).to(q.dtype).split(1)
+                kv = stored.index_select(2, slots).to(q.dtype)
+                spoilt = None if mask is None else _clear_overflows(kv, rows.stop - rows.start)
+                k, v = kv.split(1)
                 attended = _attend(layer, q[None, :, rows].flatten(2, 3), k, v, mask)
                 out[:, rows] = attended[0].unflatten(1, (-1, heads.group_size))
+                if spoilt is not None:
+                    out[:, rows].masked_fill_(spoilt[:, None, None], torch.nan)
         return out.transpose(0, 1).flatten(1)
 
     def _plan(self, group_size: int, window: Window | None, like: Tensor) -> list[_Read]:
@@ -69,6 +73,18 @@ class SdpaAttention:
                 mask = mask.repeat_interleave(group_size, dim=0)
             reads.append(_Read(slice(first_row, first_row + rows), slots, mask))
         return reads
+
+
+def _clear_overflows(kv: Tensor, num_rows: int) -> Tensor:
+    """Zeroes what is not finite in the last rows' KV. Returns which of them are at or after it.
+
+    A mask gives a later row the weight 0, and 0 times infinity is NaN. Without this, an overflow
+    would spoil the rows before it, and so the cached blocks of a prefix that other requests share.
+    """
+    own = kv[:, :, -num_rows:]  # [K and V, kv_heads, rows, head_size]
+    overflows = ~own.isfinite().all(3).all(1).all(0)
+    own.nan_to_num_(0, 0, 0)
+    return overflows.cumsum(0) > 0
 
 
 def _attend(layer: AttentionLayer, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
