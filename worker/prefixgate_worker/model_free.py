@@ -20,6 +20,7 @@ from prefixgate_worker.verification import Draw, verify
 class ModelFreeRunner:
     context_tokens = 1 << 20
     step_tokens = 8192
+    refused_ids = ()
     is_exact = False  # So it drafts only if told to. Checksums seldom repeat.
     fingerprint = layout = "model-free"
 

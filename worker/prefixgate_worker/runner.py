@@ -94,6 +94,10 @@ class Runner(Protocol):
     def vocab_size(self) -> int: ...
 
     @property
+    def refused_ids(self) -> Sequence[int]:
+        """Tokens that no input may have, since the answer would be wrong. None is ever sampled."""
+
+    @property
     def step_tokens(self) -> int:
         """A token budget per step that suits the device."""
 

@@ -65,6 +65,10 @@ class Decoder(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
+    @property
+    def refused_ids(self) -> Sequence[int]:
+        """Tokens that `forward` would not treat as transformers does."""
+
     def forward(
         self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
     ) -> Tensor:

@@ -22,12 +22,19 @@ def sample(
     samplings: Sequence[Sampling],
     positions: Sequence[int],
     steerings: Sequence[Steering | None] = (),
+    refused_ids: Sequence[int] = (),
 ) -> list[Sampled]:
-    """Picks a token from each row of `logits`, [rows, vocab], for the given position."""
+    """Picks a token from each row of `logits`, [rows, vocab], for the given position.
+
+    No token of `refused_ids` is picked. The log-probabilities stay the model's own.
+    """
     scores = logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    if refused_ids:
+        refused = torch.tensor(refused_ids, device=logits.device)
+        scores, logits = (x.index_fill(1, refused, -torch.inf) for x in (scores, logits))
     token_ids = _argmax(logits)
     if steered := {row: steering for row, steering in enumerate(steerings) if steering}:
-        scores = logprobs.clone()
+        scores = scores.clone()
         for row, steering in steered.items():
             steer(scores[row].copy_(logits[row]), samplings[row], steering)
             if _is_greedy(samplings[row]):

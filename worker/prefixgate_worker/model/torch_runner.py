@@ -41,6 +41,7 @@ class TorchRunner:
         self.layout = f"{backend.name} {backend.device.type} {rounding} {tiers.layout}"
         self.context_tokens = decoder.context_tokens
         self.vocab_size = decoder.vocab_size
+        self.refused_ids = decoder.refused_ids
         self.step_tokens = _step_tokens(backend.device)
         self.fingerprint = fingerprint
 
@@ -100,7 +101,7 @@ class TorchRunner:
             is_run = rows[-1] - rows[0] + 1 == len(rows)
             _, _, positions, samplings, steerings = zip(*draws, strict=True)
             wanted = logits[rows[0] : rows[-1] + 1] if is_run else logits[rows]
-            tokens = sample(wanted, samplings, positions, steerings)
+            tokens = sample(wanted, samplings, positions, steerings, self.refused_ids)
             if not all(math.isfinite(token.logprob) for token in tokens):
                 raise ArithmeticError(
                     "the model's logits are not finite, as when float16 overflows"

@@ -16,6 +16,7 @@ from prefixgate_worker.model.weights import Weights
 
 class NativeDecoder:
     joins_chunks = is_static = True
+    refused_ids = ()
 
     def __init__(self, config: ModelConfig, weights: Weights, backend: Backend) -> None:
         self.layers = config.attention_layers()

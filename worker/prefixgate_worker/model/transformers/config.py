@@ -68,6 +68,15 @@ def context_tokens(config: Any) -> int:
     return max(stated, min(stretched, default=0))
 
 
+def media_ids(checkpoint: Checkpoint) -> range:
+    """Gemma 3n's tokens for images and sound, whose embeddings lie outside its text model."""
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    if not _needs_timm(config):
+        return range(0)
+    end = config.get_text_config().vocab_size
+    return range(getattr(config.vision_config, "vocab_offset", end), end)
+
+
 def describe(checkpoint: Checkpoint) -> str:
     """For the fingerprint: all of config.json but where and by what it was saved."""
     raw = checkpoint.read_json("config.json")

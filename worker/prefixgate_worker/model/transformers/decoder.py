@@ -21,10 +21,12 @@ class TransformersDecoder:
         layers: Sequence[AttentionLayer],
         style: Positions,
         context_tokens: int,
+        refused_ids: Sequence[int] = (),
     ) -> None:
         """`layers` are in the order in which the model calls attention."""
         self._caller, self._style = caller, style
         self.layers, self.context_tokens = layers, context_tokens
+        self.refused_ids = refused_ids
         self.joins_chunks = not style.from_cache
         self.vocab_size: int = caller.model.config.get_text_config().vocab_size
 

@@ -82,7 +82,10 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, plain: Backend, pick: Pick
         reader.unload(model)
         swaps.swap_operations(model, backend, usage)
     comparison.check(backend)
-    decoder = TransformersDecoder(caller, found.layers, found.style, found.context_tokens)
+    refused = [*found.refused_ids, *config.media_ids(checkpoint)]
+    if ends := checkpoint.eos_ids().intersection(refused):
+        raise Unservable(f"it does not read its end-of-sequence token {min(ends)} as text")
+    decoder = TransformersDecoder(caller, found.layers, found.style, found.context_tokens, refused)
     return Loaded(decoder, backend, weights, config.describe(checkpoint))
 
 

@@ -31,6 +31,7 @@ class Survey(NamedTuple):
     layers: list[AttentionLayer]
     style: Positions
     context_tokens: int
+    refused_ids: list[int]  # Tokens that the model leaves out when it counts positions.
 
 
 class _Call(NamedTuple):
@@ -91,6 +92,13 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
         raise Unservable("it numbers its positions in an unknown way")
     last = context_tokens - style.offset - 1
 
+    # RoBERTa's padding takes no position, so those after it depend on tokens that a step lacks.
+    refused_ids = []
+    if 0 <= padding < own[-1].shape[1]:
+        padded = ids.index_fill(0, ids.new_tensor([1]), padding)
+        if not _agree(traces(padded, near, style), traces(padded, None, Positions()), slice(None)):
+            refused_ids.append(padding)
+
     if not _agree(traces(torch.cat([token_ids[4:], ids[3:]]), near, style), own, slice(3, 4)):
         raise Unservable(
             "a token depends on earlier ones by another way than attention, such as a recurrent "
@@ -105,7 +113,7 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
     counted = Positions(style.offset, from_cache=True)
     if not _agree(beside_far, traces(ids[3:], [last], counted), slice(-1, None)):
         style = counted
-    return Survey(layers, style, last + 1)
+    return Survey(layers, style, last + 1, refused_ids)
 
 
 def _agree(ours: list[Tensor], theirs: list[Tensor], rows: slice) -> bool:
