@@ -31,7 +31,7 @@ _COMMA, _COLON = '", "', '": "'
 _ANY_KEY = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 _NUM_BITS = 63  # of a rule's parameter, that a condition can count
 _MAX_STEPS = 600_000  # for all the schemas of a request; about a second
-_STEPS_PER_PROPERTY = 30  # So the properties stay within llguidance's 65,000 symbols.
+_STEPS_PER_PROPERTY = 42  # So the properties stay within llguidance's 65,000 symbols.
 _CHARS_PER_STEP = 16
 _MAX_REPEATS = 2**31 - 1  # in Lark. No answer is that long.
 
