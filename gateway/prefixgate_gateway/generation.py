@@ -21,6 +21,7 @@ from prefixgate_gateway.answer_form import AnswerForm, answer_form
 from prefixgate_gateway.answer_stream import AnswerStream
 from prefixgate_gateway.dispatch import Work
 from prefixgate_gateway.fan_out import Send, fan_out
+from prefixgate_gateway.grammar import reads_schemas
 from prefixgate_gateway.job import Answer
 from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Input, Prompt, inputs_of, is_long, scope_of
@@ -130,7 +131,7 @@ class Generation:
         then: Callable[[Prompt], Result],
     ) -> tuple[list[Prompt], Result]:
         """`then` is given the first prompt, on the thread that made it."""
-        job, long = caller.job, is_long(request)
+        job, long = caller.job, is_long(request) or reads_schemas(request)
         await self._threads.run(caller, lambda: validation.check(request), is_long=long)
         job.cache_scope = scope_of(request)
         limit, public_prefixes = model.context_tokens(), model.fleet.public_prefixes

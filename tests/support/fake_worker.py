@@ -43,6 +43,8 @@ class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.address = f"{settings.host}:{settings.grpc_port}"
         checkpoint = Checkpoint.find(settings.model, weights=False)
         self._status.setdefault("tokenizer_fingerprint", checkpoint.tokenizer_fingerprint())
+        if declaration := self._status["declaration"]:
+            declaration.model_name = settings.model_name or ""
         self._server = internal_server(settings)
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self._server)
         serve_multiplexed(self._server, pb.RunRequest, self.Run)

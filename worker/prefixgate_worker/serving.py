@@ -1,6 +1,6 @@
 """What the worker's API asks of an engine, be it our own or vLLM, and what both refuse alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
@@ -100,6 +100,16 @@ def check(request: Request, context_tokens: int, vocab_size: int) -> None:
         raise Refusal(invalid, f"token_ids must be below {vocab_size}")
     if max(request.sampling.logit_bias, default=0) >= vocab_size:
         raise Refusal(invalid, f"logit_bias must name tokens below {vocab_size}")
+
+
+def check_is_text(request: Request, refused_ids: Sequence[int]) -> None:
+    """Raises Refusal if the input has one of `refused_ids`."""
+    if refused_ids and (found := np.intersect1d(request.tokens, refused_ids)).size:
+        raise Refusal(
+            grpc.StatusCode.INVALID_ARGUMENT,
+            f"the input has the token {found[0]}, which stands for padding, an image or a sound; "
+            "this model is served for text only",
+        )
 
 
 def queue_is_full(max_waiting: int) -> Refusal:

@@ -273,6 +273,7 @@ class Engine:
 
     def _check(self, request: Request) -> None:
         serving.check(request, self.context_tokens, self.runner.vocab_size)
+        serving.check_is_text(request, self.runner.refused_ids)
         num_waiting = self.queues.num_waiting(request.tenant) + self.compiling.count(request.tenant)
         if num_waiting >= self._max_waiting:
             raise serving.queue_is_full(self._max_waiting)

@@ -5,22 +5,20 @@ does not answer.
 """
 
 import contextlib
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from llguidance import LLTokenizer
 from prometheus_client.parser import text_string_to_metric_families
 
+from prefixgate.internal.config.checkpoint import canonical_source
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.client import Client, Refused, Usage
 from prefixgate_worker.vllm.salts import random_salt
 
 _CACHE_INFO = "vllm:cache_config_info"
-_HUB_FOLDER = re.compile(r"/models--([^/]+)/snapshots/")
 _TEXT = "the quick brown fox names three rivers in europe"
 _GRAMMAR = 'start: %json {"const": 7}'
 _PROBE_BLOCKS = 2  # With some kinds of speculation, vLLM does not reuse a prompt's last.
@@ -123,9 +121,9 @@ def other_block_size(url: str, theirs: int, given: int) -> ConfigError:
 
 
 def _find(client: Client, cards: list[_Model], model: str, model_name: str | None) -> _Model:
-    ours = {_plain(model), model_name}
+    ours = {canonical_source(model), model_name}
     for card in cards:
-        if ours & {_plain(card.id), _plain(card.root or card.id)}:
+        if ours & {canonical_source(card.id), canonical_source(card.root or card.id)}:
             return card
     theirs = ", ".join(dict.fromkeys(card.root or card.id for card in cards)) or "no model"
     raise _fault(
@@ -133,13 +131,6 @@ def _find(client: Client, cards: list[_Model], model: str, model_name: str | Non
         f"serves {theirs}, not {model}; give both the same model, "
         "or give its --served-model-name as --model-name",
     )
-
-
-def _plain(model: str) -> str:
-    """One spelling for a folder, and for a hub model and the folder that it is downloaded to."""
-    if found := _HUB_FOLDER.search(model):
-        return found[1].replace("--", "/")
-    return str(Path(model).resolve()) if Path(model).is_dir() else model.rstrip("/")
 
 
 @contextlib.contextmanager
