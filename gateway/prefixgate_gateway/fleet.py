@@ -91,9 +91,9 @@ class Fleet:
             )
         if status.tokenizer_fingerprint != self.tokenizer_fingerprint:
             # The names alone prove nothing: a path and a hub name can be one model.
-            whose = f", that of {status.declaration.model}" if status.declaration.model else ""
             return (
-                f"incompatible: another tokenizer{whose}; give it the same --model and --revision"
+                f"incompatible: another tokenizer, that of {status.declaration.model}; "
+                "give it the same --model and --revision"
             )
         if worker.awaits_quotas and not worker.has_served:
             return "receiving the tenants' quotas"

@@ -17,17 +17,14 @@ def fleet_for(status: pb.WatchResponse, fleets: Sequence[Fleet]) -> tuple[Fleet 
     a gateway has no weights to compare, so nothing later would notice one answering for the other.
     """
     declared = status.declaration
-    if declared.model:
-        found = _named_by(declared, fleets)
-        name = f" --model-name {declared.model_name}" if declared.model_name else ""
-        what, advice = f"its --model {declared.model}{name}", "give it the --model-name of one"
-    else:
-        found = [f for f in fleets if f.tokenizer_fingerprint == status.tokenizer_fingerprint]
-        what, advice = "it declares no model, and its tokenizer", "upgrade it"
+    found = _named_by(declared, fleets)
     if len(found) == 1:
         return found[0], ""
     names = ", ".join(fleet.model.name for fleet in found or fleets)
+    name = f" --model-name {declared.model_name}" if declared.model_name else ""
+    what = f"its --model {declared.model}{name}"
     if found:
+        advice = "give it the --model-name of one"
         return None, f"incompatible: {what} fits several models ({names}); {advice}"
     advice = "if it has the weights of one, give it that name as --model-name"
     return None, f"incompatible: {what} fits none of the models ({names}); {advice}"
