@@ -42,7 +42,7 @@ _EXIT_SECONDS = 1
 _LAST_WRITES_SECONDS = 6  # for usage and spans
 _GATEWAY_PORTS = ("grpc_port", "http_port", "metrics_port")
 _GATEWAY_FIELDS = {
-    *(*_GATEWAY_PORTS, "host", "tls_cert", "tls_key", *OptIns.model_fields),
+    *(*_GATEWAY_PORTS, "host", "tls_cert", "tls_key", "state_dir", *OptIns.model_fields),
     *(*ConnectionOptions.model_fields, *RequestOptions.model_fields, *ServedOptions.model_fields),
 }
 

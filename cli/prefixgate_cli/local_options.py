@@ -81,8 +81,8 @@ class LocalOptions(
     )
     state_dir: Folder | None = Field(
         None,
-        description="A folder that keeps the database of tenants and usage, unless there is a "
-        "--database-url, and the secret, so that a restart can read --kv-store.",
+        description="A folder for the secret, which a restart needs to read --kv-store, and for "
+        "the journal of usage. Without --database-url, it also holds the database.",
     )
     redis_url: str | None = Field(
         None, repr=False, description="A Redis to use. By default, a private one is started."

@@ -79,6 +79,8 @@ def start_with_progress(system: LocalSystem) -> None:
         system.start(report)
     for record in system.logged(*_SHOWN_AT_START):
         stderr.print(printable(f"warning: {record['model']}: {record['error']}"))
+    for record in system.logged("database away", "journal failing"):
+        stderr.print(printable(f"warning: {record['event']}: {record['error']}"))
 
 
 @contextlib.contextmanager

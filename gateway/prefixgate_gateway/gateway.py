@@ -79,7 +79,9 @@ class Gateway:
         if url and meter:  # Only then are the SQL libraries loaded.
             from prefixgate_gateway.database import books
 
-            self.books = books.Books(url, meter, metrics, self._take_news, self._erase)
+            self.books = books.Books(
+                url, settings.state_dir, meter, metrics, self._take_news, self._erase
+            )
 
         public.declare(checked(public.render(file.current.public_prefixes)))
         metrics.count_workers(self.roster)

@@ -1,12 +1,15 @@
-"""Adds up usage in memory, for the ledger to take."""
+"""Follows each request's usage, and reports what is new in it to the journal."""
 
+import asyncio
 import operator
 import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefixgate_gateway.job import Job
 
+CATCH_UP_SECONDS = 0.25
 _HOUR = 3600
 
 
@@ -30,6 +33,11 @@ class Counts(NamedTuple):
 _NOTHING = Counts()
 
 
+def add_counts(lines: dict[Line, Counts], line: Line, counts: Counts) -> None:
+    before = lines.get(line)
+    lines[line] = Counts._make(map(operator.add, before, counts)) if before else counts
+
+
 @dataclass(slots=True)
 class _Running:
     hour: int
@@ -39,28 +47,37 @@ class _Running:
 
 
 class Meter:
+    record: Callable[[Mapping[Line, Counts]], None]  # takes new usage. Set before any request.
+
     def __init__(self) -> None:
-        self.lines: dict[Line, Counts] = {}  # Whoever takes one removes it.
         self._running: dict[Job, _Running] = {}
 
     def begin(self, job: Job, key_id: str, *, warms: bool) -> None:
         self._running[job] = _Running(int(time.time()) // _HOUR * _HOUR, key_id, warms)
 
     def end(self, job: Job) -> None:
-        self._count(job, self._running.pop(job))
+        """Records the rest of the job's usage. Call it before the caller is sent the end."""
+        self._count([(job, self._running.pop(job))])
 
     def catch_up(self) -> None:
-        """Counts running requests as far as they have got, or a kill would lose a whole stream."""
-        for job, running in self._running.items():
-            self._count(job, running)
+        """Records running requests as far as they have got, or a kill would lose a whole stream."""
+        self._count(self._running.items())
 
-    def _count(self, job: Job, running: _Running) -> None:
+    async def keep_catching_up(self) -> None:
+        while True:
+            await asyncio.sleep(CATCH_UP_SECONDS)
+            self.catch_up()
+
+    def _count(self, jobs: Iterable[tuple[Job, _Running]]) -> None:
         """A difference can be negative: a request that moves may find less cached."""
-        if (now := _counts(job, running.warms)) != running.counted:
-            line = Line(running.hour, job.tenant, running.key_id, job.model)
-            total = map(operator.add, self.lines.get(line, _NOTHING), now)
-            self.lines[line] = Counts._make(map(operator.sub, total, running.counted))
-            running.counted = now
+        news: dict[Line, Counts] = {}
+        for job, running in jobs:
+            if (now := _counts(job, running.warms)) != running.counted:
+                line = Line(running.hour, job.tenant, running.key_id, job.model)
+                add_counts(news, line, Counts._make(map(operator.sub, now, running.counted)))
+                running.counted = now
+        if news:
+            self.record(news)
 
 
 def _counts(job: Job, warms: bool) -> Counts:

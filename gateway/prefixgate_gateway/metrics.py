@@ -122,7 +122,14 @@ class GatewayMetrics:
             registry=registry,
         )
         self.database_away = Gauge(
-            "prefixgate_database_away", "1 while the database cannot be read.", registry=registry
+            "prefixgate_database_away",
+            "1 while the database cannot be read or written.",
+            registry=registry,
+        )
+        self.usage_journal_failing = Gauge(
+            "prefixgate_usage_journal_failing",
+            "1 while the journal of usage cannot be written to disk.",
+            registry=registry,
         )
         self.usage_unwritten_seconds = Gauge(
             "prefixgate_usage_unwritten_seconds",

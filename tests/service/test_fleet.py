@@ -13,10 +13,22 @@ import aiohttp
 import pytest
 
 from prefixgate import Error
+from prefixgate.internal.config.full_names import id_of
 from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.config.tenants import key_digest
 from prefixgate_gateway.database import schema
-from tests.service.helpers import COUNTS, Admin, client_with, fails, succeeds, total, works
+from tests.service.helpers import (
+    COUNTS,
+    Admin,
+    client_with,
+    fails,
+    seen,
+    sign_up,
+    succeeds,
+    total,
+    works,
+)
+from tests.support.load import ask
 from tests.support.process_system import ProcessSystem
 from tests.support.system import GREEDY, B, eventually, key_of, tokens
 
@@ -90,6 +102,16 @@ class Traffic:
         self.seen[tenant].update({name: usage[name] for name in TOKENS}, requests=1)
 
 
+async def traffic_of_new_tenants(system):
+    admin, secrets = Admin(system), {}
+    for tenant in "xyz":
+        await admin.create_tenant(tenant)
+        for key in ("whole", "cut"):
+            secrets[tenant, key] = (await admin.create_key(tenant, key_id=key)).secret
+    await Admin(system, 1).list_tenants()
+    return Traffic(system, secrets)
+
+
 @pytest.fixture
 async def fleet(group, redis_url, tiny_model, database):
     settings = {"model": tiny_model, "redis_url": redis_url, "database_url": database.url}
@@ -112,13 +134,7 @@ async def counters(system, **labels):
 async def test_the_ledger_is_exact_through_cancels_a_killed_worker_and_an_outage(
     fleet, database, count
 ):
-    admin, secrets = Admin(fleet), {}
-    for tenant in "xyz":
-        await admin.create_tenant(tenant)
-        for key in ("whole", "cut"):
-            secrets[tenant, key] = (await admin.create_key(tenant, key_id=key)).secret
-    await Admin(fleet, 1).list_tenants()
-    traffic = Traffic(fleet, secrets)
+    admin, traffic = Admin(fleet), await traffic_of_new_tenants(fleet)
 
     async def part_sent(part):
         await eventually(lambda: sending.done() or traffic.num_sent >= part * count, 1500)
@@ -162,9 +178,7 @@ async def test_the_ledger_is_exact_through_cancels_a_killed_worker_and_an_outage
     print(f"{count:,} requests: {dict(total(rows))}, {await resumed():g} resumed")
 
 
-async def test_a_stopped_gateway_loses_nothing_and_a_killed_one_only_its_last_moments(
-    fleet, database
-):
+async def test_a_gateway_that_is_stopped_or_killed_under_load_loses_nothing(fleet, database):
     def written(tenant):
         query = f"SELECT coalesce(sum(requests), 0) FROM prefixgate_usage WHERE tenant = '{tenant}'"
         return database.execute(query)[0][0]
@@ -178,21 +192,52 @@ async def test_a_stopped_gateway_loses_nothing_and_a_killed_one_only_its_last_mo
 
     answered = Counter()
     callers = asyncio.gather(keep_asking("a", 0), keep_asking("b", 1))
-    await eventually(lambda: answered["b"] > 20)
-    early = answered["b"]
-    await eventually(lambda: written("b") >= early)
+    await eventually(lambda: answered["b"] > written("b") > 0)
     fleet.gateways[0].signal(signal.SIGTERM)
-    await fleet.gateways[1].stop()
-    await callers
     assert await fleet.gateways[0].exit_status() == 0
-    after_the_kill = written("b")
     # One more than was answered, if it was cut off after a worker had taken it up.
     assert answered["a"] <= written("a") <= answered["a"] + 1
-    assert early <= after_the_kill <= answered["b"] + 1
+    await fleet.gateways[1].stop()
+    await callers
 
     await fleet.gateways[1].start()
-    await eventually(lambda: succeeds(fleet.client("b", 1).generate("hi", max_tokens=1)))
-    assert total(await Admin(fleet, 1).usage("b"))["requests"] == after_the_kill + 1
+    assert total(await Admin(fleet, 1).usage("b"))["requests"] - answered["b"] in (0, 1)
+
+
+async def test_a_gateway_killed_in_an_outage_has_its_usage_written_by_another(
+    group, redis_url, tiny_model, postgresql
+):
+    settings = {"model": tiny_model, "redis_url": redis_url, "database_url": postgresql.url}
+    system = ProcessSystem(group, ("gateways",), **settings, model_free_step_seconds=0.005)
+    try:
+        await system.start(workers=1, gateways=2, cache_services=1)
+        traffic = await traffic_of_new_tenants(system)
+        await traffic.send(50)
+        full_name, leaver = await sign_up(system, "leaver")
+
+        async with postgresql.away():
+            last_words = await ask(leaver, tokens(B, 0), 3)
+            stream = system.client("a").stream(token_ids=tokens(B, 0), max_tokens=1500, **GREEDY)
+            num_streamed = 0
+            while num_streamed < 200:  # for a second at least
+                num_streamed += len((await anext(stream)).token_ids)
+            await traffic.send(150)
+            await system.gateways[0].stop()
+            system.gateways[1].signal(signal.SIGSTOP)  # The journal waits for the deletion.
+        postgresql.execute("UPDATE prefixgate_tenants SET deleted_at = now() WHERE name = 'leaver'")
+        system.gateways[1].signal(signal.SIGCONT)
+
+        await eventually(lambda: succeeds(Admin(system, 1).usage()), 30)
+        rows = await Admin(system, 1).usage()
+        for tenant in "xyz":
+            whole = [row for row in rows if (row.tenant, row.key_id) == (tenant, "whole")]
+            assert total(whole) == traffic.seen[tenant]
+        assert total([r for r in rows if r.tenant_id == id_of(full_name)]) == seen(last_words)
+        running = total([row for row in rows if row.tenant == "a"])
+        assert running["requests"] == 1 and running["completion_tokens"] > 0
+        assert not [line for process in system.processes for line in process.tracebacks]
+    finally:
+        await system.stop()
 
 
 async def test_among_10_000_tenants_a_change_reaches_every_gateway_and_moves_only_its_tenant(

@@ -1,6 +1,8 @@
-"""A database that is away, frozen or loses a reply, and a gateway that stops."""
+"""A database that is away, frozen, full, replaced or loses a reply, and a gateway that stops."""
 
 import asyncio
+import contextlib
+import resource
 
 import httpx
 import pytest
@@ -14,15 +16,19 @@ from tests.service.helpers import (
     refusal,
     seen,
     sign_up,
+    succeeds,
     total,
     works,
 )
-from tests.support.databases import PASSWORD
+from tests.support.databases import PASSWORD, Postgres, PostgresServer
 from tests.support.load import ask
+from tests.support.process_system import ProcessSystem
 from tests.support.redis_servers import Proxy
 from tests.support.system import GREEDY, B, eventually, reaches, tokens
 
 AWAY, UNWRITTEN = "prefixgate_database_away", "prefixgate_usage_unwritten_seconds"
+JOURNAL_FAILING = "prefixgate_usage_journal_failing"
+REQUESTS = "SELECT sum(requests) FROM prefixgate_usage"
 PROMPT = tokens(3 * B + 1, 1)
 
 pytestmark = pytest.mark.slow
@@ -144,18 +150,21 @@ async def test_a_stop_writes_everything_also_of_streams_that_it_cuts(serve, monk
     assert written["completion_tokens"] > 3
 
 
-async def test_a_stop_in_an_outage_logs_what_it_could_not_write(serve, database, monkeypatch):
+async def test_a_stop_in_an_outage_leaves_its_usage_to_the_next_start(serve, database, monkeypatch):
     monkeypatch.setattr(ledger, "LAST_WRITE_SECONDS", 0.3)
     system = await serve()
+    await Admin(system).usage()
     async with database.away():
-        await ask(system.client("a"), PROMPT, 2)
+        first = await ask(system.client("a"), PROMPT, 2)
         await eventually(lambda: system.gateway.metric(UNWRITTEN))
-        await ask(system.client("b"), PROMPT, 3)
+        second = await ask(system.client("b"), PROMPT, 3)
         with capture_logs() as lines:
             await system.gateway.stop()
-    lost = [line for line in lines if line["event"] == "usage not written"]
-    fields = [(line["tenant"], line["completion_tokens"], line["in_doubt"]) for line in lost]
+    left = [line for line in lines if line["event"] == "usage left in the journal"]
+    fields = [(line["tenant"], line["completion_tokens"], line["in_doubt"]) for line in left]
     assert fields == [("a", 2, True), ("b", 3, False)]
+    await system.add("gateways")
+    assert total(await Admin(system, 1).usage()) == seen(first, second)
 
 
 async def test_a_restore_that_holds_the_tables_does_not_hold_a_gateways_start(
@@ -169,3 +178,86 @@ async def test_a_restore_that_holds_the_tables_does_not_hold_a_gateways_start(
         assert await works(system.client("a", 1)) and not await is_ready(late)
         assert await late.metric(AWAY)
     await eventually(lambda: is_ready(late))
+
+
+async def test_after_a_switchover_the_new_primary_has_all_usage(start, group):
+    with contextlib.ExitStack() as servers:
+        old = servers.enter_context(contextlib.closing(PostgresServer(group)))
+        new = servers.enter_context(contextlib.closing(PostgresServer(group, primary=old)))
+        on_old, on_new = Postgres(old, "postgres"), Postgres(new, "postgres")
+        hosts = f":{new.port},127.0.0.1:{old.port}/"  # The standby comes first.
+        system = await start(database_url=on_old.url.replace(f":{old.port}/", hosts))
+        admin, (_, client) = Admin(system), await sign_up(system)
+        answers = [await ask(client, PROMPT)]
+        await admin.usage()
+        [(position,)] = on_old.execute("SELECT pg_current_wal_lsn()")
+        has_caught_up = f"SELECT pg_last_wal_replay_lsn() >= '{position}'"
+        await eventually(lambda: on_new.execute(has_caught_up)[0][0])
+
+        await asyncio.to_thread(on_new.execute, "SELECT pg_promote()")
+        answers.append(await ask(client, PROMPT, 2))  # Only the old primary gets this commit.
+        assert total(await admin.usage()) == seen(*answers)
+        assert on_new.execute(REQUESTS) == [(1,)]
+        on_old.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+        on_old.execute("SELECT pg_reload_conf()")  # The gateway's connections stay open.
+        await eventually(lambda: on_new.execute(REQUESTS) == [(2,)], 30)
+
+        answers.append(await ask(client, PROMPT, 3))
+        await admin.create_tenant("later")
+        assert total(await admin.usage()) == seen(*answers)
+        assert (on_old.execute(REQUESTS), on_new.execute(REQUESTS)) == ([(2,)], [(3,)])
+        await reaches(system.gateway, 0, AWAY)
+        await system.stop()
+
+
+async def test_a_server_that_takes_no_writes_is_reported_as_away(start, postgresql):
+    system = await start(database_url=postgresql.url)
+    server = Postgres(postgresql.server, "postgres")
+    with capture_logs() as lines:
+        server.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+        try:
+            server.execute("SELECT pg_reload_conf()")
+            await reaches(system.gateway, 1, AWAY)
+            answer = await ask(system.client(), PROMPT)
+        finally:
+            server.execute("ALTER SYSTEM RESET default_transaction_read_only")
+            server.execute("SELECT pg_reload_conf()")
+    assert any("read-only" in line["error"] for line in lines if line["event"] == "database away")
+    await reaches(system.gateway, 0, AWAY)
+    assert total(await Admin(system).usage()) == seen(answer)
+
+
+async def test_a_full_disk_under_sqlite_is_an_outage_also_at_start(
+    group, redis_url, tiny_model, sqlite, monkeypatch
+):
+    def set_room(num_bytes):
+        pid = gateway.child.process.pid
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (num_bytes, resource.RLIM_INFINITY))
+
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep a cut-off .pyc file.
+    settings = {"model": tiny_model, "redis_url": redis_url, "database_url": sqlite.url}
+    system = ProcessSystem(group, ("gateways",), **settings)
+    try:
+        await system.start(workers=1, gateways=1, cache_services=1)
+        gateway, (_, client) = system.gateway, await sign_up(system)
+        set_room(2000)  # enough for the journal, and less than a page of the database
+        answers = [await ask(client, PROMPT)]
+        await reaches(gateway, 1, AWAY)
+        assert (await refusal(Admin(system).create_tenant("new"))).startswith("UNAVAILABLE")
+
+        await gateway.stop()
+        gateway.child.start()
+        set_room(0)
+        await eventually(lambda: succeeds(system.client().warm(token_ids=PROMPT)), 90)
+        answers.append(await ask(system.client(), PROMPT, 2))
+        assert not await gateway.is_ready()
+        assert await gateway.metric(AWAY) and await gateway.metric(JOURNAL_FAILING)
+
+        set_room(resource.RLIM_INFINITY)
+        await gateway.ready()
+        assert total(await Admin(system).usage()) == seen(*answers)
+        await reaches(gateway, 0, AWAY)
+        await reaches(gateway, 0, JOURNAL_FAILING)
+        assert not gateway.tracebacks
+    finally:
+        await system.stop()

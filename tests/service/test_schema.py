@@ -15,8 +15,9 @@ from prefixgate_gateway.database.connection import Database
 from prefixgate_gateway.database.schema import VERSION_TABLE, metadata
 from tests.service.helpers import Admin, works
 from tests.support.databases import PASSWORD
+from tests.support.ports import free_port
 
-RELEASED = sorted(Path(__file__).with_name("released").glob("*.sql"))
+RELEASED = Path(__file__).with_name("released")
 MIGRATES_ON_CUE = """
 import asyncio, sys
 from prefixgate_gateway.database.connection import Database
@@ -35,24 +36,36 @@ def migrate(url):
         database.close()
 
 
+def differences_from_the_schema(database):
+    with database.engine().connect() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        return compare_metadata(context, metadata)
+
+
 def test_the_migrations_make_the_schema_and_leave_other_tables_alone(database):
     database.execute("CREATE TABLE tenants (theirs integer)")
     database.execute("CREATE TABLE alembic_version (version_num text)")
     database.execute("INSERT INTO alembic_version VALUES ('theirs')")
     migrate(database.url)
-    with database.engine().connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        differences = compare_metadata(context, metadata)
+    differences = differences_from_the_schema(database)
     assert sorted((kind, table.name) for kind, table in differences) == [
         ("remove_table", "alembic_version"),
         ("remove_table", "tenants"),
     ]
 
 
-@pytest.mark.parametrize("dump", RELEASED, ids=lambda path: path.name)
-async def test_a_released_database_opens_whole(start, sqlite, dump):
-    sqlite.restore(dump.read_text())
-    system = await start(database_url=sqlite.url, workers=0, cache_services=0)
+@pytest.mark.parametrize("version", [1])
+async def test_a_released_database_opens_whole(serve, database, version):
+    def rows_by_table():
+        return {table: {*database.execute(f"SELECT * FROM {table}")} for table in metadata.tables}
+
+    database.restore((RELEASED / f"{database.engine().name}-{version}.sql").read_text())
+    before = rows_by_table()
+    migrate(database.url)
+    assert rows_by_table() == before and all(before.values())
+    assert differences_from_the_schema(database) == []
+
+    system = await serve(workers=0, cache_services=0)
     admin = Admin(system)
     acme, paused = [tenant for tenant in await admin.list_tenants() if tenant.id]
     assert (acme.name, acme.weight, acme.max_concurrent_requests_per_gateway) == ("acme", 2, None)
@@ -61,6 +74,7 @@ async def test_a_released_database_opens_whole(start, sqlite, dump):
     assert [await works(system.client(key)) for key in ("live", "revoked")] == [True, False]
     rows = [(r.tenant, r.hour.isoformat(), r.prompt_tokens) for r in await admin.usage()]
     assert rows == [(name, "2026-12-01T09:00:00+00:00", 70) for name in ("acme", "gone")]
+    assert [row.warm_tokens for row in await admin.usage(tenant_id=acme.id)] == [16]
     assert await system.gateway.metric("prefixgate_pending_erasures") == 1
 
 
@@ -73,7 +87,7 @@ def test_processes_that_start_together_migrate_once(database):
         assert process.stdout.readline() == "waiting\n"
     for process in processes:
         process.stdin.close()
-    assert sorted(each.stdout.read().strip() for each in processes) == ["1", "None", "None", "None"]
+    assert sorted(each.stdout.read().strip() for each in processes) == ["2", "None", "None", "None"]
     assert [each.wait() for each in processes] == [0] * 4
 
 
@@ -85,6 +99,11 @@ async def test_a_later_releases_database_is_refused_untouched(serve, database):
     with pytest.raises(ConfigError, match="later release: its schema is version 99"):
         await serve(workers=0, cache_services=0)
     assert (database.dump(), content and content.read_bytes()) == before
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=f"cannot use {tmp_path}/none/x.db: No such file"):
+        migrate(f"sqlite:///{tmp_path}/none/x.db")
 
 
 def test_a_file_that_is_no_database_is_named_and_kept(sqlite):
@@ -102,16 +121,18 @@ def test_a_file_that_is_no_database_is_named_and_kept(sqlite):
         ("sqlite://", "must be sqlite:///RELATIVE/FILE"),
         ("sqlite://prefixgate.db", "must be sqlite:///RELATIVE/FILE"),
         ("sqlite:///:memory:", "must be sqlite:///RELATIVE/FILE"),
-        ("sqlite:////no/such/folder/x.db", "cannot use /no/such/folder/x.db: No such file"),
         ("postgresql://me:a@hunter2@127.0.0.1/x", "percent-encode @"),
         ("postgresql://me:a@hunter2/b@127.0.0.1/x", "percent-encode @"),
         ("postgresql://me:hunter2@127.0.0.1:port/x", "is malformed"),
-        ("postgresql://me:hunter2@127.0.0.1/x?ssl=true", 'invalid connection option "ssl"'),
+        ("postgresql://me:5/hunter2@127.0.0.1/x", "percent-encode @"),
+        ("postgresql://me:%hunter2@127.0.0.1/x", "percent-encode @"),
+        ("postgresql://me:hunter2@127.0.0.1/x?schema=public", "libpq has no parameter schema"),
+        ("postgresql://me:hunter2@/x?host=a&host=b", "write several hosts as HOST1:PORT,HOST2"),
     ],
 )
 def test_a_bad_url_names_its_cause_and_not_its_password(url, problem):
     with pytest.raises((ConfigError, ValidationError)) as caught:
-        migrate(url)
+        Database(DatabaseOptions(database_url=url).database_url)
     error = caught.value
     message = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
     assert problem in message and "hunter2" not in message
@@ -129,6 +150,17 @@ def test_the_url_may_be_as_a_hosting_service_gives_it_and_the_password_apart(
     monkeypatch.setenv("PGPASSWORD", PASSWORD)
     migrate(without)
     assert VERSION_TABLE in postgresql.tables()
+
+
+@pytest.mark.slow
+def test_of_several_hosts_the_one_that_answers_is_used_and_a_failure_names_each(postgresql):
+    port, closed, also_closed = postgresql.server.port, free_port(), free_port()
+    login, name = postgresql.url.split(f"127.0.0.1:{port}/")
+    migrate(f"{login}127.0.0.1:{closed},127.0.0.1:{port}/{name}?target_session_attrs=primary")
+    migrate(f"{login}/{name}?host=127.0.0.1,127.0.0.1&port={closed},{port}")
+    assert VERSION_TABLE in postgresql.tables()
+    with pytest.raises(ConfigError, match=f"port {closed} failed.*port {also_closed} failed"):
+        migrate(f"{login}127.0.0.1:{closed},127.0.0.1:{also_closed}/{name}")
 
 
 @pytest.mark.slow

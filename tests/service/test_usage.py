@@ -13,7 +13,7 @@ from prefixgate.internal.config.tenants import key_digest
 from prefixgate.v1 import admin_pb2, admin_pb2_grpc
 from prefixgate_gateway import meter, turns
 from prefixgate_gateway.admin import requests
-from prefixgate_gateway.database import ledger
+from prefixgate_gateway.database import usage_rows
 from tests.service.helpers import (
     COUNTS,
     Admin,
@@ -138,10 +138,8 @@ async def test_a_stream_is_written_as_it_goes_and_counted_once_however_it_ends(s
 
 
 @slow
-async def test_a_backlog_goes_in_batches_and_comes_back_in_pages(
-    serve, database, clock, monkeypatch
-):
-    monkeypatch.setattr(ledger, "_MAX_BATCH_LINES", 2)
+async def test_a_backlog_goes_in_parts_and_comes_back_in_pages(serve, database, clock, monkeypatch):
+    monkeypatch.setattr(usage_rows, "ROWS_AT_ONCE", 2)
     monkeypatch.setattr(requests, "MAX_USAGE_ROWS", 2)
     names = ["a", "a-z", "a0", "b"]
     system = await serve(tenants={name: {} for name in names})

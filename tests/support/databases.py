@@ -29,7 +29,8 @@ def _postgres_program(name):
 
 
 class PostgresServer:
-    def __init__(self, group):
+    def __init__(self, group, primary=None):
+        """With a `primary`, it is that server's streaming standby."""
         self.port = free_port()
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
         (self._folder / "password").write_text(PASSWORD)
@@ -39,14 +40,17 @@ class PostgresServer:
             as_user = [program("setpriv"), "--reuid=nobody", "--regid=65534", "--clear-groups"]
         data = self._folder / "data"
         options = ["--no-sync", "--username=prefixgate", "--auth=scram-sha-256", "--encoding=UTF8"]
-        initdb = [_postgres_program("initdb"), *options, "--pwfile=password", data]
-        subprocess.run([*as_user, *initdb], cwd=self._folder, check=True, capture_output=True)
+        make = [_postgres_program("initdb"), *options, "--pwfile=password", data]
+        if primary:
+            options = ["--no-sync", "--checkpoint=fast", "--write-recovery-conf", "--pgdata", data]
+            make = [_postgres_program("pg_basebackup"), *options, "-d", primary.url("postgres")]
+        subprocess.run([*as_user, *make], cwd=self._folder, check=True, capture_output=True)
         settings = {"port": self.port, "listen_addresses": "127.0.0.1", "fsync": "off"}
         # Not UTC, so that nothing can depend on that.
         settings |= {"unix_socket_directories": "", "timezone": "Asia/Kolkata"}
         flags = [f"--{name}={value}" for name, value in settings.items()]
         argv = [*as_user, _postgres_program("postgres"), "-D", data, *flags]
-        self._child = group.spawn("postgres", argv)
+        self._child = group.spawn(f"postgres-{self.port}", argv)
         self._wait()
 
     def url(self, name):

@@ -162,6 +162,7 @@ class System:
         write_tenants(self.tenants_file, tenants or {"a": {}, "b": {}}, public_prefixes)
         self.settings = {
             "tenants": self.tenants_file,
+            "state_dir": folder / "state",
             "secret": "a-secret-for-tests",
             "internal_token": "a-token-for-tests",
             "model_name": "tiny",

@@ -2,47 +2,41 @@
 
 import asyncio
 import contextlib
+import sqlite3
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TypeVar
 
 import grpc
 import structlog
-from sqlalchemy import URL, Connection, Engine, create_engine, make_url
+from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.outage import Outage
+from prefixgate_gateway.database.engines import target_of
 from prefixgate_gateway.database.migration import migrate
 
 Result = TypeVar("Result")
 
-TIMEOUT_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0  # for each statement. A transaction may take as long as it makes progress.
 _MIGRATION_SECONDS = 600.0
 _QUIET_SECONDS = 30  # Reads may work while writes fail, so an answer alone does not end an outage.
-# No pings: the polls go round the pool, and the first to find a connection dead renews them all.
-_POOL = {"pool_size": 4, "max_overflow": 4, "pool_timeout": 3}
 _LOCK = int.from_bytes(b"prefixg8")
 # For one transaction, as a pooler needs. The second frees a frozen gateway's lock. In another zone,
 # an expiry in the year 9999 could come back in 10000, which Python cannot read.
 _SETTINGS = """SELECT
+    current_setting('transaction_read_only') = 'on',
     set_config('statement_timeout', '{seconds:g}s', true),
     set_config('idle_in_transaction_session_timeout', '{seconds:g}s', true),
     set_config('TimeZone', 'UTC', true),
     set_config('DateStyle', 'ISO', true)"""
-# A URL may set its own. Without the timeouts, a vanished server keeps a connection for hours.
-_LIBPQ = {
-    "application_name": "prefixgate",
-    "client_encoding": "utf8",
-    "connect_timeout": "3",
-    "tcp_user_timeout": "10000",
-    "keepalives_idle": "10",
-    "keepalives_interval": "2",
-}
+_READ_ONLY_SQLSTATE = "25006"
+# Waiting may mend these. Some full disks are reported as I/O errors.
+_SQLITE_OUTAGES = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_BUSY", "SQLITE_LOCKED")
 
 log = structlog.get_logger()
 
@@ -55,12 +49,27 @@ class DatabaseAway(Refusal):
         super().__init__(grpc.StatusCode.UNAVAILABLE, message)
 
 
+class _ReadOnly(SQLAlchemyError):
+    """The server has become a standby, or has been told to take no writes."""
+
+
+class _Progress:
+    """When the database last answered a statement of one transaction."""
+
+    def __init__(self) -> None:
+        self.at = time.monotonic()
+
+    def note(self, *_: object) -> None:
+        self.at = time.monotonic()
+
+
 class Database:
     def __init__(self, url: str) -> None:
         """Does not connect yet. Raises ConfigError."""
         self.is_open = False
-        self._is_sqlite = url.startswith("sqlite")
-        self._engine = (_sqlite if self._is_sqlite else _postgresql)(_parsed(url))
+        self.writes_fail = False  # Reads may work all the same, as on a full disk.
+        self._engine, self.location, self.default_state_dir = target_of(url)
+        self._is_sqlite = self._engine.dialect.name == "sqlite"
         self._failed_at = 0.0
         self._outage = Outage()
 
@@ -69,35 +78,51 @@ class Database:
 
         Only once: tables that vanish later are being restored, and new ones would be in the way.
         """
-        version = await self._run(self._migrate, _MIGRATION_SECONDS)
+        version = await self._run(self._migrate, _MIGRATION_SECONDS, _Progress())
         self.is_open = True
         return version
 
     def check(self) -> None:
-        """Connects and migrates on this thread. Raises ConfigError."""
+        """Connects and migrates on this thread. Raises ConfigError.
+
+        A SQLite file that is locked or on a full disk passes, since its URL is right.
+        """
         try:
             self._migrate()
         except SQLAlchemyError as error:
-            raise ConfigError(f"cannot reach the database: {_describe(error)}") from None
+            if not self._is_sqlite:
+                raise ConfigError(f"cannot reach the database: {_describe(error)}") from None
 
     def close(self) -> None:
         self._engine.dispose()
 
     async def transact(
-        self, work: Callable[[Connection], Result], *, alone: bool = False
+        self, work: Callable[[Connection], Result], *, alone: bool = False, writes: bool = False
     ) -> Result:
-        """`alone` waits for others that are, on any gateway. Raises DatabaseAway.
+        """Runs `work` in a transaction. Raises DatabaseAway.
 
         After that error, the work may have been committed or not, or may yet be.
+        `alone` waits for other transactions that are alone, on any gateway.
+        `writes` says that the work changes something, so its success shows that writes work.
         """
         if not self.is_open:
             raise DatabaseAway
+        progress = _Progress()
 
         def run() -> Result:
             with self._transaction(TIMEOUT_SECONDS, alone=alone) as connection:
+                event.listen(connection, "after_cursor_execute", progress.note)
                 return work(connection)
 
-        return await self._run(run, TIMEOUT_SECONDS)
+        try:
+            result = await self._run(run, TIMEOUT_SECONDS, progress)
+        except DatabaseAway:
+            self.writes_fail |= alone or writes
+            raise
+        if writes and self.writes_fail:
+            self.writes_fail = False
+            log.info("database takes writes again")
+        return result
 
     @contextlib.asynccontextmanager
     async def turn(self, queue: asyncio.Lock) -> AsyncIterator[None]:
@@ -108,14 +133,20 @@ class Database:
                 raise DatabaseAway
             yield
 
-    async def _run(self, work: Callable[[], Result], seconds: float) -> Result:
+    async def _run(self, work: Callable[[], Result], seconds: float, progress: _Progress) -> Result:
+        future = _on_a_thread(work)
         try:
-            async with asyncio.timeout(seconds):  # Not wait_for, which can swallow a cancel.
-                return await _on_a_thread(work)
+            while not future.done():
+                if (left := progress.at + seconds - time.monotonic()) <= 0:
+                    raise TimeoutError
+                await asyncio.wait([future], timeout=left)
+            return future.result()
         except TimeoutError:
             cause = f"no answer in {seconds:g} s"
         except SQLAlchemyError as error:
             cause = _describe(error)
+        finally:
+            future.cancel()
         if time.monotonic() > self._failed_at + _QUIET_SECONDS:
             self._outage.end()
         if self._outage.is_news(cause):
@@ -125,24 +156,33 @@ class Database:
 
     @contextlib.contextmanager
     def _transaction(self, seconds: float, *, alone: bool) -> Iterator[Connection]:
-        with self._engine.begin() as connection:
-            if not self._is_sqlite:
-                connection.exec_driver_sql(_SETTINGS.format(seconds=seconds))
+        try:
+            with self._engine.begin() as connection:
+                self._prepare(connection, seconds, alone=alone)
+                yield connection
+        except SQLAlchemyError as error:
+            if _is_read_only(error):
+                self._engine.dispose()  # New connections look for the primary again.
+            raise
+
+    def _prepare(self, connection: Connection, seconds: float, *, alone: bool) -> None:
+        if self._is_sqlite:
             if alone:
-                connection.exec_driver_sql(
-                    "BEGIN IMMEDIATE"
-                    if self._is_sqlite
-                    else f"SELECT pg_advisory_xact_lock({_LOCK})"
-                )
-            yield connection
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            return
+        # Reads are refused too: a former primary would never show the revocations made since.
+        if connection.exec_driver_sql(_SETTINGS.format(seconds=seconds)).scalar():
+            raise _ReadOnly("the server is read-only; looking for the primary")
+        if alone:
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_LOCK})")
 
     def _migrate(self) -> str | None:
         try:
             with self._transaction(_MIGRATION_SECONDS, alone=True) as connection:
                 version = migrate(connection)
         except DBAPIError as error:
-            if isinstance(error, OperationalError) and not self._is_sqlite:
-                raise  # Waiting may mend it.
+            if _may_pass(error):
+                raise
             where = self._engine.url.database if self._is_sqlite else "the database"
             raise ConfigError(f"cannot use {where}: {_describe(error)}") from None
         if self._is_sqlite:
@@ -152,37 +192,22 @@ class Database:
         return version
 
 
-def _parsed(url: str) -> URL:
-    with contextlib.suppress(SQLAlchemyError, ValueError):  # Their messages quote the password.
-        if url.startswith("sqlite") or url.count("@") < 2:  # Or a part of it would be the host.
-            return make_url(url)
-    raise ConfigError("--database-url is malformed; in a password, percent-encode @ : / ? and #")
+def _may_pass(error: DBAPIError) -> bool:
+    """Tells an outage from a mistake in the configuration."""
+    if isinstance(error.orig, sqlite3.Error):
+        return getattr(error.orig, "sqlite_errorname", "").startswith(_SQLITE_OUTAGES)
+    return isinstance(error, OperationalError) or _is_read_only(error)
 
 
-def _sqlite(url: URL) -> Engine:
-    if url.host or url.query or url.database in (None, "", ":memory:"):
-        raise ConfigError("--database-url must be sqlite:///RELATIVE/FILE or sqlite:////FILE")
-    path = Path(str(url.database))
-    try:
-        if not path.exists():
-            path.touch(0o600)
-    except OSError as error:
-        raise ConfigError(f"cannot use {path}: {error.strerror}") from None
-    return create_engine(url, hide_parameters=True, **_POOL)
-
-
-def _postgresql(url: URL) -> Engine:
-    return create_engine(
-        url.set(drivername="postgresql+psycopg", query=_LIBPQ | dict(url.query)),
-        connect_args={"prepare_threshold": None},  # A pooler would lose prepared statements.
-        isolation_level="READ COMMITTED",  # What follows the lock must see what came before it.
-        hide_parameters=True,
-        **_POOL,
-    )
+def _is_read_only(error: SQLAlchemyError) -> bool:
+    sqlstate = getattr(error.orig, "sqlstate", None) if isinstance(error, DBAPIError) else None
+    return isinstance(error, _ReadOnly) or sqlstate == _READ_ONLY_SQLSTATE
 
 
 def _describe(error: SQLAlchemyError) -> str:
-    return str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
+    """The error's first line or, after trying several hosts, the line for each."""
+    first, *rest = str(error.orig if isinstance(error, DBAPIError) else error).split("\n")
+    return "; ".join(line[2:] for line in rest if line.startswith("- host: ")) or first
 
 
 def _on_a_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:

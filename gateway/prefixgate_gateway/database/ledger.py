@@ -1,12 +1,12 @@
-"""Writes the meter's counts to the database, once each, and reads them back."""
+"""Writes the journal's batches to the database, once each, and reads the ledger back."""
 
 import asyncio
 import contextlib
-import secrets
+import operator
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Mapping
 from functools import partial
-from itertools import count, islice
 from typing import Any
 
 import structlog
@@ -15,29 +15,41 @@ from sqlalchemy import Row
 from prefixgate_gateway.admin.requests import UsageQuery
 from prefixgate_gateway.database import usage_rows
 from prefixgate_gateway.database.connection import Database, DatabaseAway
-from prefixgate_gateway.meter import Line, Meter
+from prefixgate_gateway.database.journal import Journal, Segment
+from prefixgate_gateway.database.recovery import Recovery
+from prefixgate_gateway.database.usage_rows import Batch
+from prefixgate_gateway.meter import Counts, Line, Meter
 
 WRITE_SECONDS = 2.0
 LAST_WRITE_SECONDS = 5.0
-_MAX_BATCH_LINES = 1000  # After a long outage, all of them at once could never beat the timeout.
+KEPT_LINES = 20_000  # of written batches, for a database that loses them
 _RETRY_SECONDS = 0.25
+_TAKEN = (
+    "another gateway took this one for dead, and wrote a part of its batch. Gateways may share "
+    "--state-dir only on a file system whose locks work between them"
+)
 
 log = structlog.get_logger()
 
 
 class Ledger:
-    def __init__(self, database: Database, meter: Meter) -> None:
+    def __init__(self, database: Database, meter: Meter, journal: Journal) -> None:
+        self.recovery = Recovery(database, journal.files)
         self._database = database
         self._meter = meter
-        self._id = secrets.token_hex(16)
-        self._numbers = count(1)
-        self._batch: usage_rows.Batch | None = None  # sent unchanged, until it is known to be in
-        self._written_up_to = time.monotonic()
+        self._journal = journal
+        self._writer = journal.files.writer
+        self._written: deque[Batch] = deque()  # the latest batches, oldest first
+        self._num_kept_lines = 0
+        self._last_sent = 0  # a batch's number
         self._writing = asyncio.Lock()
         self._admins_reading, self._tenants_reading = asyncio.Lock(), asyncio.Lock()
 
     def unwritten_seconds(self) -> float:
-        return time.monotonic() - self._written_up_to if self._batch else 0
+        """The age of the oldest usage that waits for the database, a dead gateway's included."""
+        waiting = self._journal.unwritten if self._journal.sealed else []
+        own = time.monotonic() - waiting[0].first_used_at if waiting else 0
+        return max(own, self.recovery.waiting_seconds())
 
     async def keep_writing(self) -> None:
         while True:
@@ -46,40 +58,85 @@ class Ledger:
                 await self._write()
 
     async def finish(self) -> None:
-        """What cannot be written goes to the log, from where it can still be billed."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LAST_WRITE_SECONDS):
-                while True:
-                    with contextlib.suppress(DatabaseAway):
-                        await self._write()
-                        return
-                    await asyncio.sleep(_RETRY_SECONDS)
-        sent = self._batch.lines if self._batch else {}
-        for lines, in_doubt in (sent, True), (self._meter.lines, False):
-            for row in usage_rows.rows_of(lines):
-                fields = dict(zip(usage_rows.COLUMNS, row, strict=True))
-                log.error("usage not written", **fields, in_doubt=in_doubt)
+        """Writes what is left and closes the journal. Logs the usage that is not in the ledger."""
+        self._meter.catch_up()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LAST_WRITE_SECONDS):
+                    while self._journal.unwritten:
+                        try:
+                            await self._write()
+                        except DatabaseAway:
+                            await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            await asyncio.to_thread(self._journal.close)
+        for segment in self._journal.unwritten:
+            self._log_unwritten(segment)
 
     async def read(self, query: UsageQuery, *, for_admin: bool) -> list[Row[Any]]:
-        """This gateway's usage is up to date in it. Raises DatabaseAway."""
+        """First writes this gateway's usage, and that of dead ones. Raises DatabaseAway."""
         async with self._database.turn(
             self._admins_reading if for_admin else self._tenants_reading
         ):
             if not query.after:
                 await self._write()
+                await self.recovery.recover()
             return await self._database.transact(partial(usage_rows.page, query=query))
 
     async def _write(self) -> None:
         """Writes all that has been used by now."""
         async with self._database.turn(self._writing):
             self._meter.catch_up()
-            started, due = time.monotonic(), iter(list(self._meter.lines))
-            while batch := self._batch or self._next_batch(due):
-                self._batch = batch
-                await self._database.transact(partial(usage_rows.add, batch=batch))
-                self._batch = None
-            self._written_up_to = started
+            if self._journal.sealed:
+                await self._send(self._journal.sealed)
+            if self._journal.unwritten or await self._needs_an_empty_batch():
+                await self._send(self._journal.seal())
 
-    def _next_batch(self, due: Iterator[Line]) -> usage_rows.Batch | None:
-        lines = {each: self._meter.lines.pop(each) for each in islice(due, _MAX_BATCH_LINES)}
-        return usage_rows.Batch(self._id, next(self._numbers), lines) if lines else None
+    async def _needs_an_empty_batch(self) -> bool:
+        """One makes a new writer known, finds out whether writes work again, or mends a restore."""
+        if not self._written or self._database.writes_fail:
+            return True
+        last = await self._database.transact(partial(usage_rows.last_batch, writer=self._writer))
+        return (last or 0) < self._written[-1].number
+
+    async def _send(self, segment: Segment) -> None:
+        """Earlier batches go with it, and the database adds those that it does not have."""
+        batch = Batch(segment.number, segment.lines)
+        add = partial(usage_rows.add, writer=self._writer, batches=[*self._written, batch])
+        is_first_try, self._last_sent = self._last_sent < batch.number, batch.number
+        last = await self._database.transact(add, writes=True)
+        self._journal.release()
+        if is_first_try and last >= batch.number:
+            log.error("journal taken", folder=str(self._journal.files.folder), error=_TAKEN)
+            for fields in _as_fields(batch.lines):
+                log.error("usage not written", **fields, in_doubt=True)
+        if last < batch.number - 1:
+            num_lost = max(0, self._written[0].number - 1 - last)
+            report = log.error if num_lost else log.warning
+            report("usage written again", batches=batch.number - 1 - last - num_lost, lost=num_lost)
+        self._keep(batch)
+
+    def _keep(self, batch: Batch) -> None:
+        self._written.append(batch)
+        self._num_kept_lines += len(batch.lines) or 1
+        while self._num_kept_lines > KEPT_LINES and len(self._written) > 1:
+            self._num_kept_lines -= len(self._written.popleft().lines) or 1
+
+    def _log_unwritten(self, segment: Segment) -> None:
+        """The journal's rows are logged too, in case its disk does not outlive this gateway."""
+        saved = self._journal.saved(segment)
+        unsaved = {
+            line: Counts._make(map(operator.sub, counts, saved.get(line, Counts())))
+            for line, counts in segment.lines.items()
+            if counts != saved.get(line)
+        }
+        in_doubt = segment is self._journal.sealed
+        for fields in _as_fields(saved):
+            log.warning("usage left in the journal", **fields, in_doubt=in_doubt)
+        for fields in _as_fields(unsaved):
+            log.error("usage not written", **fields, in_doubt=in_doubt)
+
+
+def _as_fields(lines: Mapping[Line, Counts]) -> list[dict[str, Any]]:
+    rows = usage_rows.rows_of(lines.items())
+    return [dict(zip(usage_rows.COLUMNS, row, strict=True)) for row in rows]

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    text,
 )
 
 from prefixgate_gateway.meter import Counts
@@ -82,6 +83,9 @@ changes = Table(
     Index("prefixgate_changes_tenant", "tenant_id", "revision"),
 )
 
+# Tenants without an id are found by name. In the index of ids they would all be one tenant.
+HAS_TENANT_ID = text("tenant_id <> ''")
+
 usage = Table(
     "prefixgate_usage",
     metadata,
@@ -92,9 +96,15 @@ usage = Table(
     Column("model", _TEXT, primary_key=True),
     *(Column(name, BigInteger, nullable=False) for name in Counts._fields),
     Index("prefixgate_usage_tenant", "tenant", "hour"),
+    Index(
+        "prefixgate_usage_tenant_id",
+        *("tenant_id", "hour"),
+        sqlite_where=HAS_TENANT_ID,
+        postgresql_where=HAS_TENANT_ID,
+    ),
 )
 
-# One row for each start of a gateway that has written usage.
+# One row for each start of a gateway. It is what keeps a batch of usage from counting twice.
 usage_writers = Table(
     "prefixgate_usage_writers",
     metadata,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, func, select
 
 from prefixgate.internal.config.quotas import Quota
+from prefixgate_gateway.database.paging import pages
 from prefixgate_gateway.database.schema import changes, keys, tenants
 from prefixgate_gateway.records import KeyRecord, TenantRecord
 
@@ -40,10 +41,14 @@ def news(connection: Connection, known: Position | None) -> News:
         return News(position, [], is_whole=False)
     if known and connection.execute(_POSITIONS.filter_by(**known._asdict())).first():
         changed = select(changes.c.tenant_id).where(changes.c.revision > known.revision)
-        return News(position, records(connection, tenants.c.id.in_(changed)), is_whole=False)
+        return News(position, _in_pages(connection, tenants.c.id.in_(changed)), is_whole=False)
     erased_at = tenants.c.erased_at
     matter = erased_at.is_(None) | (erased_at > datetime.now(UTC) - DELETIONS_KEPT)
-    return News(position, records(connection, matter), is_whole=True)
+    return News(position, _in_pages(connection, matter), is_whole=True)
+
+
+def _in_pages(connection: Connection, which: ColumnElement[bool]) -> list[TenantRecord]:
+    return [r for page in pages(connection, tenants.c.id, which) for r in records(connection, page)]
 
 
 def records(connection: Connection, which: ColumnElement[bool]) -> list[TenantRecord]:

@@ -2,9 +2,10 @@
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache, lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -25,33 +26,50 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from prefixgate.internal.config.full_names import id_of, name_of
 from prefixgate_gateway.admin.requests import UsageQuery
-from prefixgate_gateway.database.schema import storable, usage, usage_writers
+from prefixgate_gateway.database.schema import HAS_TENANT_ID, storable, usage, usage_writers
 from prefixgate_gateway.meter import Counts, Line
 
 COLUMNS = tuple(usage.c.keys())
+ROWS_AT_ONCE = 1000  # Each statement must beat the timeout, also after a long outage.
 _KEY = tuple(usage.primary_key)
 _TYPES = {"hour": usage.c.hour.type} | {name: usage.c[name].type for name in Counts._fields}
+_IS_WRITER = usage_writers.c.id == bindparam("writer")
+_LAST_BATCH = select(usage_writers.c.last_batch).where(_IS_WRITER)
+_ADVANCE = usage_writers.update().where(_IS_WRITER)
 
 
 class Batch(NamedTuple):
-    writer: str
     number: int  # A writer sends the next only when this one is known to be in.
     lines: Mapping[Line, Counts]
 
 
-def add(connection: Connection, batch: Batch) -> None:
-    """Adds nothing the second time. The writer's row also makes a repeat wait for the first try."""
+def last_batch(connection: Connection, writer: str) -> int | None:
+    """None if the database has never heard of the writer."""
+    return connection.scalar(_LAST_BATCH, {"writer": writer})
+
+
+def add(connection: Connection, writer: str, batches: Sequence[Batch]) -> int:
+    """Adds those of a writer's batches, given in order, that the ledger does not have yet.
+
+    Returns the number of the last batch that it had before. The writer's row is locked first, so
+    a repeat waits for the first try, and then adds nothing.
+    """
     claim, merge = _statements(connection.dialect.name)
-    if connection.execute(claim, {"id": batch.writer, "last_batch": batch.number}).first():
+    last: int = connection.execute(claim, {"id": writer, "last_batch": 0}).scalar_one()
+    if missing := [*takewhile(lambda batch: batch.number > last, reversed(batches))]:
         # In order, or two gateways could each hold a row that the other needs.
-        rows = sorted(rows_of(batch.lines))
-        connection.execute(merge, {"rows": json.dumps(rows, ensure_ascii=False)})
+        rows = sorted(rows_of(each for batch in missing for each in batch.lines.items()))
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            part = rows[start : start + ROWS_AT_ONCE]
+            connection.execute(merge, {"rows": json.dumps(part, ensure_ascii=False)})
+        connection.execute(_ADVANCE, {"writer": writer, "last_batch": batches[-1].number})
+    return last
 
 
-def rows_of(lines: Mapping[Line, Counts]) -> list[tuple[Any, ...]]:
+def rows_of(lines: Iterable[tuple[Line, Counts]]) -> list[tuple[Any, ...]]:
     """In the order of the table's columns. Labels that `storable` makes equal share a row."""
     rows: dict[tuple[str, ...], Sequence[int]] = {}
-    for (hour, tenant, key_id, model), counts in lines.items():
+    for (hour, tenant, key_id, model), counts in lines:
         key = _text_of(hour), name_of(tenant), id_of(tenant), storable(key_id), storable(model)
         rows[key] = [*map(operator.add, rows[key], counts)] if key in rows else counts
     return [(*key, *counts) for key, counts in rows.items()]
@@ -68,11 +86,8 @@ def _statements(dialect: str) -> tuple[Executable, Executable]:
     """The rows go as one JSON array. With a statement for each, the event loop loses the GIL."""
     is_sqlite = dialect == "sqlite"
     insert: Any = sqlite.insert if is_sqlite else postgresql.insert
-    claim = insert(usage_writers)
-    claim = claim.on_conflict_do_update(
-        index_elements=[usage_writers.c.id],
-        set_={"last_batch": claim.excluded.last_batch},
-        where=usage_writers.c.last_batch < claim.excluded.last_batch,
+    claim = insert(usage_writers).on_conflict_do_update(
+        index_elements=[usage_writers.c.id], set_={"last_batch": usage_writers.c.last_batch}
     )
     array = bindparam("rows", type_=Text)
     each = func.json_each(array) if is_sqlite else func.json_array_elements(cast(array, JSON))
@@ -83,12 +98,14 @@ def _statements(dialect: str) -> tuple[Executable, Executable]:
     merge = insert(usage).from_select([*usage.c], select(*typed).where(true()))
     sums = {name: usage.c[name] + merge.excluded[name] for name in Counts._fields}
     merge = merge.on_conflict_do_update(index_elements=_KEY, set_=sums)
-    return claim.returning(usage_writers.c.id), merge
+    return claim.returning(usage_writers.c.last_batch), merge
 
 
 def page(connection: Connection, query: UsageQuery) -> list[Row[Any]]:
     """With one row more than was asked for, if there is one."""
     rows = select(usage).filter_by(**query.matching).order_by(*_KEY).limit(query.page_size + 1)
+    if query.matching.get("tenant_id"):
+        rows = rows.where(HAS_TENANT_ID)  # SQLite uses a partial index only if told its condition.
     if query.start:
         rows = rows.where(usage.c.hour >= query.start)
     if query.end:

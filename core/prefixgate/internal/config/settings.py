@@ -18,7 +18,7 @@ from pydantic import (
 from prefixgate.internal.config.database import DatabaseUrl
 from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE, BlockSize, ModelSpec, model_specs
 from prefixgate.internal.config.per_model import flag_of
-from prefixgate.internal.config.storage import Size, StoreLocation
+from prefixgate.internal.config.storage import Folder, Size, StoreLocation
 from prefixgate.internal.config.vllm import ApiKey, EventsEndpoint, ServerUrl
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -451,6 +451,11 @@ class GatewaySettings(DatabaseOptions, OptIns, RequestOptions, ServedOptions, _T
     metrics_port: Port = Field(9091, description="Port for /metrics, /healthz and /readyz.")
     secret: Credential = Field(
         description="Keys every block hash. The same on all gateways; a new one empties the cache."
+    )
+    state_dir: Folder | None = Field(
+        None,
+        description="A folder for the journal of usage, used with --database-url. By default "
+        "~/.local/state/prefixgate, or FILE-state beside a SQLite file.",
     )
     worker_addresses: Addresses = Field(
         "127.0.0.1:50053",
