@@ -155,6 +155,7 @@ async def test_a_stop_waits_for_the_store_so_that_a_restart_loads_but_a_second_s
         process, suggested = await started(stack)
         async with client_of(suggested) as client:
             assert (await ask(client, PROMPT)).usage.loaded_tokens == WHOLE
+            assert [*tmp_path.glob("state/journal/*/*.lock")]
             await stop_in_mid_write(process, client, PROMPT[::-1])
         process.send_signal(signal.SIGINT)
         assert await asyncio.to_thread(process.wait, 5) == 0

@@ -45,7 +45,8 @@ class Batch(NamedTuple):
 
 def last_batch(connection: Connection, writer: str) -> int | None:
     """None if the database has never heard of the writer."""
-    return connection.scalar(_LAST_BATCH, {"writer": writer})
+    last: int | None = connection.scalar(_LAST_BATCH, {"writer": writer})
+    return last
 
 
 def add(connection: Connection, writer: str, batches: Sequence[Batch]) -> int:
