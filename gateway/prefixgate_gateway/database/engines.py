@@ -31,7 +31,8 @@ _LIBPQ = {
 # The parameters that say which tables a connection reaches, and libpq's variables for them.
 _LOCATION = {
     **{name: f"PG{name.upper()}" for name in ("host", "hostaddr", "port", "user", "service")},
-    "dbname": "PGDATABASE", "options": "PGOPTIONS",
+    "dbname": "PGDATABASE",
+    "options": "PGOPTIONS",
 }
 _MALFORMED = "--database-url is malformed; in a password, percent-encode @ : / ? % # and spaces"
 _UNKNOWN_PARAMETER = re.compile(r'invalid URI query parameter: "(\w+)"')
