@@ -136,6 +136,7 @@ async def run_cache_service(settings: CacheSettings) -> AsyncIterator[Index]:
         from prefixgate_cache.store.service import StoreService
 
         store = StoreService(settings, index, metrics)
+        await store.check_store()
     server = internal_server(settings)
     service = CacheService(index, metrics, store)
     cache_pb2_grpc.add_CacheServiceServicer_to_server(service, server)

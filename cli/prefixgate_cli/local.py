@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import secrets
 import ssl
 import sys
 import time
@@ -32,6 +31,7 @@ from prefixgate_cli.state import (
     check_database,
     check_store_folder,
     database_in,
+    internal_token,
     kept_secret,
     new_secret,
 )
@@ -113,7 +113,7 @@ class LocalSystem:
             listen(options.host, getattr(options, name), flag(name)).close()
         report("starting Redis")
         redis_url = options.redis_url or start_redis(self.group, self._on_line)
-        common = {"internal_token": secrets.token_hex(32), "log_level": options.log_level}
+        common = {"internal_token": internal_token(self._secret), "log_level": options.log_level}
         common |= {"tenants": str(self.tenants), "drain_seconds": str(options.drain_seconds)}
         cache = options.model_dump(include=set(StoreLimits.model_fields)) | {"redis_url": redis_url}
         address = self._spawn_inner("cache-service", "cache-service", common | cache)

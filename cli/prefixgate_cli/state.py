@@ -1,6 +1,7 @@
 """The folders in which `up` keeps what outlives it."""
 
 import contextlib
+import hmac
 import os
 import re
 import secrets
@@ -15,6 +16,11 @@ _SECRET = re.compile(r"[0-9a-f]{64}")
 
 def new_secret() -> str:
     return secrets.token_hex(32)
+
+
+def internal_token(secret: str) -> str:
+    """It lasts as long as the secret does, since the store knows its deployment by the token."""
+    return hmac.digest(secret.encode(), b"internal token", "sha256").hex()
 
 
 def kept_secret(folder: Path) -> str:

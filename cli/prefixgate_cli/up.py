@@ -28,7 +28,7 @@ _SHOWN_AT_START = (
 )
 _NO_STATE = (
     "warning: without --state-dir each start has a new secret, "
-    "so a restart could read nothing from --kv-store"
+    "so --kv-store would refuse a restart as another deployment"
 )
 _QUESTION = '"Name three rivers in Europe."'
 # With no template around it, the text must fill a block by itself.

@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from prefixgate.internal.rpc import client_wire as wire
-from prefixgate.internal.rpc.client_requests import build
+from prefixgate.internal.rpc.client_requests import build, purge_request
 from prefixgate.results import (
     CacheStatus,
     Chunk,
@@ -88,8 +88,11 @@ class AsyncClient:
         return wire.warmed(await self._call("Warm", request, timeout))
 
     async def purge(self, cache_scope: str | None = None, *, timeout: float | None = None) -> int:
-        """Erases one scope, or all the tenant has cached. Returns how many tokens that was."""
-        reply = await self._call("Purge", pb.PurgeRequest(cache_scope=cache_scope or ""), timeout)
+        """Erases one scope, or all the tenant has cached. Returns how many tokens that was.
+
+        Raises ValueError for an empty scope.
+        """
+        reply = await self._call("Purge", purge_request(cache_scope), timeout)
         return int(reply.purged_tokens)
 
     async def cache_status(self, *, timeout: float | None = None) -> CacheStatus:

@@ -7,7 +7,7 @@ from typing import Self, Unpack
 import grpc
 
 from prefixgate.internal.rpc import client_wire as wire
-from prefixgate.internal.rpc.client_requests import build
+from prefixgate.internal.rpc.client_requests import build, purge_request
 from prefixgate.results import (
     CacheStatus,
     Chunk,
@@ -85,8 +85,11 @@ class Client:
             return wire.warmed(self._stub.Warm(request, metadata=self._metadata, timeout=timeout))
 
     def purge(self, cache_scope: str | None = None, *, timeout: float | None = None) -> int:
-        """Erases one scope, or all the tenant has cached. Returns how many tokens that was."""
-        request = pb.PurgeRequest(cache_scope=cache_scope or "")
+        """Erases one scope, or all the tenant has cached. Returns how many tokens that was.
+
+        Raises ValueError for an empty scope.
+        """
+        request = purge_request(cache_scope)
         with wire.translating_errors():
             return self._stub.Purge(request, metadata=self._metadata, timeout=timeout).purged_tokens
 

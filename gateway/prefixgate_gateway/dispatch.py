@@ -82,6 +82,9 @@ class Dispatcher:
             if job.purged or route.worker.retired:
                 route.book(0)
                 self._router.release(job.tenant, route)
+                if job.may_have_missed_a_purge:
+                    message = "the gateway lost contact with the workers while the request waited"
+                    raise Refusal(grpc.StatusCode.UNAVAILABLE, message)
                 if job.purged:
                     raise Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
                 continue

@@ -95,6 +95,8 @@ class Fleet:
                 f"incompatible: another tokenizer, that of {status.declaration.model}; "
                 "give it the same --model and --revision"
             )
+        if worker.relay_id != worker.id:
+            return "reporting the latest purges"
         if worker.awaits_quotas and not worker.has_served:
             return "receiving the tenants' quotas"
         holds_public = pb.ABILITY_PUBLIC_PREFIXES in worker.abilities

@@ -14,7 +14,7 @@ from prefixgate.internal.config.tenants import Tenants, TenantsFile
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate.internal.runtime.telemetry import log_rejected_file
-from prefixgate_gateway import operations, shape
+from prefixgate_gateway import shape
 from prefixgate_gateway.access import Access
 from prefixgate_gateway.admission import Admission
 from prefixgate_gateway.answer_reader import Readers
@@ -27,13 +27,14 @@ from prefixgate_gateway.meter import Meter
 from prefixgate_gateway.metrics import NO_MODEL, GatewayMetrics
 from prefixgate_gateway.prompts import Prompts
 from prefixgate_gateway.public_prefixes import PublicPrefixes, checked
+from prefixgate_gateway.purge_follower import PurgeFollower
+from prefixgate_gateway.purger import Purger
 from prefixgate_gateway.quota_feed import QuotaFeed
 from prefixgate_gateway.records import TenantRecord
 from prefixgate_gateway.roster import Roster
 from prefixgate_gateway.router import Router
 from prefixgate_gateway.served_model import LoadedModel, ServedModel, ServedModels
 from prefixgate_gateway.threads import Threads
-from prefixgate_gateway.validation import MAX_SCOPE_CHARS
 
 if TYPE_CHECKING:
     from prefixgate_gateway.database.books import Books
@@ -66,7 +67,11 @@ class Gateway:
         self._index = IndexClient(dialer, metrics, quotas)
         self._router = Router(self._index, settings.index_timeout_seconds, metrics)
         self.models = ServedModels([self._served_model(model) for model in models])
-        self.roster = Roster(self._id, dialer, [model.fleet for model in self.models], quotas)
+        memos = [model.prompts.memo for model in self.models]
+        self._follower = PurgeFollower(self._id, self.admission.jobs, memos)
+        fleets = [model.fleet for model in self.models]
+        self.roster = Roster(self._id, dialer, fleets, quotas, self._follower)
+        self.purger = Purger(settings, self._follower, self.roster, self._index)
         self.threads = Threads()
         self.generation = Generation(self.models, metrics, self.threads, settings)
         self._file = file
@@ -99,6 +104,7 @@ class Gateway:
                     self._follow_tenants(),
                     self._file_erasures.run(),
                     self._keep_house(),
+                    self._follower.run(),
                 ),
             ):
                 yield
@@ -115,21 +121,6 @@ class Gateway:
     def max_values(self) -> int:
         """For any model that has workers, since a body is counted before its model can be read."""
         return shape.max_values(max(model.fleet.context_tokens for model in self.models))
-
-    async def purge(self, tenant: str, cache_scope: str) -> int:
-        if len(cache_scope) > MAX_SCOPE_CHARS:
-            return 0  # No request can have used it.
-        self._forget_texts(tenant)
-        jobs = [job for job in self.admission.jobs if job.tenant == tenant]
-        for job in jobs:
-            job.purge(cache_scope)
-        in_flight = [a.lease_id for job in jobs if job.purged for a in job.answers if a.lease_id]
-        must_erase = not self.settings.purge_without_erasing
-        num_tokens = await operations.purge(
-            self.roster, self._index, tenant, cache_scope, in_flight, must_erase=must_erase
-        )
-        log.info("purged", tenant=tenant, whole=not cache_scope, tokens=num_tokens)
-        return num_tokens
 
     def pending_erasures(self) -> dict[str, str]:
         """Maps the full name of each tenant that awaits its erasure to the cause."""
@@ -192,7 +183,7 @@ class Gateway:
 
     async def _erase(self, tenant: str) -> None:
         await self._quotas.delivered()  # The workers then refuse what other gateways still send.
-        await self.purge(tenant, "")
+        await self.purger.purge(tenant, "")
 
     async def _keep_house(self) -> None:
         while True:

@@ -133,7 +133,7 @@ class Generation:
         """`then` is given the first prompt, on the thread that made it."""
         job, long = caller.job, is_long(request) or reads_schemas(request)
         await self._threads.run(caller, lambda: validation.check(request), is_long=long)
-        job.cache_scope = scope_of(request)
+        job.scope_id = model.prompts.scope_id(job.tenant, scope_of(request))
         limit, public_prefixes = model.context_tokens(), model.fleet.public_prefixes
 
         def prepare() -> tuple[list[Prompt], Result]:

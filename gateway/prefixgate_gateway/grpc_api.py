@@ -23,6 +23,7 @@ from prefixgate_gateway import operations, shape
 from prefixgate_gateway.admin.service import AdminService
 from prefixgate_gateway.admission import Caller, Kind, request_id
 from prefixgate_gateway.gateway import Gateway
+from prefixgate_gateway.purger import scope_to_purge
 from prefixgate_gateway.validation import invalid
 
 Request = TypeVar("Request", bound=Message)
@@ -166,7 +167,7 @@ class _GatewayService:
         return pb.GetCacheStatusResponse(status=status)
 
     async def Purge(self, caller: Caller, request: pb.PurgeRequest, _: Context) -> pb.PurgeResponse:
-        num_tokens = await self._gateway.purge(caller.job.tenant, request.cache_scope)
+        num_tokens = await self._gateway.purger.purge_own(caller.job, scope_to_purge(request))
         return pb.PurgeResponse(purged_tokens=num_tokens)
 
     async def GetUsage(

@@ -22,10 +22,6 @@ from prefixgate_gateway.quota_feed import QuotaFeed
 
 _OPEN_SECONDS = 1.0
 _RELEASE_SECONDS = 1.0
-_ERASE_PROBLEMS = {
-    grpc.StatusCode.FAILED_PRECONDITION: "the cache service has no store",
-    grpc.StatusCode.UNIMPLEMENTED: "the cache service is of a release that has no store",
-}
 
 log = structlog.get_logger()
 
@@ -125,8 +121,13 @@ class IndexClient:
         """Does not wait, and may fail: the lease would expire anyway."""
         self._tasks.start(self._release(tenant, pool_id, lease_id))
 
-    async def erase_objects(self, request: pb.EraseObjectsRequest, seconds: float) -> str:
-        """Returns why the objects may be left, in words fit for a tenant, or else nothing."""
+    async def erase_objects(
+        self, request: pb.EraseObjectsRequest, seconds: float, *, expects_store: bool
+    ) -> str:
+        """Returns why objects may be left, in words for an operator, or else nothing.
+
+        A cache service without a store has none left, unless the caller `expects_store`.
+        """
         deadline, problem = time.monotonic() + seconds, "no cache service is known"
         for address in sorted(self._replicas, key=self._by_replica.has_failed):
             if (left := deadline - time.monotonic()) <= 0 or address not in self._replicas:
@@ -136,13 +137,13 @@ class IndexClient:
                     request, metadata=self._dialer.metadata, timeout=left
                 )
             except grpc.aio.AioRpcError as error:
-                log.warning("objects not erased", address=address, error=error.details())
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION and not expects_store:
+                    return ""
+                problem = f"the cache service at {address} ({error.code().name}: {error.details()})"
                 if refusals.is_store_away(error):
-                    return refusals.STORE_AWAY
+                    break
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                     self._by_replica.fail(address)  # So that a retry starts with another.
-                problem = _ERASE_PROBLEMS.get(error.code(), "no cache service confirmed it")
-                problem += f" ({error.code().name})"
             except asyncio.CancelledError:
                 if is_cancelling():
                     raise

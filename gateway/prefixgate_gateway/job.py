@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.v1 import gateway_pb2 as pb
 
 
@@ -34,19 +35,23 @@ class Job:
     tenant: str  # its full name
     request_id: str
     model: str = ""  # as served; empty until the request has named a known one
-    cache_scope: str | None = None  # None until the request has been read
+    scope_id: bytes | None = None  # None until the request has been read
     answers: list[Answer] = field(default_factory=list)  # once its input has been paid for
-    _purged_scopes: set[str] = field(default_factory=set)
+    may_have_missed_a_purge: bool = False  # The gateway was out of touch with every worker.
+    _purged_scopes: set[bytes] = field(default_factory=set)
 
-    def purge(self, cache_scope: str) -> None:
+    def purge(self, scope_id: bytes) -> None:
         """An empty scope means all."""
-        if self.cache_scope is None or cache_scope in ("", self.cache_scope):
-            self._purged_scopes.add(cache_scope)
+        if self.scope_id is None or purge_covers(scope_id, self.scope_id):
+            self._purged_scopes.add(scope_id)
 
     @property
     def purged(self) -> bool:
         """No more runs may be sent."""
-        return not self._purged_scopes.isdisjoint(("", self.cache_scope))
+        if self.may_have_missed_a_purge or b"" in self._purged_scopes:
+            return True
+        own = self.scope_id
+        return own is not None and any(purge_covers(each, own) for each in self._purged_scopes)
 
     @property
     def leaders(self) -> list[Answer]:

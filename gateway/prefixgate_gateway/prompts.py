@@ -85,12 +85,15 @@ class Prompts:
             self._secret, hashing.PUBLIC, "", model, block_size
         )
 
+    def scope_id(self, tenant: str, scope: str) -> bytes:
+        return hashing.scope_id(self._secret, tenant, scope)
+
     def prepare(
         self, tenant: str, request: Input, public_prefixes: Sequence[bytes], limit: int = NO_LIMIT
     ) -> Prompt:
         """Safe on any thread. Raises Refusal for a bad input, or one far over `limit` tokens."""
         scope, size = scope_of(request), self.block_size
-        scope_id = hashing.scope_id(tenant, scope)
+        scope_id = self.scope_id(tenant, scope)
         if isinstance(request, pb.GenerateRequest) and request.bypass_cache:
             return Prompt(self.tokenize(tenant, b"", request, limit), b"", scope_id, 0, [])
         key = hashing.namespace_key(self._secret, tenant, scope, self._model, size)

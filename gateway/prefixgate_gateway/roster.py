@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,6 +14,7 @@ from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.abilities import abilities_of
 from prefixgate_gateway.fleet import Fleet
 from prefixgate_gateway.membership import fleet_for
+from prefixgate_gateway.purge_follower import PurgeFollower
 from prefixgate_gateway.quota_feed import QuotaFeed
 from prefixgate_gateway.worker import NOT_REACHED, Worker
 
@@ -23,13 +25,19 @@ _RETRY_SECONDS = 0.1
 
 class Roster:
     def __init__(
-        self, gateway_id: str, dialer: Dialer, fleets: Sequence[Fleet], quotas: QuotaFeed | None
+        self,
+        gateway_id: str,
+        dialer: Dialer,
+        fleets: Sequence[Fleet],
+        quotas: QuotaFeed | None,
+        purges: PurgeFollower,
     ) -> None:
         self.workers: dict[str, Worker] = {}  # by address, those of no fleet included
         self.fleets = fleets
         self._gateway_id = gateway_id
         self._dialer = dialer
         self._quotas = quotas
+        self._purges = purges
         self._by_model = {fleet.model.name: fleet for fleet in fleets}
         self._presumed = fleets[0] if len(fleets) == 1 else None  # before a worker has spoken
         self._unanswered: set[str] = set()
@@ -81,7 +89,8 @@ class Roster:
     async def _follow(self, worker: Worker) -> None:
         """Watches a worker until it has left DNS and is gone. Till then a purge must reach it."""
         fleet = self._presumed
-        async with worker.channel, background(self._inform(worker)):
+        polling = self._purges.follow(worker, partial(self._review_member, worker))
+        async with worker.channel, background(self._inform(worker), polling):
             while True:
                 try:
                     await self._watch(worker, fleet)
@@ -104,8 +113,7 @@ class Roster:
         def report(has_quotas: bool) -> None:
             if worker.awaits_quotas == has_quotas:
                 worker.awaits_quotas = not has_quotas
-                if worker.model:
-                    self._review(worker)
+                self._review_member(worker)
 
         if self._quotas:
             worker.awaits_quotas = True
@@ -150,6 +158,11 @@ class Roster:
         worker.model = fleet.model.name if fleet else ""
         if fleet:
             fleet.workers[worker.address] = worker
+
+    def _review_member(self, worker: Worker) -> None:
+        """A worker of no fleet keeps the reason for that as its problem."""
+        if worker.model:
+            self._review(worker)
 
     def _review(self, worker: Worker, mismatch: str = "") -> None:
         if self._first_unheard and worker.status.problem != NOT_REACHED:

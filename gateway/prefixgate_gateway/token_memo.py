@@ -7,8 +7,7 @@ from hashlib import blake2b
 
 from prefixgate_gateway.encoders import NO_LIMIT, Encoder
 
-# Token ids are as good as text, and a purge reaches only the gateway that it was sent to. So
-# entries are short-lived.
+# Token ids are as good as text, so entries are short-lived.
 LIFETIME_SECONDS = 60
 _MAX_BYTES = 32 * 1024 * 1024
 _MIN_CHARS = 256
@@ -59,6 +58,11 @@ class TokenMemo:
         with self._lock:
             for key in [key for key in self._entries if key[0] == tenant]:
                 self._remove(key)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._num_bytes = 0
 
     def _remove(self, key: _Key) -> None:
         if entry := self._entries.pop(key, None):

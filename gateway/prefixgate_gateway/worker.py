@@ -8,7 +8,7 @@ import structlog
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.multiplex import Multiplexer
 from prefixgate.internal.rpc.protocol import PROTOCOL
-from prefixgate.internal.rpc.stubs import WorkerStub
+from prefixgate.internal.rpc.stubs import PurgeRelayStub, WorkerStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.abilities import abilities_of
@@ -24,6 +24,8 @@ class Worker:
         self.channel = channel
         self.metadata = dialer.metadata
         self.stub = WorkerStub(channel)
+        self.relay = PurgeRelayStub(channel)
+        self.relay_id = ""  # of the worker at this address whose purges the gateway follows
         self.runs = Multiplexer(dialer, channel)
         self.model = ""  # the served model whose fleet it is in, if any
         self.status = pb.WatchResponse(problem=NOT_REACHED)

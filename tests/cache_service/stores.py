@@ -14,7 +14,7 @@ from prefixgate_cache.store.index import Stored, StoreIndex
 from tests.support.ports import free_port
 from tests.support.system import Service, write_tenants
 
-SCOPE, OTHER_SCOPE = b"a scope's own id", b"another scope id"
+SCOPE, OTHER_SCOPE = b"tag:a scope's id", b"tag:another's id"
 SECRET = b"s" * 32
 SIZE = 100
 

@@ -102,7 +102,7 @@ async def test_listings_drop_a_missing_object_with_its_subtree_and_read_a_secret
     (deployment.root / str(chain[1])).unlink()
     await eventually(lambda: deployment.lists(chain[:1]))
     await eventually(lambda: not deployment.has(*chain[1:]))
-    assert len(reads) == 1
+    assert [path for _, path, _ in reads].count(str(chain[0].secret)) == 1
 
     deployment.put_file(chain[0].secret, b"another secret")
     await eventually(lambda: not deployment.has(*chain))

@@ -68,6 +68,13 @@ def test_a_buckets_keys_reach_workers_and_cache_services_alone_and_no_policy_lim
     assert [each["spec"]["policyTypes"] for each in policies] == [["Ingress"]] * 4
 
 
+def test_version_ids_are_ignored_only_on_request():
+    for given, expected in (("", False), (",store.s3.ignoreVersionIds=true", True)):
+        rendered = pods("--set", BUCKET + given)
+        for part in ("worker", "cache-service"):
+            assert settings_of(rendered[part]).kv_store_ignore_version_ids is expected
+
+
 def test_the_manuals_values_make_an_account_for_the_bucket(tmp_path):
     (file := tmp_path / "values.yaml").write_text(example("Host memory and the store"))
     [account] = by_part(render("-f", file), "ServiceAccount").values()

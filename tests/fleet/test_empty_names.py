@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 import pytest
+from grpc.aio import AioRpcError
 
 from prefixgate import Error
 from prefixgate.internal.rpc import discovery
@@ -75,8 +76,10 @@ async def test_a_purge_fails_while_a_failed_lookup_may_hide_a_models_workers(
     answers["small.test"] = [(await system.add_worker("small")).address]
     await system.serving(1)
     await ask(client := system.client(), tokens(4 * B, 1))
-    with pytest.raises(Error, match=r"UNAVAILABLE: .*no worker of large .*lookup of large\.test"):
+    with pytest.raises(Error, match="UNAVAILABLE: the purge is incomplete"):
         await client.purge()
+    with pytest.raises(AioRpcError, match=r"no worker of large .*lookup of large\.test"):
+        await system.admin("PurgeTenantCache", tenant="a")
     assert (await client.cache_status()).held_tokens == 0
 
     answers["large.test"] = socket.EAI_NONAME

@@ -134,7 +134,7 @@ async def test_a_worker_of_no_model_gets_no_traffic_and_is_still_purged(
 
 
 async def test_with_no_worker_of_any_model_a_purge_fails(start_by_name, models):
-    with pytest.raises(Error, match="no worker is available") as caught:
+    with pytest.raises(Error, match="the purge is incomplete") as caught:
         await (await start_by_name(models)).client().purge()
     assert caught.value.code == grpc.StatusCode.UNAVAILABLE
 

@@ -23,8 +23,8 @@ CHAT = [SYSTEM_MESSAGE, {"role": "user", "content": "Hello"}]
 
 @pytest.fixture
 async def start_with(start):
-    async def start_with(*workers, serving=None, **settings):
-        system = await start(workers=0, gateways=0, cache_services=0, **settings)
+    async def start_with(*workers, serving=None, cache_services=0, **settings):
+        system = await start(workers=0, gateways=0, cache_services=cache_services, **settings)
         for worker in workers:
             await worker.start(system)
             system.workers.append(worker)
@@ -142,12 +142,12 @@ async def test_public_prefixes_count_only_on_workers_that_hold_them(start_with):
 
 async def test_a_purge_erases_where_it_can_and_names_the_worker_that_cannot(start_with):
     able, unable = FakeWorker("able", ABILITIES), without(pb.ABILITY_ERASE)
-    system = await start_with(able, unable)
-    assert await refusal_of(system.client().purge()) == (
-        Code.FAILED_PRECONDITION,
-        f"the purge is incomplete: worker unable at {unable.address} cannot erase",
-    )
+    system = await start_with(able, unable, cache_services=1)
+    code, told = await refusal_of(system.client().purge())
+    assert (code, unable.address in told) == (Code.FAILED_PRECONDITION, False)
     assert (able.erasures, unable.erasures) == (["a"], [])
+    with pytest.raises(grpc.aio.AioRpcError, match=f"unable at {unable.address} cannot erase"):
+        await system.admin("PurgeTenantCache", tenant="a")
 
 
 async def test_a_worker_with_another_tokenizer_is_described_by_its_model(start_with):

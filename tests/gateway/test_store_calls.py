@@ -1,6 +1,7 @@
 """What a gateway asks of the index and the workers about the store, and makes of their answers."""
 
 import asyncio
+import re
 
 import grpc
 import httpx
@@ -19,7 +20,7 @@ from prefixgate.internal.rpc.multiplex import serve_multiplexed
 from prefixgate.internal.v1 import cache_pb2, cache_pb2_grpc
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.v1 import gateway_pb2 as public
-from prefixgate_gateway import operations
+from prefixgate_gateway import purger
 from tests.support.fake_worker import ABILITIES, TOKEN, FakeWorker
 from tests.support.system import B, auth, eventually, tokens, write_tenants
 
@@ -126,10 +127,13 @@ async def generate(system, token_ids=PROMPT, **options):
 
 
 async def purge_problem(system):
-    with pytest.raises(Error) as caught:
+    """As the log has it. The tenant is told of no host and no bucket."""
+    with structlog.testing.capture_logs() as logs, pytest.raises(Error) as caught:
         await system.client().purge()
     assert caught.value.code == Code.UNAVAILABLE
-    return caught.value.message.removeprefix("the purge is incomplete; retry it. ")
+    assert not re.search(r"\d|s3:", caught.value.message)
+    [problem] = [each["error"] for each in logs if each["event"] == "purge incomplete"]
+    return problem.removeprefix("the purge is incomplete; retry it. ")
 
 
 async def test_a_chain_covers_every_full_block_and_may_be_empty(start_with):
@@ -168,8 +172,7 @@ async def test_without_a_store_nothing_more_is_asked(start_with):
     system = await start_with([index := Index(2)], worker := Worker(fingerprint=None))
     for prompt in (PROMPT, PROMPT[:B]):
         await generate(system, prompt)
-    await system.client().purge()
-    assert ([list(each.run_chains) for each in index.acquires], index.erasures) == ([[]], [])
+    assert [list(each.run_chains) for each in index.acquires] == [[]]
     assert not any(run.HasField("stored_runs") for run in worker.runs)
 
 
@@ -244,7 +247,7 @@ async def test_a_purge_erases_objects_through_whichever_cache_service_can(start_
     system = await start_with(indexes, Worker(), Worker("plain", None))
     await gone.stop()
     await system.client().purge("user")
-    assert able.erasures == [("a", hashing.scope_id("a", "user"))]
+    assert able.erasures == [("a", hashing.scope_id(SECRET, "a", "user"))]
     await able.stop()
     assert (await purge_problem(system)).startswith("Stored objects may be left: ")
 
@@ -255,12 +258,12 @@ async def test_removing_a_tenant_erases_its_objects(start_with):
     assert await eventually(lambda: index.erasures) == [("b", b"")]
 
 
-async def test_a_purge_says_that_the_store_is_away_but_not_where_it_is(start_with):
-    system = await start_with([Index(refusal=STORE_AWAY)], worker := Worker())
+async def test_only_the_log_says_where_the_store_that_failed_a_purge_is(start_with):
+    system = await start_with([index := Index(refusal=STORE_AWAY)], worker := Worker())
     worker.erase_refusal = STORE_AWAY
     assert await purge_problem(system) == (
-        f"Not confirmed by worker w at {worker.address} ({refusals.STORE_AWAY}). "
-        f"Stored objects may be left: {refusals.STORE_AWAY}"
+        f"Not confirmed by worker w at {worker.address} (UNAVAILABLE: {STORE_AWAY}). Stored "
+        f"objects may be left: the cache service at {index.address} (UNAVAILABLE: {STORE_AWAY})"
     )
 
 
@@ -272,11 +275,20 @@ async def test_objects_are_erased_though_the_only_worker_with_a_store_is_gone(st
     assert index.erasures == [("a", b"")]
 
 
+async def test_a_cache_service_without_a_store_fails_a_purge_only_if_a_worker_has_one(start_with):
+    no_store = Refusal(Code.FAILED_PRECONDITION, "no store")
+    system = await start_with([index := Index(refusal=no_store)], Worker(fingerprint=None))
+    await system.client().purge()
+    await index.stop()
+    assert (await purge_problem(system)).startswith("Stored objects may be left: ")
+    assert "no store" in await purge_problem(await start_with([Index(refusal=no_store)], Worker()))
+
+
 async def test_a_frozen_cache_service_fails_one_purge_and_not_its_retry(start_with, monkeypatch):
     indexes = [Index(frozen=True), Index(frozen=True)]
     system = await start_with(indexes, Worker())
     with monkeypatch.context() as patch:
-        patch.setattr(operations, "_THOROUGH_SECONDS", 1)
+        patch.setattr(purger, "STEP_SECONDS", 1)
         assert "DEADLINE_EXCEEDED" in await purge_problem(system)
     [unasked] = [index for index in indexes if not index.erasures]
     unasked._frozen = False
@@ -288,7 +300,8 @@ async def test_a_purge_waits_to_hear_whether_a_new_worker_has_a_store(start_with
     system = await start_with([index := Index()], worker)
     await eventually(lambda: worker.watches)
     purging = asyncio.create_task(system.client().purge())
-    await eventually(lambda: worker.erasures)
+    await asyncio.wait([purging], timeout=0.2)
+    assert not index.erasures
     worker.may_speak.set()
     await purging
     assert index.erasures == [("a", b"")]

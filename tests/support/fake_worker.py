@@ -11,6 +11,7 @@ from prefixgate.internal.rpc.protocol import PROTOCOL
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate.v1.gateway_pb2 import FINISH_REASON_LENGTH
+from prefixgate_worker.api.purge_relay import PurgeRelay
 from tests.support.ports import free_port
 from tests.support.system import B
 
@@ -47,6 +48,7 @@ class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
             declaration.model_name = settings.model_name or ""
         self._server = internal_server(settings)
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self._server)
+        PurgeRelay(self._status["worker_id"]).add_to(self._server)
         serve_multiplexed(self._server, pb.RunRequest, self.Run)
         await self._server.start()
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import signal
+import subprocess
 import time
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tests.support.ports import free_port
 
 _USER, _PASSWORD = "tests", "a-password-for-tests"
 _START_SECONDS = 60
+_VERSIONING = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"
 
 
 def aws_variables(port):
@@ -70,6 +72,15 @@ class Minio:
         url = f"s3://{name}/kv"
         with reaching(self.port):
             return Bucket(url, S3Store.from_url(url, client_options={"allow_http": True}))
+
+    def enable_versioning(self, bucket):
+        """obstore has no call for it, and curl can sign one."""
+        name = bucket.url.split("/")[2]
+        argv = [needs.program("curl"), "--silent", "--fail-with-body", "--noproxy", "*"]
+        argv += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{_USER}:{_PASSWORD}"]
+        argv += ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "--request", "PUT"]
+        argv += ["--data", _VERSIONING, f"http://127.0.0.1:{self.port}/{name}?versioning="]
+        subprocess.run(argv, check=True)
 
     def kill(self):
         self.child.process.kill()

@@ -8,10 +8,11 @@ from obstore.store import LocalStore
 
 from prefixgate.internal.cache.hashing import scope_id
 from prefixgate.internal.cache.runs import RUN_TOKENS as RUN
-from prefixgate.internal.store.paths import KEYS, OBJECTS, ObjectPath, folder
+from prefixgate.internal.store.paths import KEYS, OBJECTS, OWNER, ObjectPath, folder
 from tests.support.load import ask
 from tests.support.system import GREEDY, B, eventually, tokens
 
+SECRET = b"a-secret-for-tests"
 POOL = 80  # blocks: five runs
 WHOLE = 3 * RUN
 PROMPT = tokens(WHOLE + 5, "stored")
@@ -29,13 +30,15 @@ class Files:
         return {"kv_store": self.location, "kv_store_wait_seconds": 5, "kv_blocks": POOL} | others
 
     def sizes(self, prefix=None):
-        return {meta["path"]: meta["size"] for meta in self._direct.list(prefix).collect()}
+        """Of all but the file that names the store's owner."""
+        listed = self._direct.list(prefix).collect()
+        return {meta["path"]: meta["size"] for meta in listed if meta["path"] != OWNER}
 
     def objects(self, tenant=None, scope=None):
         return set(self.sizes(_folder(OBJECTS, tenant, scope)))
 
     def secrets(self, tenant=None, scope=None):
-        own = "" if scope is None else scope_id(tenant, scope).hex()
+        own = "" if scope is None else scope_id(SECRET, tenant, scope).hex()
         return {path for path in self.sizes(_folder(KEYS, tenant, None)) if path.endswith(own)}
 
     def used_bytes(self, tenant=None):
@@ -95,7 +98,7 @@ class Files:
 def _folder(top, tenant, scope):
     if tenant is None:
         return top
-    return folder(top, tenant, b"" if scope is None else scope_id(tenant, scope))
+    return folder(top, tenant, b"" if scope is None else scope_id(SECRET, tenant, scope))
 
 
 def flipped(content, at):

@@ -383,7 +383,7 @@ async def test_calls_past_a_connections_streams_wait_their_turn(start):
 async def test_statuses_and_purges_each_have_a_small_limit(
     system, channel, monkeypatch, method, count
 ):
-    go_on, ask_all = asyncio.Event(), operations._ask_all
+    go_on, ask_all = asyncio.Event(), operations.ask_all
 
     async def slow_for_a(fleet, name, request, seconds):
         is_a = "a" in (getattr(request, "tenant", ""), *getattr(request, "tenants", ()))
@@ -391,7 +391,7 @@ async def test_statuses_and_purges_each_have_a_small_limit(
             await go_on.wait()
         return await ask_all(fleet, name, request, seconds)
 
-    monkeypatch.setattr(operations, "_ask_all", slow_for_a)
+    monkeypatch.setattr(operations, "ask_all", slow_for_a)
     calls = [asyncio.create_task(wire.send(channel, method, b"", "a")) for _ in range(count)]
     await eventually(lambda: sum(call.done() for call in calls) == count - 8)
     other = "GetCacheStatus" if method == "Purge" else "Purge"

@@ -1,13 +1,17 @@
 """Purge, idle TTL and pins."""
 
 import asyncio
+import re
 
 import grpc
+import httpx
 import pytest
 import redis
+import structlog
 
-from prefixgate import Error
-from tests.support.system import GREEDY, B, cached, eventually, tokens, write_tenants
+from prefixgate import Client, Error
+from prefixgate.v1.gateway_pb2 import PurgeRequest
+from tests.support.system import GREEDY, B, auth, cached, eventually, key_of, tokens, write_tenants
 
 
 async def hit(client, prompt, **options):
@@ -77,8 +81,8 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
     assert system.engine.kv.quotas.held("a") == 0
 
 
-async def test_a_run_that_the_purge_overtakes_is_refused(start):
-    system = await start()
+async def test_a_run_that_another_gateways_purge_overtakes_is_refused(start):
+    system = await start(gateways=2)
     [worker] = system.gateway.model.fleet.serving.values()
     run, sent, arrive = worker.runs.call, asyncio.Event(), asyncio.Event()
 
@@ -97,7 +101,7 @@ async def test_a_run_that_the_purge_overtakes_is_refused(start):
     worker.runs.call = Delayed
     request = asyncio.create_task(cached(system.client(), tokens(50, 1)))
     await sent.wait()
-    await system.client().purge()
+    await system.client(gateway=1).purge()
     arrive.set()
     with pytest.raises(Error, match="ABORTED"):
         await asyncio.wait_for(request, 10)
@@ -120,20 +124,47 @@ async def test_a_scope_is_purged_alone_on_every_worker(start):
     assert reply.purged_tokens == 3 * 12 * 32
 
 
-async def test_with_a_worker_unreachable_a_purge_fails_and_names_it(start):
+async def test_with_a_worker_unreachable_a_purge_fails_and_only_operators_learn_which(start):
     system = await start(workers=2)
     gone = system.workers[1]
-    worker_id = system.gateway.model.fleet.workers[gone.address].id
+    named = f"worker {system.gateway.model.fleet.workers[gone.address].id} at {gone.address}"
     await gone.stop()
     await system.serving(1)
     await cached(system.client(), tokens(50, 1))
-    with pytest.raises(Error, match=f"UNAVAILABLE.*worker {worker_id} at {gone.address}"):
+    with structlog.testing.capture_logs() as logs, pytest.raises(Error) as caught:
         await system.client().purge()
+    assert re.fullmatch(r"UNAVAILABLE\D*the purge is incomplete\D*", str(caught.value))
+    [logged] = [each["error"] for each in logs if each["event"] == "purge incomplete"]
+    assert named in logged and "Connection refused" in logged
+    async with httpx.AsyncClient(headers=auth("a"), trust_env=False) as http:
+        reply = await http.post(f"{system.http_url}/v1/cache/purge")
+    assert (reply.status_code, reply.json()["error"]["message"]) == (503, caught.value.message)
+    with pytest.raises(grpc.aio.AioRpcError, match=named):
+        await system.admin("PurgeTenantCache", tenant="a")
     assert system.engine.kv.quotas.held("a") == 0, "the reachable worker should have purged"
 
     await gone.start()
     await system.serving(2)
     assert await system.client().purge() == 0
+
+
+async def test_an_empty_scope_is_refused_and_erases_nothing(start):
+    system = await start()
+    client, prompt = system.client(), tokens(50, 1)
+    await cached(client, prompt, cache_scope="alice")
+    with Client(system.gateway.address, key_of("a")) as blocking:
+        for scope, error in (("", ValueError), (b"", ValueError), (0, TypeError)):
+            with pytest.raises(error, match="cache_scope"):
+                await client.purge(scope)
+            with pytest.raises(error, match="cache_scope"):
+                blocking.purge(scope, timeout=1)
+    for call in (
+        system.stub().Purge(PurgeRequest(cache_scope=""), metadata=auth("a")),
+        system.admin("PurgeTenantCache", tenant="a", cache_scope=""),
+    ):
+        with pytest.raises(grpc.aio.AioRpcError, match=r"(?s)INVALID_ARGUMENT.*scope is empty"):
+            await call
+    assert await cached(client, prompt, cache_scope="alice") == 48
 
 
 async def test_removing_a_tenant_purges_it_even_without_a_gateway(start):

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from prefixgate.internal.cache.hashing import pack_tokens
-from prefixgate.internal.v1 import cache_pb2, multiplex_pb2, worker_pb2
+from prefixgate.internal.v1 import cache_pb2, multiplex_pb2, purges_pb2, worker_pb2
 from prefixgate.v1 import admin_pb2, gateway_pb2
 from tests.support.system import ADMIN, auth, cached, key_of, tokens
 
@@ -77,7 +77,7 @@ async def test_every_internal_rpc_needs_the_internal_token(start):
     system = await start()
     for module, service in [(cache_pb2, system.cache_services[0]), (worker_pb2, system.workers[0])]:
         channel = system.channel(service.address)
-        for method in methods(module, multiplex_pb2):
+        for method in methods(module, multiplex_pb2, purges_pb2):
             for metadata in ((), auth(ADMIN), (("x-prefixgate-internal-token", "wrong"),)):
                 code, _ = await call(channel, method, metadata)
                 assert code == Code.UNAUTHENTICATED, method.name

@@ -145,7 +145,7 @@ async def test_other_traffic_never_turns_new_content_into_anything_else(start, s
         await send(prompt)
 
     async def purge(prompt):
-        await other.purge(scope)
+        await other.purge(scope or None)
         await send(prompt)
 
     for disturb in (send, shift, flood, purge):
@@ -178,7 +178,7 @@ async def test_purge_erases_the_digests_too(start, monkeypatch, scope):
     assert memory.gone
     assert memory.passages
 
-    await a.purge(scope)
+    await a.purge(scope or None)
     assert not memory.gone
     assert not memory.passages
     # Only the time of the purge is left, so what was sent before looks like what never was.

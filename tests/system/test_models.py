@@ -143,7 +143,7 @@ async def test_a_lost_worker_fails_only_its_model_but_no_purge_can_succeed(start
         if sample.name == "prefixgate_model_workers" and sample.value == 1
     } == {("small", "serving"), ("large", "not_serving")}
     code, message = await refusal(client.purge())
-    assert code == Code.UNAVAILABLE and large.address in message
+    assert code == Code.UNAVAILABLE and "the purge is incomplete" in message
     assert not small.engine.kv.pool.holdings
 
 

@@ -64,7 +64,9 @@ async def test_what_vllm_cannot_do_is_refused_by_name(serve, vllm):
     await refused(ask(client, response_format={"type": "json_object"}), unable, "schema")
     await refused(ask(client, stop_token_ids=range(200)), invalid, "vLLM takes at most 120")
     await ask(client)
-    await refused(client.purge(), unable, "cannot erase.*--purge-without-erasing")
+    await refused(client.purge(), unable, "cannot erase.*tell the service's operator")
+    with pytest.raises(grpc.aio.AioRpcError, match="--purge-without-erasing"):
+        await system.admin("PurgeTenantCache", tenant="a")
     assert (await ask(client)).usage.cached_tokens == 0
 
 

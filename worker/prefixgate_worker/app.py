@@ -52,6 +52,7 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(service, server)
     serve_multiplexed(server, pb.RunRequest, service.Run)
     service.quotas.add_to(server)
+    service.purges.add_to(server)
     health = Health(server)
     await health.set(False)
 

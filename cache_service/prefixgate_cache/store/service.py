@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 import grpc
 
@@ -37,7 +38,7 @@ class StoreService:
         assert settings.kv_store and settings.tenants
         own = StoreMetrics(metrics.registry, settings.max_tenant_labels)
         self._file = TenantsFile(settings.tenants)
-        self._store = WatchedStore(settings.kv_store, own.errors)
+        self._store = WatchedStore(settings, own.errors)
         self._index = StoreIndex(index, settings.kv_store)
         self._index_errors = metrics.errors
         self._housekeeper = Housekeeper(
@@ -46,6 +47,10 @@ class StoreService:
         self._removed: asyncio.Queue[str] = asyncio.Queue()  # tenants
         self.id = self._index.id
         self.quotas = QuotaService(self._database_changed)
+
+    async def check_store(self) -> None:
+        """Raises ConfigError for a versioned bucket, or for another deployment's store."""
+        await self._store.check_at_start()
 
     def jobs(self) -> list[Job]:
         following = self._file.follow(self._file_changed, log_rejected_file)
@@ -86,14 +91,21 @@ class StoreService:
         if len(scope_id) not in (0, HASH_BYTES):
             return Refusal(grpc.StatusCode.INVALID_ARGUMENT, f"a scope's id has {HASH_BYTES} bytes")
         try:
-            await self._store.erase_secrets(tenant, scope_id)
-            await self._store.erase_objects(tenant, scope_id)
+            await self._erase_scope(tenant, scope_id)
+            if scope_id:
+                outdated = await self._store.outdated_scopes(tenant, scope_id)
+                await for_each(outdated, partial(self._erase_scope, tenant))
+            await self._store.check_unversioned()  # Versioning may have been turned on since start.
         except StoreAway as error:
             return store_away(str(error))
+        return None
+
+    async def _erase_scope(self, tenant: str, scope_id: bytes) -> None:
+        await self._store.erase_secrets(tenant, scope_id)
+        await self._store.erase_objects(tenant, scope_id)
         with contextlib.suppress(IndexAway):  # Until the next listing, they cost a failed load.
             await self._index.erase(tenant, scope_id)
             await self._index.announce(tenant)
-        return None
 
     async def _file_changed(self, changes: QuotaChanges) -> None:
         self._housekeeper.update_tenants(changes)

@@ -9,24 +9,26 @@ from collections.abc import AsyncIterator, Iterable
 import structlog
 from prometheus_client import Counter
 
+from prefixgate.internal.config.settings import CacheSettings
 from prefixgate.internal.runtime.outage import Outage
-from prefixgate.internal.store.store import Item, Store, StoreAway
+from prefixgate.internal.store.guarded import GuardedStore
+from prefixgate.internal.store.store import Item, StoreAway
 
 STALL_SECONDS = 10.0
 # A store that fails only some calls is in one outage, not in one for each.
 _QUIET_SECONDS = 30
 _DELETED_PER_STEP = 250
-# A search for old leftovers is one step over all of a tenant's files, and nobody waits for it.
+# A search for old leftovers is one step over all of a tenant's files.
 _SEARCH_STALLS = 6
 
 log = structlog.get_logger()
 
 
-class WatchedStore(Store):
+class WatchedStore(GuardedStore):
     """What `Store` builds on these calls, such as a purge, lasts as long as it makes progress."""
 
-    def __init__(self, location: str, errors: Counter) -> None:
-        super().__init__(location)
+    def __init__(self, settings: CacheSettings, errors: Counter) -> None:
+        super().__init__(settings)
         self.failed = asyncio.Event()  # Cleared by whoever sees to the listing that this calls for.
         self._errors = errors
         self._outage = Outage()
@@ -43,6 +45,14 @@ class WatchedStore(Store):
     async def tenants(self) -> set[str]:
         async with self._step():
             return await super().tenants()
+
+    async def outdated_scopes(self, tenant: str, scope_id: bytes) -> set[bytes]:
+        async with self._step(_SEARCH_STALLS):
+            return await super().outdated_scopes(tenant, scope_id)
+
+    async def check_unversioned(self) -> None:
+        async with self._step():
+            await super().check_unversioned()
 
     async def pages(self, prefix: str) -> AsyncIterator[list[Item]]:
         pages = super().pages(prefix)

@@ -795,14 +795,16 @@ class PurgeTenantCacheRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant's name. NAME.ID reaches a tenant that the gateway no longer knows."""
     cache_scope: builtins.str
-    """Purges this scope only; empty purges all."""
+    """Purges this scope only; unset purges all. An empty string is refused."""
     def __init__(
         self,
         *,
         tenant: builtins.str = ...,
-        cache_scope: builtins.str = ...,
+        cache_scope: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_scope", b"cache_scope", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_scope", b"_cache_scope", "cache_scope", b"cache_scope"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_scope", b"_cache_scope", "cache_scope", b"cache_scope", "tenant", b"tenant"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_scope", b"_cache_scope"]) -> typing.Literal["cache_scope"] | None: ...
 
 global___PurgeTenantCacheRequest = PurgeTenantCacheRequest
 

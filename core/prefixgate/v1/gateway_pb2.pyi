@@ -965,13 +965,15 @@ class PurgeRequest(google.protobuf.message.Message):
 
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     cache_scope: builtins.str
-    """Purges this scope only."""
+    """Purges this scope only. An empty string is refused."""
     def __init__(
         self,
         *,
-        cache_scope: builtins.str = ...,
+        cache_scope: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_scope", b"cache_scope"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_scope", b"_cache_scope", "cache_scope", b"cache_scope"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_scope", b"_cache_scope", "cache_scope", b"cache_scope"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_scope", b"_cache_scope"]) -> typing.Literal["cache_scope"] | None: ...
 
 global___PurgeRequest = PurgeRequest
 

@@ -49,12 +49,13 @@ database:
   tlsSecret: ""  # mounted at /etc/prefixgate/database, for the URL's sslrootcert
 
 # Where KV outlives the workers, which share it. Give a bucket, a claim or neither. Its size is
-# cacheService.options.kv-store-bytes. What lies under its keys/ must not be versioned or backed up.
+# cacheService.options.kv-store-bytes. A versioned bucket is refused. Do not back up its keys/.
 store:
   s3:
     url: ""  # s3://BUCKET/PREFIX
     region: ""  # by default, us-east-1
     endpoint: ""  # of a server that is not AWS, as in http://minio.storage:9000
+    ignoreVersionIds: false  # for a server that gives version ids, but keeps no old versions
     # Give one of these two. Only workers and cache services get it.
     existingSecret: ""  # with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
     serviceAccount:

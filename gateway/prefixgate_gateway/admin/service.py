@@ -16,6 +16,7 @@ from prefixgate_gateway import operations
 from prefixgate_gateway.admin import replies, requests
 from prefixgate_gateway.admin.requests import checked_id, checked_label, checked_name
 from prefixgate_gateway.gateway import Gateway
+from prefixgate_gateway.purger import scope_to_purge
 from prefixgate_gateway.validation import invalid
 
 if TYPE_CHECKING:
@@ -139,8 +140,8 @@ class AdminService:
     async def PurgeTenantCache(
         self, _: Key, request: pb.PurgeTenantCacheRequest
     ) -> pb.PurgeTenantCacheResponse:
-        tenants = await self._may_have_a_cache(request.tenant)
-        counts = [await self._gateway.purge(each, request.cache_scope) for each in tenants]
+        scope, tenants = scope_to_purge(request), await self._may_have_a_cache(request.tenant)
+        counts = [await self._gateway.purger.purge(each, scope) for each in tenants]
         self._access.check_complete()
         return pb.PurgeTenantCacheResponse(purged_tokens=sum(counts))
 

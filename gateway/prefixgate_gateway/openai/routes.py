@@ -76,7 +76,7 @@ async def _purge(gateway: Gateway, request: Request) -> Response:
         body = await read_body(gateway, caller, request)
         scope = await parse_body(gateway, caller, body, cache.parse_purge) if any(body) else ""
         caller.return_thread()
-        num_tokens = await gateway.purge(caller.job.tenant, scope)
+        num_tokens = await gateway.purger.purge_own(caller.job, scope)
     return _answer(request, {"purged_tokens": num_tokens})
 
 

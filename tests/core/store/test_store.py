@@ -3,6 +3,8 @@ import pytest
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.store.paths import ObjectPath, SecretPath
 from prefixgate.internal.store.store import Store, StoreAway
+from tests.support.ports import free_port
+from tests.support.s3 import reaching
 
 ONE, TWO = b"1" * 16, b"2" * 16
 
@@ -79,6 +81,36 @@ async def test_a_key_with_a_newline_is_an_outage_and_is_not_quoted(bucket, monke
     with pytest.raises(StoreAway) as raised:
         await Store(bucket.url).read("keys/a/x", 1)
     assert "my-key" not in str(raised.value)
+
+
+@pytest.mark.slow
+async def test_an_s3_error_gives_its_status_code_and_message(bucket, monkeypatch):
+    missing = "404 Not Found: NoSuchBucket: The specified bucket does not exist"
+    long_path = "objects/" + "/".join(["a" * 100] * 4)
+    with pytest.raises(StoreAway, match=rf"^{missing} \(PUT http.*/none/{long_path}\)$"):
+        await Store("s3://none").write(long_path, b"x")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-password")
+    with pytest.raises(
+        StoreAway, match=r"^403 Forbidden: SignatureDoesNotMatch: The request .*GET"
+    ):
+        await Store(bucket.url).tenants()
+    with pytest.raises(StoreAway, match=r"^403 Forbidden \(HEAD "):  # Such a reply has no body.
+        await Store(bucket.url).find("keys/a/x")
+    with reaching(free_port()), pytest.raises(StoreAway, match=r"Connection refused$"):
+        await Store(bucket.url).find("keys/a/x")
+
+
+async def test_scopes_of_another_secret_are_found_on_both_sides_of_the_current_ones(
+    store, monkeypatch
+):
+    monkeypatch.setattr("prefixgate.internal.store.store._PAGE", 2)
+    outdated = {bytes([n]) * 16 for n in (0, 1, 2, 200, 254, 255)}
+    current = [b"tag:" + bytes([n]) * 12 for n in (0, 1, 2, 3, 255)]
+    for scope_id in (*outdated, *current):
+        await store.write(str(SecretPath("a", scope_id)), b"x")
+    await store.write(str(SecretPath("ab", ONE)), b"x")
+    assert await store.outdated_scopes("a", current[1]) == outdated
+    assert await store.outdated_scopes("nobody", ONE) == set()
 
 
 async def test_a_folder_that_has_gone_does_not_pass_for_erased(tmp_path):

@@ -15,7 +15,7 @@ from tests.support.system import eventually
 from tests.worker.grammars.helpers import ask, begin, ended, watching
 
 ONE, OTHER = 'start: "one"', 'start: "other"'
-SCOPED = {"scope_id": b"other scope", "namespace_key": b"other namespace"}
+SCOPED = {"scope_id": b"scope of another", "namespace_key": b"other namespace"}
 
 
 def holding(grammar):

@@ -20,6 +20,7 @@ from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate_worker.api import reports, spans
 from prefixgate_worker.api.stream import ResponseStream, apply_update
+from prefixgate_worker.api.purge_relay import PurgeRelay
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
@@ -54,6 +55,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         """`meanwhile` is what gateways are told until `loading` is done."""
         self.num_streams = 0
         self.quotas = QuotaService(self._update_tenants)
+        self.purges = PurgeRelay(meanwhile.worker_id)
         self._meanwhile = meanwhile
         self._worker_id = meanwhile.worker_id
         self._link = link
@@ -77,6 +79,8 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
         if spec.worker_id not in ("", self._worker_id):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "another worker has its address now")
+        if self.purges.has_missed_a_purge(spec.gateway_id):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the gateway has missed a purge")
         engine = self._loading.result().engine
         if spec.lease_id in self._purged_runs or self.quotas.is_deleted(spec.tenant):
             await abort(context, purged())

@@ -5,6 +5,7 @@ import contextlib
 
 import structlog
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.store.store import StoreAway
@@ -37,7 +38,7 @@ async def purge(engine: Engine, tenant: str, scope_id: bytes = b"") -> int:
 
 async def _purge_pool(engine: Engine, tenant: str, scope_id: bytes) -> int:
     def matches(request: Request) -> bool:
-        return request.tenant == tenant and scope_id in (b"", request.spec.scope_id)
+        return request.tenant == tenant and purge_covers(scope_id, request.spec.scope_id)
 
     # A request admitted now could take a reference to an old block, and keep it from being zeroed.
     engine.scheduler.paused[tenant] += 1

@@ -13,7 +13,7 @@ from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.rpc.calls import Refusal
 from prefixgate.internal.runtime.serving import background
-from prefixgate.internal.store.store import Store
+from prefixgate.internal.store.guarded import GuardedStore
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker.engine import erasure, metrics, readings
@@ -107,8 +107,10 @@ class NativeEngine:
 @contextlib.asynccontextmanager
 async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[NativeEngine]:
     """Loads the model, and runs it during the block."""
-    location = settings.kv_store
-    storage = Storage(Store(location), link.record, settings) if location else None
+    storage = None
+    if settings.kv_store:
+        await (store := GuardedStore(settings)).check_at_start()
+        storage = Storage(store, link.record, settings)
     async with contextlib.AsyncExitStack() as stack:
         # The model has one thread to itself, so its kernels' thread pool is made once.
         model_thread = ThreadPoolExecutor(1, "model")

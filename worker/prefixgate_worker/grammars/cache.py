@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate_worker.grammars.compiler import Compiled
 
 # llguidance does not tell a grammar's size. That grows with the time that it took to compile, by
@@ -56,7 +57,7 @@ class GrammarCache:
     def purge(self, tenant: str, scope_id: bytes) -> None:
         """An empty scope means all."""
         for key in [*self._tenants.get(tenant, ())]:
-            if scope_id in (b"", key.scope_id):
+            if purge_covers(scope_id, key.scope_id):
                 self._drop(tenant, key)
 
     def expire(self, ttl_of: Callable[[str], float]) -> None:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from prefixgate.internal.cache.eviction import Eviction
-from prefixgate.internal.cache.hashing import PUBLIC
+from prefixgate.internal.cache.hashing import PUBLIC, purge_covers
 from prefixgate_worker.kv.blocks import Block, BlockPool
 from prefixgate_worker.kv.events import Cause, Events, Leased, Released, RunningLow
 from prefixgate_worker.kv.frames import Frames, TieredFrames
@@ -114,7 +114,7 @@ class KVManager:
     def purge(self, tenant: str, scope_id: bytes, limit: int) -> int:
         """Drops up to `limit` blocks of a scope, or of all if it is empty. Returns how many."""
         listed = reversed(self.pool.listed(tenant).values())  # Children come first.
-        matching = (block for block in listed if scope_id in (b"", block.scope_id))
+        matching = (block for block in listed if purge_covers(scope_id, block.scope_id))
         blocks = list(itertools.islice(matching, limit))
         self.drop(tenant, blocks, Cause.PURGE)
         return len(blocks)

@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from prefixgate.internal.cache.runs import Run
 from prefixgate.internal.store.paths import ObjectPath, SecretPath, secret_id
 
-# In every object's name. Raise it with any change to an object's bytes, or to the KV that the same
-# weights give: the old objects are then misses, and are evicted in time.
-FORMAT_VERSION = 1
+# In every object's name. Raise it with any change to an object's bytes or path, or to the KV that
+# the same weights give: the old objects are then misses, and are evicted in time.
+FORMAT_VERSION = 2
 _NONCE_BYTES = 12
 OVERHEAD_BYTES = _NONCE_BYTES + 16
 

@@ -2,13 +2,14 @@
 
 import asyncio
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.runtime.serving import Job
 from prefixgate.internal.store.paths import SecretPath
 
 
 def covers(purged: SecretPath, scope: SecretPath) -> bool:
     """A purge with an empty scope covers all of the tenant's."""
-    return purged.tenant == scope.tenant and purged.scope_id in (b"", scope.scope_id)
+    return purged.tenant == scope.tenant and purge_covers(purged.scope_id, scope.scope_id)
 
 
 class ScopedTasks:

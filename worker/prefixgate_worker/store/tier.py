@@ -21,7 +21,7 @@ from prefixgate_worker.store.reader import Load, Reader
 from prefixgate_worker.store.sealing import FORMAT_VERSION, OVERHEAD_BYTES
 from prefixgate_worker.store.sender import Record, Sender
 from prefixgate_worker.store.speeds import Speeds
-from prefixgate_worker.store.tasks import ScopedTasks
+from prefixgate_worker.store.tasks import ScopedTasks, covers
 from prefixgate_worker.store.writer import Writer
 
 ERASE_SECONDS = 10.0
@@ -127,5 +127,4 @@ class StoreTier:
         if request not in self._chains:
             self._chains[request] = Chain(request, self.fingerprint)
         chain = self._chains[request]
-        is_purging = chain.scope in self._purging or (request.tenant, b"") in self._purging
-        return None if is_purging else chain
+        return None if any(covers(each, chain.scope) for each in self._purging) else chain

@@ -12,6 +12,7 @@ import structlog
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.config.settings import WorkerSettings
 from prefixgate.internal.rpc import refusals
@@ -96,7 +97,7 @@ class VllmEngine:
 
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         for request in [*self._tasks.get(tenant, ())]:
-            if scope_id in (b"", request.spec.scope_id):
+            if purge_covers(scope_id, request.spec.scope_id):
                 self.end(request, serving.purged())
         self._grammars.purge(tenant, scope_id)
         num_blocks = self.relay.purge(tenant, scope_id)

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate_worker.kv.blocks import Block, BlockPool
 from prefixgate_worker.kv.events import Cause, Events, Leased, Released
 from prefixgate_worker.kv.listings import Shortfall
@@ -74,7 +75,9 @@ class Mirror:
 
     def purge(self, tenant: str, scope_id: bytes) -> int:
         """Drops a scope's blocks, or all if it is empty. Returns how many."""
-        blocks = [b for b in self.pool.listed(tenant).values() if scope_id in (b"", b.scope_id)]
+        blocks = [
+            b for b in self.pool.listed(tenant).values() if purge_covers(scope_id, b.scope_id)
+        ]
         self.drop(tenant, blocks, Cause.PURGE)
         return len(blocks)
 

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from hashlib import blake2b
 from typing import NamedTuple
 
+from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate_worker.request import Request
 
 _SALT_BYTES = 32
@@ -58,10 +59,9 @@ class Salts:
 
     def purge(self, tenant: str, scope_id: bytes) -> None:
         """An empty scope means all."""
-        if scope_id:
-            self._values.get(tenant, OrderedDict()).pop(scope_id, None)
-        else:
-            self._values.pop(tenant, None)
+        values = self._values.pop(tenant, OrderedDict())
+        if kept := [item for item in values.items() if not purge_covers(scope_id, item[0])]:
+            self._values[tenant] = OrderedDict(kept)
         for salt, namespace in [*self._recent.items()]:
-            if namespace.tenant == tenant and scope_id in (b"", namespace.scope_id):
+            if namespace.tenant == tenant and purge_covers(scope_id, namespace.scope_id):
                 del self._recent[salt]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 HASH_BYTES = 16
+SECRET_TAG_BYTES = 4
 TOKEN_BYTES = 4
 DIGEST_MODULUS = 1 << 48
 
@@ -39,9 +40,24 @@ def namespace_key(secret: bytes, tenant: str, scope: str, model: str, block_size
     return blake2b(fields, key=key, digest_size=32, person=b"namespace").digest()
 
 
-def scope_id(tenant: str, scope: str) -> bytes:
-    """Names a scope to the workers. It omits the secret, so a purge works after that changes."""
-    return blake2b(_frame(tenant, scope), digest_size=HASH_BYTES, person=b"scope").digest()
+def scope_id(secret: bytes, tenant: str, scope: str) -> bytes:
+    """Names a scope outside the gateway. Without the secret, a guess at it cannot be checked.
+
+    The id starts with a tag of the secret, which all ids under that secret share.
+    """
+    key = blake2b(secret, digest_size=32).digest()
+    tag = blake2b(key=key, digest_size=SECRET_TAG_BYTES, person=b"secret tag").digest()
+    size = HASH_BYTES - SECRET_TAG_BYTES
+    return tag + blake2b(_frame(tenant, scope), key=key, digest_size=size, person=b"scope").digest()
+
+
+def purge_covers(purged: bytes, scope_id: bytes) -> bool:
+    """Whether a purge of the scope `purged` erases `scope_id`, of the same tenant.
+
+    An empty `purged` means all scopes. An id made under another secret is always erased: it may be
+    the same scope's, and no request can hit its blocks any more.
+    """
+    return purged in (b"", scope_id) or purged[:SECRET_TAG_BYTES] != scope_id[:SECRET_TAG_BYTES]
 
 
 def chain(key: bytes, tokens: bytes, block_size: int, parent: bytes = b"") -> list[bytes]:

@@ -182,6 +182,10 @@ class StoreOptions(Options):
         description="Where KV outlives the workers: a folder, or s3://BUCKET/PREFIX. "
         "The same for all workers and cache services.",
     )
+    kv_store_ignore_version_ids: bool = Field(
+        False,
+        description="Accepts a bucket whose server gives version ids, but keeps no old versions.",
+    )
 
 
 class StoreLimits(StoreOptions):

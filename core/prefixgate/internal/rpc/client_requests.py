@@ -40,6 +40,14 @@ def build(kind: type[Request], **arguments: Any) -> Request:
     return request
 
 
+def purge_request(cache_scope: str | None) -> pb.PurgeRequest:
+    """Only None means every scope, so that an end user's empty id cannot erase them all."""
+    request: pb.PurgeRequest = _make(pb.PurgeRequest, "", cache_scope=cache_scope)
+    if cache_scope is not None and not request.cache_scope:
+        raise ValueError("cache_scope is empty; name a scope, or call purge() for every scope")
+    return request
+
+
 def _make(kind: Any, place: str, **fields: object) -> Any:
     """Protobuf's own errors seldom say which field they are about."""
     message = kind()

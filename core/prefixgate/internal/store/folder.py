@@ -22,6 +22,11 @@ def folders(root: Path, prefix: str) -> list[str]:
     return [each.name for each in _entries(root / prefix) if each.is_dir(follow_symlinks=False)]
 
 
+def names(root: Path, prefix: str) -> list[str]:
+    """The paths, from `root`, of what lies directly in `prefix`."""
+    return [f"{prefix}/{each.name}" for each in _entries(root / prefix)]
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         return list(os.scandir(folder))

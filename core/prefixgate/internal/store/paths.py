@@ -1,5 +1,6 @@
 """Where secrets and objects lie. A listing alone is enough to rebuild the index.
 
+    owner                                          the id of the deployment that uses the store
     keys/TENANT/SCOPE                              a random secret
     objects/TENANT/SCOPE/SECRET/NAME[-PARENT]      a run, sealed under that secret
 
@@ -17,9 +18,11 @@ from prefixgate.internal.config.tenants import NAME_PATTERN
 
 KEYS = "keys"
 OBJECTS = "objects"
+OWNER = "owner"
+VERSION_PROBE = f"{KEYS}/_probe"  # Among the secrets, as a server may version only some prefixes.
 
-_OWNER = rf"{PUBLIC}|{NAME_PATTERN.strip('^$')}(?:\.{ID_PATTERN})?"
-_SCOPE = f"({_OWNER})" + "/([0-9a-f]{32})"
+_TENANT = rf"{PUBLIC}|{NAME_PATTERN.strip('^$')}(?:\.{ID_PATTERN})?"
+_SCOPE = f"({_TENANT})" + "/([0-9a-f]{32})"
 _SECRET = re.compile(f"{KEYS}/{_SCOPE}")
 _OBJECT = re.compile(f"{OBJECTS}/{_SCOPE}" + r"/([0-9a-f]{16})/([0-9a-f]{32})(?:-([0-9a-f]{32}))?")
 
@@ -61,7 +64,7 @@ class ObjectPath(NamedTuple):
 
 def is_owner(name: str) -> bool:
     """Whether it could name a tenant's folder, or the public prefixes'."""
-    return re.fullmatch(_OWNER, name) is not None
+    return re.fullmatch(_TENANT, name) is not None
 
 
 def folder(top: str, tenant: str, scope_id: bytes = b"") -> str:

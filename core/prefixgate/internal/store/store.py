@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,19 +15,18 @@ from typing import TYPE_CHECKING, NamedTuple
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, S3Store
 
+from prefixgate.internal.cache.hashing import SECRET_TAG_BYTES
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.store.folder import files, folders
+from prefixgate.internal.store.errors import StoreAway as StoreAway
+from prefixgate.internal.store.errors import calling, describe
+from prefixgate.internal.store.folder import files, folders, names
 from prefixgate.internal.store.paths import KEYS, OBJECTS, ObjectPath, SecretPath, folder, is_owner
 
 if TYPE_CHECKING:
-    from obstore import ObjectMeta
+    from obstore import ObjectMeta, PutResult
 
 _CALL_SECONDS = 30  # for S3. A call to a frozen file system ends only when that thaws.
 _PAGE = 1000
-
-
-class StoreAway(Exception):
-    """The store failed or refused a call, which may or may not have taken effect."""
 
 
 class Item(NamedTuple):
@@ -50,7 +49,9 @@ class Store:
         """Makes a folder that is missing, or raises ConfigError. A bucket may be away."""
         _pause_at_exit()
         self.location = location
-        self._folder = None if location.startswith("s3://") else Path(location)
+        self.is_bucket = location.startswith("s3://")
+        self.has_shown_a_version = False  # in the reply to a write, as a versioned bucket does
+        self._folder = None if self.is_bucket else Path(location)
         self._store: LocalStore | S3Store
         try:
             if self._folder:
@@ -60,12 +61,12 @@ class Store:
             else:
                 self._store = _bucket(location)
         except (OSError, BaseError, ValueError) as error:
-            problem = error.strerror if isinstance(error, OSError) else _first_line(error)
+            problem = error.strerror if isinstance(error, OSError) else describe(error)
             raise ConfigError(f"--kv-store: cannot use {location}: {problem}") from None
 
     async def read(self, path: str, most_bytes: int) -> memoryview | None:
         """Returns None for an object that is missing or larger."""
-        with _calling(), contextlib.suppress(FileNotFoundError):
+        with calling(), contextlib.suppress(FileNotFoundError):
             found = await self._store.get_async(path)
             if found.meta["size"] <= most_bytes:
                 return memoryview(await found.bytes_async())
@@ -73,24 +74,24 @@ class Store:
 
     async def write(self, path: str, content: bytes | memoryview) -> None:
         """Readers see all of it or none."""
-        with _calling():  # In one part, as a killed writer's parts would be paid for, unseen.
-            await self._store.put_async(path, content, use_multipart=False)
+        with calling():  # In one part, as a killed writer's parts would be paid for, unseen.
+            self._note_version(await self._store.put_async(path, content, use_multipart=False))
 
     async def create(self, path: str, content: bytes) -> bool:
         """Returns False, and changes nothing, if the path is taken."""
-        with _calling(), contextlib.suppress(AlreadyExistsError):
-            await self._store.put_async(path, content, mode="create")
+        with calling(), contextlib.suppress(AlreadyExistsError):
+            self._note_version(await self._store.put_async(path, content, mode="create"))
             return True
         return False
 
     async def find(self, path: str) -> Item | None:
-        with _calling(), contextlib.suppress(FileNotFoundError):
+        with calling(), contextlib.suppress(FileNotFoundError):
             return Item.of(await self._store.head_async(path))
         return None
 
     async def pages(self, prefix: str) -> AsyncIterator[list[Item]]:
         """Lists all that is under a folder. It is not a snapshot."""
-        with _calling():
+        with calling():
             if self._folder:
                 found = itertools.starmap(Item.of_file, files(self._folder, prefix))
                 while items := await asyncio.to_thread(lambda: [*itertools.islice(found, _PAGE)]):
@@ -102,7 +103,7 @@ class Store:
     async def tenants(self) -> set[str]:
         """Those that have a folder under keys/ or objects/."""
         paths = []
-        with _calling():
+        with calling():
             for top in (KEYS, OBJECTS):
                 if self._folder:
                     paths += await asyncio.to_thread(folders, self._folder, top)
@@ -110,12 +111,29 @@ class Store:
                     paths += (await self._store.list_with_delimiter_async(top))["common_prefixes"]
         return set(filter(is_owner, (path.rpartition("/")[2] for path in paths)))
 
+    async def outdated_scopes(self, tenant: str, scope_id: bytes) -> set[bytes]:
+        """The tenant's scopes whose ids were made under another secret than `scope_id` was."""
+        top = folder(KEYS, tenant)
+        current, paths = f"{top}/{scope_id[:SECRET_TAG_BYTES].hex()}", []
+        with calling():
+            if self._folder:
+                paths = await asyncio.to_thread(names, self._folder, top)
+            else:  # A bucket lists in order, so the current scopes, which may be many, are skipped.
+                async for page in self._store.list(top, chunk_size=_PAGE):
+                    paths += [meta["path"] for meta in page]
+                    if paths and paths[-1] >= current:
+                        break
+                async for page in self._store.list(top, offset=f"{current}g", chunk_size=_PAGE):
+                    paths += [meta["path"] for meta in page]
+        others = (SecretPath.parse(path) for path in paths if not path.startswith(current))
+        return {each.scope_id for each in others if each}
+
     async def delete(self, paths: Iterable[str]) -> None:
         """What is gone already counts as deleted."""
         # A folder reports the first file that is missing, and may then leave the others.
         size, left = 1 if self._folder else _PAGE, iter(paths)
         while batch := list(itertools.islice(left, size)):
-            with _calling():
+            with calling():
                 try:
                     await self._store.delete_async(batch)
                 except FileNotFoundError:
@@ -151,8 +169,12 @@ class Store:
                 if is_ours and is_idle and meant.endswith(name):
                     (root / path).unlink(missing_ok=True)
 
-        with _calling():
+        with calling():
             await asyncio.to_thread(remove)
+
+    def _note_version(self, written: "PutResult") -> None:
+        """S3 calls the one copy of an unversioned object "null"."""
+        self.has_shown_a_version |= written["version"] not in (None, "", "null")
 
 
 @functools.cache
@@ -171,15 +193,3 @@ def _bucket(url: str) -> S3Store:
         client_options={"allow_http": True, "timeout": limit, "connect_timeout": limit / 10},
         retry_config={"max_retries": 2, "retry_timeout": limit / 10},
     )
-
-
-@contextlib.contextmanager
-def _calling() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # obstore has more kinds than its own, such as a panic at a bad key.
-        raise StoreAway(_first_line(error)) from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:300]

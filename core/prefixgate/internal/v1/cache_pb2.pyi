@@ -602,7 +602,7 @@ class EraseObjectsRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant's name."""
     scope_id: builtins.bytes
-    """Empty means all scopes."""
+    """Empty means all scopes. Scopes named under another secret are erased in any case."""
     def __init__(
         self,
         *,

@@ -108,6 +108,7 @@ class CacheServiceServicer(object):
 
     def EraseObjects(self, request, context):
         """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left.
+        FAILED_PRECONDITION means that this service has no store.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

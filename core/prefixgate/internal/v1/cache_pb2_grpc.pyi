@@ -55,7 +55,9 @@ class CacheServiceStub:
         prefixgate.internal.v1.cache_pb2.EraseObjectsRequest,
         prefixgate.internal.v1.cache_pb2.EraseObjectsResponse,
     ]
-    """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left."""
+    """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left.
+    FAILED_PRECONDITION means that this service has no store.
+    """
 
 class CacheServiceAsyncStub:
     """Internal: the index. Calls carry the internal token. ABORTED means that Redis did not answer."""
@@ -94,7 +96,9 @@ class CacheServiceAsyncStub:
         prefixgate.internal.v1.cache_pb2.EraseObjectsRequest,
         prefixgate.internal.v1.cache_pb2.EraseObjectsResponse,
     ]
-    """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left."""
+    """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left.
+    FAILED_PRECONDITION means that this service has no store.
+    """
 
 class CacheServiceServicer(metaclass=abc.ABCMeta):
     """Internal: the index. Calls carry the internal token. ABORTED means that Redis did not answer."""
@@ -145,6 +149,8 @@ class CacheServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.internal.v1.cache_pb2.EraseObjectsRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.internal.v1.cache_pb2.EraseObjectsResponse, collections.abc.Awaitable[prefixgate.internal.v1.cache_pb2.EraseObjectsResponse]]:
-        """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left."""
+        """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left.
+        FAILED_PRECONDITION means that this service has no store.
+        """
 
 def add_CacheServiceServicer_to_server(servicer: CacheServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

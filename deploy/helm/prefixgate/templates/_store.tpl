@@ -26,7 +26,7 @@ cache service removes what it does not know.
 {{- define "prefixgate.storeEnv" -}}
 {{- include "prefixgate.options" (dict "kv-store" (include "prefixgate.store" .)) | trim }}
 {{- with (.Values.store).s3 }}
-{{- range $name, $value := dict "AWS_ENDPOINT_URL" .endpoint "AWS_REGION" .region }}
+{{- range $name, $value := dict "AWS_ENDPOINT_URL" .endpoint "AWS_REGION" .region "PREFIXGATE_KV_STORE_IGNORE_VERSION_IDS" .ignoreVersionIds }}
 {{- if $value }}
 - {name: {{ $name }}, value: {{ quote $value }}}
 {{- end }}
