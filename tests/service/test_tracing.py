@@ -1,6 +1,7 @@
 """Traces, as a receiver gets them from the three services."""
 
 import json
+import random
 import secrets
 import signal
 import subprocess
@@ -69,10 +70,8 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "3600000")  # So it is the stop that sends them.
     settings = {"model": tiny_model, "redis_url": redis_url, "log_level": "debug"}
     system = ProcessSystem(group, **settings, **folder_store.settings())
-    (over_grpc, over_http, loaded, failed), unsampled = (
-        [traceparent() for _ in "1234"],
-        traceparent(False),
-    )
+    over_grpc, over_http, loaded, failed = (traceparent() for _ in "1234")
+    unsampled = traceparent(False)
     long_state = ",".join(f"vendor{n}={SCOPE}" for n in range(30))
     try:
         await system.start(workers=1, gateways=1, cache_services=1)
@@ -126,7 +125,7 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
     assert (
         refusal.failed and refusal.attributes["error.type"] == grpc.StatusCode.INVALID_ARGUMENT.name
     )
-    assert not receiver.trace(unsampled[0])
+    assert paths(receiver.trace(unsampled[0])) == expected_paths("chat tiny")
 
     sent = b"".join(request.SerializeToString() for request in receiver.requests)
     assert not [each for each in (TEXT[:20], SCOPE, key_of("a")) if each.encode() in sent]
@@ -151,6 +150,58 @@ async def test_a_worker_in_front_of_vllm_has_the_same_stages(
         await eventually(lambda: not system.workers[0].inner.engine.requests())
     found = {(span.service, span.name) for span in receiver.trace(trace_id)}
     assert found >= {("renamed", stage) for stage in ("run", "queue", "prefill", "decode")}
+
+
+def use_sampler(monkeypatch, receiver, sampler):
+    variables = {"OTEL_TRACES_SAMPLER": sampler, "OTEL_TRACES_SAMPLER_ARG": "0.25"}
+    for name, value in (receiver.variables("http/protobuf") | variables).items():
+        monkeypatch.setenv(name, value)
+
+
+async def test_a_caller_cannot_turn_tracing_on_over_grpc_or_http(start, receiver, monkeypatch):
+    use_sampler(monkeypatch, receiver, "parentbased_always_off")
+    system = await start()
+    with tracing.exporting("all"):
+        await generate(system, traceparent()[1], token_ids=PROMPT[:40])
+        headers = traceparent()[1] | {"authorization": f"Bearer {key_of('a')}"}
+        async with httpx.AsyncClient(base_url=system.http_url, trust_env=False) as http:
+            body = {"prompt": TEXT, "max_tokens": 1}
+            assert (await http.post("/v1/completions", json=body, headers=headers)).is_success
+    assert not receiver.requests
+
+
+@pytest.mark.parametrize("sampler", ["traceidratio", "parentbased_traceidratio"])
+@pytest.mark.parametrize(
+    ("id_ending", "flags"), [("0" * 16, "01"), ("f" * 16, "00")], ids=["wants-all", "wants-none"]
+)
+def test_a_callers_flag_and_trace_id_do_not_move_the_ratio(
+    receiver, monkeypatch, sampler, id_ending, flags
+):
+    """A ratio sampler keeps the traces whose ids end in the lowest numbers."""
+    use_sampler(monkeypatch, receiver, sampler)
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+    trace_ids = [f"{n + 1:016x}{id_ending}" for n in range(200)]
+    with tracing.exporting("all"):
+        for trace_id in trace_ids:
+            headers = {"traceparent": f"00-{trace_id}-{PARENT}-{flags}"}
+            with tracing.serving("call", headers), tracing.span("dispatch"):
+                carrier = tracing.carrier()
+            with tracing.continuing("run", carrier):
+                pass
+    names = [tuple(sorted(span.name for span in receiver.trace(each))) for each in trace_ids]
+    assert set(names) == {(), ("call", "dispatch", "run")}
+    assert 30 < sum(map(bool, names)) < 70
+
+
+@pytest.mark.parametrize(("sampler", "sampled"), [("always_off", True), ("always_on", False)])
+def test_a_service_behind_the_gateway_follows_it_whatever_its_own_sampler(
+    receiver, monkeypatch, sampler, sampled
+):
+    use_sampler(monkeypatch, receiver, sampler)
+    trace_id, carrier = traceparent(sampled)
+    with tracing.exporting("worker"), tracing.continuing("run", carrier), tracing.span("decode"):
+        pass
+    assert len(receiver.trace(trace_id)) == (2 if sampled else 0)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace.sampling import ParentBased
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from prefixgate.internal.config.errors import ConfigError
@@ -35,6 +37,9 @@ class Tracer:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter()))
         except (ValueError, OSError) as error:
             raise ConfigError(f"an OTEL_* variable is wrong: {error}") from None
+        # The operator's sampler decides once for each call. Every span below follows its parent.
+        self._sampler = self._provider.sampler
+        self._provider.sampler = ParentBased(self._sampler)
         self._tracer = self._provider.get_tracer("prefixgate")
 
     def close(self) -> None:
@@ -59,11 +64,44 @@ class Tracer:
                 span.set_status(trace.StatusCode.ERROR)
                 raise
 
-    @contextlib.contextmanager
-    def serving(self, name: str, headers: Mapping[str, str]) -> Iterator[None]:
+    def serving(
+        self, name: str, headers: Mapping[str, str]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Joins the caller's trace, and lets the operator's sampler decide whether to record."""
         if len(headers.get("tracestate", "")) > _MAX_STATE_CHARS:
             headers = {"traceparent": headers.get("traceparent", "")}
-        with self.span(name, "SERVER", _W3C.extract(headers)):
+        return self._server_span(name, self._resampled(name, _W3C.extract(headers)))
+
+    def continuing(
+        self, name: str, carrier: Mapping[str, str]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Joins the gateway's trace, and records only if the gateway does."""
+        return self._server_span(name, _W3C.extract(carrier))
+
+    def _resampled(self, name: str, parent: Context) -> Context:
+        """Returns `parent` with the sampler's decision in place of the caller's sampled flag.
+
+        The sampler sees no parent and a random trace id, because a caller can choose both.
+        """
+        caller = trace.get_current_span(parent).get_span_context()
+        if not caller.is_valid:
+            return parent
+        result = self._sampler.should_sample(Context(), secrets.randbits(128), name)
+        flags = caller.trace_flags & ~trace.TraceFlags.SAMPLED
+        if result.decision.is_sampled():
+            flags |= trace.TraceFlags.SAMPLED
+        decided = trace.SpanContext(
+            caller.trace_id,
+            caller.span_id,
+            is_remote=True,
+            trace_flags=trace.TraceFlags(flags),
+            trace_state=caller.trace_state,
+        )
+        return trace.set_span_in_context(trace.NonRecordingSpan(decided), parent)
+
+    @contextlib.contextmanager
+    def _server_span(self, name: str, parent: Context) -> Iterator[None]:
+        with self.span(name, "SERVER", parent):
             trace_id = trace.format_trace_id(trace.get_current_span().get_span_context().trace_id)
             with structlog.contextvars.bound_contextvars(trace_id=trace_id):
                 yield

@@ -49,13 +49,13 @@ def span(name: str, kind: Kind = "INTERNAL") -> contextlib.AbstractContextManage
 
 
 def serving(name: str, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
-    """A span for a public call. It continues the caller's trace, or else begins one."""
+    """A span for a public call. It joins the caller's trace, but the sampler alone decides."""
     return _tracer.serving(name, headers) if _tracer else _NO_SPAN
 
 
 def continuing(name: str, trace: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
     """A span for an internal call, if it came with a `carrier`."""
-    return _tracer.serving(name, trace) if _tracer and trace else _NO_SPAN
+    return _tracer.continuing(name, trace) if _tracer and trace else _NO_SPAN
 
 
 def carrier() -> dict[str, str] | None:
