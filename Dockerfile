@@ -9,7 +9,7 @@ RUN python3 -m venv /opt/prefixgate
 
 FROM build AS build-slim
 COPY . /src
-RUN pip install '/src[gateway,cache-service]'
+RUN pip install --constraint /src/constraints.txt '/src[gateway,cache-service]'
 
 FROM build AS build-worker-vllm
 COPY . /src

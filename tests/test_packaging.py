@@ -11,6 +11,7 @@ from importlib.metadata import version
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tests.support import venvs
@@ -22,6 +23,7 @@ pytestmark = [pytest.mark.timeout(1800), PICKS_OWN_PORTS]
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECIDE_ANSWERS = ["jinja2", "tokenizers", "torch", "transformers"]
+PRIVATE_NAMES_USED = ["h11", "uvicorn"]
 
 
 def pins():
@@ -29,15 +31,30 @@ def pins():
     return dict(line.split("==") for line in lines if not line.startswith("#"))
 
 
+def specifiers(name):
+    listed = [Requirement(r) for extra in PROJECT["optional-dependencies"].values() for r in extra]
+    return {each.specifier for each in listed if each.name == name}
+
+
 @pytest.mark.parametrize("name", DECIDE_ANSWERS)
 def test_a_floor_is_the_version_that_ci_installs(name):
-    listed = [Requirement(r) for extra in PROJECT["optional-dependencies"].values() for r in extra]
-    assert {str(each.specifier) for each in listed if each.name == name} == {f">={pins()[name]}"}
+    assert specifiers(name) == {SpecifierSet(f">={pins()[name]}")}
+
+
+@pytest.mark.parametrize("name", PRIVATE_NAMES_USED)
+def test_a_library_whose_private_names_are_used_is_held_to_the_tested_series(name):
+    pin = Version(pins()[name])
+    assert specifiers(name) == {SpecifierSet(f">={pin},<{pin.major}.{pin.minor + 1}")}
+
+
+def test_every_image_installs_the_pinned_versions():
+    installs = re.findall(r"pip install .*", (ROOT / "Dockerfile").read_text())
+    assert installs and all("--constraint /src/constraints.txt" in each for each in installs)
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="elsewhere, later versions are welcome")
 def test_ci_runs_the_floors():
-    assert {name: Version(version(name)).public for name in DECIDE_ANSWERS} == pins()
+    assert {name: Version(version(name)).public for name in pins()} == pins()
 
 
 @pytest.fixture(scope="module")
