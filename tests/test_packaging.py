@@ -10,6 +10,7 @@ import tomllib
 from importlib.metadata import version
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -50,6 +51,12 @@ def test_a_library_whose_private_names_are_used_is_held_to_the_tested_series(nam
 def test_every_image_installs_the_pinned_versions():
     installs = re.findall(r"pip install .*", (ROOT / "Dockerfile").read_text())
     assert installs and all("--constraint /src/constraints.txt" in each for each in installs)
+
+
+def test_the_chart_and_the_manuals_images_have_the_packages_version():
+    chart = yaml.safe_load((ROOT / "deploy/helm/prefixgate/Chart.yaml").read_text())
+    tags = re.findall(r"\$REGISTRY/[\w-]+:(\S+)", (ROOT / "docs/deploy.md").read_text())
+    assert {chart["version"], chart["appVersion"]} == set(tags) == {PROJECT["version"]}
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="elsewhere, later versions are welcome")

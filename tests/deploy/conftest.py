@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -23,6 +24,7 @@ def namespace(cluster):
 
 @pytest.fixture(scope="session")
 def released_chart(tmp_path_factory):
+    """Has today's version, since new tags of the images would hide what else an upgrade changes."""
     path, tree = CHART.relative_to(ROOT), tmp_path_factory.mktemp("released")
     archive = subprocess.run(["git", "archive", RELEASE, path], cwd=ROOT, capture_output=True)
     if archive.returncode:
@@ -30,4 +32,5 @@ def released_chart(tmp_path_factory):
             f"this needs a clone with commit {RELEASE}: {archive.stderr.decode()}"
         )
     subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+    shutil.copy(CHART / "Chart.yaml", tree / path)
     return tree / path
