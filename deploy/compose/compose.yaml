@@ -75,7 +75,7 @@ services:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ../helm/prefixgate/rules:/etc/prometheus/rules:ro
       - prometheus:/prometheus
-    ports: ["127.0.0.1:9090:9090"]
+    # It publishes no port, since it asks for no password and its series name the tenants.
 
   grafana:
     image: grafana/grafana:12.1.0

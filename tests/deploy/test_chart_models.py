@@ -48,12 +48,15 @@ def container(pod):
 @pytest.mark.parametrize("given", [(), CPU, EVERYTHING], ids=["default", "cpu", "everything"])
 def test_one_model_renders_the_released_objects(released_chart, given):
     def fixed(objects):
-        """Without what is random, and the rules and dashboards, which grow."""
+        """Without what is random, the rules and dashboards, and who may read metrics."""
         for each in objects:
             if each["kind"] in ("Secret", "ConfigMap", "PrometheusRule"):
                 each["data"] = each["spec"] = None
             elif each["kind"] == "ServiceMonitor":
                 each["spec"]["endpoints"][0].pop("metricRelabelings", None)
+            elif each["kind"] == "NetworkPolicy":
+                rules = each["spec"]["ingress"]
+                rules[:] = [rule for rule in rules if rule["ports"] != [{"port": "metrics"}]]
         return objects
 
     assert fixed(render(*given)) == fixed(render(*given, chart=released_chart))

@@ -17,6 +17,8 @@ from tests.deploy.chart import (
     Failed,
     by_part,
     env,
+    example,
+    load_yaml,
     part_of,
     pods,
     render,
@@ -156,6 +158,22 @@ def test_network_policies_admit_just_the_calls_that_the_services_make(values, nu
         if any(f"{service['metadata']['name']}:" in (value or "") for value in env(pod).values())
     }
     assert admitted == dialled and len(dialled) == num_calls
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["default", "the-manuals-scraper"])
+def test_only_the_releases_namespace_and_named_scrapers_reach_metrics(named, tmp_path):
+    (file := tmp_path / "values.yaml").write_text(example("4. Open the dashboards"))
+    scrapers = load_yaml(file)["networkPolicy"]["scrapers"] if named else []
+    policies = by_part(render(*MODELS, *(("-f", file) if named else ())), "NetworkPolicy")
+    peers = {
+        part: [
+            e.get("from") for e in policy["spec"]["ingress"] if {"port": "metrics"} in e["ports"]
+        ]
+        for part, policy in policies.items()
+    }
+    assert not peers.pop("redis")
+    assert peers.keys() == pods(*MODELS).keys() - {"redis"}
+    assert all(each == [[{"podSelector": {}}, *scrapers]] for each in peers.values())
 
 
 def test_rules_and_dashboards_are_the_shared_files_made_to_fit_the_release():

@@ -82,8 +82,16 @@ def test_the_services_accept_their_settings_and_find_each_other(folder, files):
     [job] = load_yaml(folder / "prometheus.yaml")["scrape_configs"]
     scraped = {each["names"][0]: each["port"] for each in job["dns_sd_configs"]}
     assert scraped == {name: each.metrics_port for name, each in settings.items()}
-    for service in config.values():
-        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+
+
+def test_only_ports_that_ask_for_a_key_or_a_password_are_published(folder):
+    run("sh", folder / "setup.sh")
+    more = (f"compose.{each}.yaml" for each in ("second-model", "store", "database"))
+    config = services(folder, "compose.yaml", *more)
+    ports = [(name, port) for name, each in config.items() for port in each.get("ports", [])]
+    published = {(name, port["target"]) for name, port in ports}
+    assert published == {("gateway", 50051), ("gateway", 8000), ("grafana", 3000)}
+    assert {port["host_ip"] for _, port in ports} == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])

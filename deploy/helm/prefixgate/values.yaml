@@ -209,9 +209,10 @@ podSecurityContext:
 
 networkPolicy:
   enabled: true
-  # Lists of NetworkPolicy peers. An empty list admits everyone.
-  callers: []  # to the gateways' gRPC and HTTP ports
-  scrapers: []  # to the metrics ports, which need no key and show the tenants' names
+  # Both are lists of NetworkPolicy peers, as in
+  # [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
+  callers: []  # who may reach the gateways' gRPC and HTTP ports; if it is empty, everyone
+  scrapers: []  # who may read metrics, which name the tenants, besides the release's namespace
 
 monitoring:
   maxTenantLabels: 200

@@ -39,9 +39,8 @@ spec:
     {{- end }}
     {{- if ne $part "redis" }}
     - ports: [{port: metrics}]
-      {{- with $.Values.networkPolicy.scrapers }}
-      from: {{ toJson . }}
-      {{- end }}
+      {{- /* Metrics name the tenants. The first peer is every pod of this namespace. */}}
+      from: {{ prepend $.Values.networkPolicy.scrapers (dict "podSelector" dict) | toJson }}
     {{- end }}
 {{- end }}
 {{- end }}
