@@ -28,8 +28,8 @@ RUN pip install --constraint /src/constraints.txt '/src[worker,vllm-worker]'
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-log-init prefixgate \
     && install -d -o prefixgate -g prefixgate /cache \
-    && install -d -o prefixgate -g prefixgate -m 700 /store
-# Only /cache, /store and /tmp are written to, so the root file system can be read-only.
+    && install -d -o prefixgate -g prefixgate -m 700 /state /store
+# Only /cache, /state, /store and /tmp are written to, so the root file system can be read-only.
 ENV PATH=/opt/prefixgate/bin:$PATH HF_HOME=/cache PREFIXGATE_HOST=0.0.0.0
 # For platforms that assign a user id: torch asks for its name, which /etc/passwd then lacks.
 ENV HOME=/tmp USER=prefixgate

@@ -4,6 +4,9 @@ services:
     environment:
       PREFIXGATE_DATABASE_URL: postgresql://prefixgate@postgres:5432/prefixgate
       PGPASSWORD: &password ${POSTGRES_PASSWORD:?run ./setup.sh first}
+      PREFIXGATE_STATE_DIR: /state
+    volumes:
+      - journal:/state  # usage that the database has yet to take
     # Compose stops a service before those that it depends on, so the last usage is still written.
     depends_on:
       postgres: {condition: service_healthy}
@@ -33,3 +36,4 @@ services:
 
 volumes:
   database:
+  journal:  # A new volume takes its owner and mode from the image's /state.

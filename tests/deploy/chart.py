@@ -56,9 +56,12 @@ def by_part(objects, kind):
     return {part_of(each): each for each in objects if each["kind"] == kind}
 
 
+def workloads(objects):
+    return by_part(objects, "Deployment") | by_part(objects, "StatefulSet")
+
+
 def pods(*values):
-    deployments = by_part(render(*values), "Deployment")
-    return {part: each["spec"]["template"] for part, each in deployments.items()}
+    return {part: each["spec"]["template"] for part, each in workloads(render(*values)).items()}
 
 
 def env(pod):

@@ -67,7 +67,7 @@ class Cluster:
         spawn(
             "kube-controller-manager",
             kubeconfig=kubeconfig,
-            controllers="deployment,replicaset,serviceaccount",
+            controllers="deployment,replicaset,statefulset,serviceaccount",
             leader_elect="false",
             secure_port=0,
         )

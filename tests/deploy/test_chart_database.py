@@ -7,7 +7,7 @@ import re
 import pytest
 
 from prefixgate.internal.config.settings import DatabaseOptions
-from tests.deploy.chart import CPU, Failed, by_part, env, example, pods, render
+from tests.deploy.chart import CPU, Failed, by_part, env, example, pods, render, workloads
 from tests.support.needs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def added_grace(rendered, plain):
 @pytest.mark.parametrize("url", [URL, "postgres://db.test/llm\n", "postgresql+psycopg://db.test/a"])
 def test_a_url_is_in_one_secret_and_nowhere_else(url):
     objects = render("--set-literal", f"database.url={url}")
-    source = url_source(by_part(objects, "Deployment")["gateway"]["spec"]["template"])
+    source = url_source(workloads(objects)["gateway"]["spec"]["template"])
     [secret] = [each for each in objects if each["metadata"]["name"] == source["name"]]
     stored = base64.b64decode(secret["data"][source["key"]]).decode()
     assert (secret["kind"], stored) == ("Secret", url)
@@ -80,7 +80,7 @@ def test_a_released_install_gains_a_database_and_does_not_lose_it_by_accident(
     def upgrade(*arguments):
         """Returns the parts whose pods it replaces."""
         before = templates()
-        namespace.helm("upgrade", *arguments)
+        namespace.helm("upgrade", *arguments, "--set", "database.journal.existingClaim=usage")
         return {part for part, pod in templates().items() if pod != before[part]}
 
     def templates():

@@ -78,7 +78,7 @@ def test_a_release_name_that_cannot_name_a_service_is_refused(release):
 def test_every_variable_and_option_is_one_that_the_service_has():
     schema = json.loads((CHART / "values.schema.json").read_text())
     schema = schema["properties"] | {"worker": schema["definitions"]["worker"]}
-    for pod in pods(*EVERYTHING, *MODELS, *TIERS).values():
+    for pod in pods(*EVERYTHING, *MODELS, *TIERS, "--set", "database.urlSecret.name=x").values():
         part = pod["spec"]["containers"][0]["name"]
         fields = SETTINGS[part].model_fields
         assert {n for n in env(pod) if n.startswith("PREFIXGATE_")} <= set(map(variable, fields))

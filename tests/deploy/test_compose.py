@@ -185,6 +185,20 @@ def test_the_gateway_alone_has_the_database_and_stops_before_it(folder):
     assert grace_seconds(gateway) > settings.drain_seconds + USAGE_SECONDS + SPAN_SECONDS
 
 
+def test_the_gateways_journal_is_in_a_volume_beside_its_other_mounts(folder):
+    run("sh", folder / "setup.sh")
+    gateway = services(folder, "compose.yaml", "compose.database.yaml")["gateway"]
+    mounts = {each["target"]: each for each in gateway["volumes"]}
+    journal = mounts.pop(gateway["environment"]["PREFIXGATE_STATE_DIR"])
+    assert (journal["type"], journal["source"], journal["target"]) == (
+        "volume",
+        "journal",
+        "/state",
+    )
+    assert not journal.get("read_only")
+    assert list(mounts.values()) == services(folder)["gateway"]["volumes"]
+
+
 def test_every_service_gets_just_the_tracing_variables_that_are_set(folder):
     lines = f"{example('With tracing')}OTEL_EXPORTER_OTLP_HEADERS=team=llm\n"
     (folder / ".env").write_text(lines)

@@ -96,7 +96,8 @@ def test_it_runs_as_an_ordinary_user_without_torch(image):
     assert refused.returncode and "prefixgate[worker]" in refused.stderr
     installed = run(*image("list", entrypoint=["pip"]))
     assert "transformers" in installed and "obstore" in installed and "torch" not in installed
-    assert run(*image("-c", "%u %a", "/store", entrypoint=["stat"])).strip() == "10001 700"
+    owners = run(*image("-c", "%u %a", "/state", "/store", entrypoint=["stat"]))
+    assert owners.splitlines() == ["10001 700"] * 2
 
 
 def test_it_has_the_database_driver_with_a_libpq_of_its_own(image):

@@ -47,6 +47,13 @@ database:
   url: ""  # postgresql://USER:PASSWORD@HOST/NAME. The chart puts it in a Secret.
   urlSecret: {name: "", key: url}
   tlsSecret: ""  # mounted at /etc/prefixgate/database, for the URL's sslrootcert
+  # Where gateways keep usage until the database has it. By default they run as a StatefulSet, and
+  # each gets a claim of its own.
+  journal:
+    storageClassName: ""  # of those claims; by default, the cluster's default class
+    size: 1Gi
+    existingClaim: ""  # in place of those, one ReadWriteMany claim that all gateways share
+    persistent: true  # false uses an emptyDir, so a deleted pod loses the usage that it had not written
 
 # Where KV outlives the workers, which share it. Give a bucket, a claim or neither. Its size is
 # cacheService.options.kv-store-bytes. A versioned bucket is refused. Do not back up its keys/.
@@ -92,7 +99,7 @@ gateway:
   resources:
     requests: {cpu: "1", memory: 512Mi}
     limits: {memory: 2Gi}
-  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}  # A StatefulSet replaces one pod at a time instead.
   disruptionBudget: {enabled: true, maxUnavailable: 1}
   autoscaling:
     enabled: false

@@ -22,9 +22,9 @@ app.kubernetes.io/component: {{ . }}
 {{- end }}
 {{- end }}
 
-{{/* Takes root, and optionally part, suffix (by default, the part) and labels. */}}
+{{/* Takes root, and optionally part, suffix (by default, the part), labels, and a workload with a name of its own. */}}
 {{- define "prefixgate.metadata" -}}
-name: {{ list (include "prefixgate.name" .root) (.suffix | default .part) | compact | join "-" }}
+name: {{ (.workload).name | default (list (include "prefixgate.name" .root) (.suffix | default .part) | compact | join "-") }}
 namespace: {{ .root.Release.Namespace | quote }}
 labels:
   {{- include "prefixgate.selector" . | nindent 2 }}

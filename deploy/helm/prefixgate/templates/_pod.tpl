@@ -4,10 +4,11 @@ Those that reach the store also take its location as `store`, and a gateway with
 takes `database`.
 */}}
 
-{{/* A Deployment, down to where its pod's containers begin. */}}
-{{- define "prefixgate.deployment" -}}
+{{/* A Deployment, or the gateways' `workload`, down to where its pod's containers begin. */}}
+{{- define "prefixgate.workload" -}}
+{{- $kind := (.workload).kind | default "Deployment" -}}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ $kind }}
 metadata:
   {{- include "prefixgate.metadata" . | nindent 2 }}
 spec:
@@ -18,10 +19,18 @@ spec:
   {{- if not .own.autoscaling.enabled }}
   replicas: {{ .own.replicas }}
   {{- end }}
+  {{- if eq $kind "StatefulSet" }}
+  serviceName: {{ include "prefixgate.name" .root }}-metrics
+  podManagementPolicy: Parallel  # Or one gateway that is not ready would block scaling.
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec: {{ include "prefixgate.journalClaim" .root }}
+  {{- else }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {{ toJson .own.rollingUpdate }}
   progressDeadlineSeconds: {{ add .own.startupSeconds 600 }}
+  {{- end }}
   {{- end }}
   selector:
     matchLabels:

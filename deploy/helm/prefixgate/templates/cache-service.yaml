@@ -1,6 +1,6 @@
 {{- $it := dict "root" . "part" "cache-service" "own" .Values.cacheService "store" (include "prefixgate.store" .) "tls" .Values.tls.internal.secretName }}
 {{- $external := .Values.redis.external }}
-{{- include "prefixgate.deployment" $it }}
+{{- include "prefixgate.workload" $it }}
       containers:
         - {{ include "prefixgate.container" $it | indent 10 | trim }}
           command: [prefixgate, cache-service]

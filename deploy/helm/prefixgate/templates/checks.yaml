@@ -31,6 +31,7 @@
 {{- end }}
 
 {{- include "prefixgate.checkDatabase" . }}
+{{- include "prefixgate.checkJournal" . }}
 
 {{- if eq (int .Values.gateway.service.grpcPort) (int .Values.gateway.service.httpPort) }}
 {{- fail "gateway.service.grpcPort and httpPort must differ" }}

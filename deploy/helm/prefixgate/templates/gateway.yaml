@@ -10,7 +10,12 @@
 {{- with (.Values.database).url }}
 {{- $_ := set $it.own "podAnnotations" (merge (dict "checksum/database" (sha256sum .)) ($it.own.podAnnotations | default dict)) }}
 {{- end }}
-{{- include "prefixgate.deployment" $it }}
+{{- $journal := include "prefixgate.journal" . }}
+{{- include "prefixgate.readGateways" $it }}
+{{- range $workload := $it.workloads }}
+{{- with $ }}
+---
+{{ include "prefixgate.workload" (merge (dict "workload" $workload) $it) }}
       containers:
         - {{ include "prefixgate.container" $it | indent 10 | trim }}
           command: [prefixgate, gateway]
@@ -22,6 +27,8 @@
             {{- include "prefixgate.fromSecret" (list "PREFIXGATE_SECRET" (include "prefixgate.credentials" .) "secret") | nindent 12 }}
             {{- with $it.database }}
             {{- . | nindent 12 }}
+            # A folder for each release, so that no gateway adopts a journal of another database.
+            - {name: PREFIXGATE_STATE_DIR, value: /state/{{ include "prefixgate.name" $ }}}
             {{- end }}
             {{- include "prefixgate.options" $it.options | trim | nindent 12 }}
             {{- if $tls }}
@@ -45,6 +52,9 @@
             {{- if $templates }}
             - {name: chat-templates, mountPath: /etc/prefixgate/chat-templates, readOnly: true}
             {{- end }}
+            {{- if $journal }}
+            - {name: state, mountPath: /state}
+            {{- end }}
             {{- if (.Values.database).tlsSecret }}
             - {name: database-tls, mountPath: /etc/prefixgate/database, readOnly: true}
             {{- end }}
@@ -63,6 +73,16 @@
         - name: database-tls
           secret: {secretName: {{ quote . }}}
         {{- end }}
+        {{- if and $journal (eq $workload.kind "Deployment") }}
+        - name: state
+          {{- if eq $journal "shared" }}
+          persistentVolumeClaim: {claimName: {{ quote .Values.database.journal.existingClaim }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- end }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,6 +1,6 @@
 {{- if not .Values.redis.external.urlSecret.name }}
 {{- $it := dict "root" . "part" "redis" "own" .Values.redis }}
-{{- include "prefixgate.deployment" $it }}
+{{- include "prefixgate.workload" $it }}
       containers:
         - {{ include "prefixgate.container" $it | indent 10 | trim }}
           command: [redis-server]

@@ -1,5 +1,6 @@
 {{- $all := dict "root" . }}
 {{- include "prefixgate.readModels" $all }}
+{{- include "prefixgate.readGateways" $all }}
 {{- $parts := dict "gateway" .Values.gateway "cache-service" .Values.cacheService }}
 {{- range $all.models }}{{ $_ := set $parts .part .own }}{{ end }}
 {{- range $part, $own := $parts }}
@@ -26,8 +27,12 @@ metadata:
 spec:
   scaleTargetRef:
     apiVersion: apps/v1
+    {{- if eq $part "gateway" }}
+    {{- pick (first $all.workloads) "kind" "name" | toYaml | nindent 4 }}
+    {{- else }}
     kind: Deployment
     name: {{ include "prefixgate.name" $ }}-{{ $part }}
+    {{- end }}
   minReplicas: {{ $own.autoscaling.minReplicas }}
   maxReplicas: {{ $own.autoscaling.maxReplicas }}
   metrics: {{ toJson $own.autoscaling.metrics }}

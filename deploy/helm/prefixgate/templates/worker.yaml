@@ -8,7 +8,7 @@
 {{- $_ = unset $it "store" }}
 {{- end }}
 ---
-{{ include "prefixgate.deployment" $it }}
+{{ include "prefixgate.workload" $it }}
       {{- if .vllm }}
       initContainers:
         - {{ include "prefixgate.vllmContainer" $it | indent 10 | trim }}
