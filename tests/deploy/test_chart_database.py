@@ -88,7 +88,6 @@ def test_a_released_install_gains_a_database_and_does_not_lose_it_by_accident(
         return {part: each["spec"]["template"] for part, each in deployments.items()}
 
     namespace.helm("install", *CPU, chart=released_chart)
-    released = templates()
     assert upgrade("--reuse-values", "--set", "database.urlSecret.name=mine") == {"gateway"}
     assert url_source(templates()["gateway"]) == {"name": "mine", "key": "url"}
     for url in (URL, URL.replace("hunter2", "hunter3")):
@@ -100,8 +99,10 @@ def test_a_released_install_gains_a_database_and_does_not_lose_it_by_accident(
     with pytest.raises(Failed, match="copy it under another name"):
         upgrade(*CPU, "--set", f"database.urlSecret.name={OWN}")
     namespace.kubectl("delete", "secret", OWN)
-    upgrade(*CPU)
-    assert templates() == released
+    assert upgrade(*CPU) == {"gateway"}
+    assert (
+        not {"PREFIXGATE_DATABASE_URL", "PREFIXGATE_STATE_DIR"} & env(templates()["gateway"]).keys()
+    )
 
 
 def test_the_manuals_tracing_reaches_every_service_and_gives_it_time_for_its_spans(plain, tmp_path):

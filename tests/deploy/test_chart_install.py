@@ -1,11 +1,12 @@
 """The chart's life on a real API server, under the restricted Pod Security level."""
 
+import re
 from unittest import mock
 
 import pytest
 
 from prefixgate.internal.config.tenants import key_digest, parse
-from tests.deploy.chart import CPU, EVERYTHING, Failed, by_part, env, part_of
+from tests.deploy.chart import CPU, EVERYTHING, Failed, by_part, env, example, part_of, workloads
 from tests.deploy.cluster import wait_until
 from tests.support.system import write_tenants
 
@@ -80,7 +81,7 @@ def test_a_released_install_gains_and_loses_a_model_and_its_workers_stay(
     assert changed == {"gateway", "worker-large"}
 
     namespace.helm("upgrade", *values)
-    assert deployments() == released
+    assert {part for part, each in deployments().items() if each != released[part]} <= {"gateway"}
     left = namespace.list("services,networkpolicies,poddisruptionbudgets,hpa,servicemonitors")
     assert "worker-large" not in map(part_of, left)
 
@@ -90,14 +91,36 @@ def test_a_released_install_gains_a_bucket_under_an_account_of_its_own(namespace
         pods = [pod for pod in namespace.list("pods") if "PREFIXGATE_KV_STORE" in env(pod)]
         return {part_of(pod): pod["spec"]["serviceAccountName"] for pod in pods}
 
+    def gateway():
+        pod = workloads(namespace.list("deployments"))["gateway"]["spec"]["template"]
+        return env(pod), pod["spec"].get("serviceAccountName")
+
     namespace.helm("install", *CPU, chart=released_chart)
+    before = gateway()
     values = "store.s3.url=s3://kv/prod,store.s3.serviceAccount.create=true"
     values += ",worker.options.kv-host-bytes=1GiB,cacheService.options.kv-store-bytes=1TiB"
     namespace.helm("upgrade", "--reuse-values", "--set", values)
     expected = dict.fromkeys(["worker", "cache-service"], "pg-prefixgate-store")
     wait_until(lambda: accounts() == expected)
-    deployments = by_part(namespace.list("deployments"), "Deployment")
-    assert deployments["gateway"]["metadata"]["generation"] == 1
+    assert gateway() == before
+
+
+def test_the_manuals_upgrade_replaces_the_gateways_last(namespace, released_chart):
+    def images():
+        found = workloads(namespace.list("deployments"))
+        return {p: found[p]["spec"]["template"]["spec"]["containers"][0]["image"] for p in SERVICES}
+
+    commands = example("Upgrading to a new release")
+    first, second = re.findall("^helm upgrade .* my-values.yaml(.*)", commands, re.MULTILINE)
+    namespace.helm(
+        "install", "--set", "image.tag=0.1.0,worker.image.tag=0.1.0", chart=released_chart
+    )
+    old = images()
+    namespace.helm("upgrade", *CPU, *first.split())
+    between = images()
+    assert {part for part in SERVICES if between[part] == old[part]} == {"gateway"}
+    namespace.helm("upgrade", *CPU, *second.split())
+    assert images() == between | {"gateway": between["cache-service"]}
 
 
 def test_each_install_has_its_own_secrets(cluster):

@@ -24,6 +24,7 @@ from tests.deploy.chart import (
     render,
     run,
     selects,
+    workloads,
 )
 
 pytestmark = pytest.mark.slow
@@ -187,3 +188,14 @@ def test_rules_and_dashboards_are_the_shared_files_made_to_fit_the_release():
             assert rule["labels"]["namespace"] == "llm"
             url = rule["annotations"]["runbook_url"]
             assert url == f"https://wiki.test/prefixgate#{name.lower()}"
+
+
+def test_a_new_gateway_can_wait_for_the_slowest_worker_without_a_restart_or_a_failed_rollout():
+    slow = "extraModels[0].id=acme/large,extraModels[0].worker.startupSeconds=7200"
+    found = workloads(render("--set", slow))
+    gateway, worker = found["gateway"]["spec"], found["worker-large"]["spec"]
+    drain_seconds = worker["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert gateway["progressDeadlineSeconds"] > drain_seconds + 7200
+    [container] = gateway["template"]["spec"]["containers"]
+    paths = {k: container[f"{k}Probe"]["httpGet"]["path"] for k in ("startup", "readiness")}
+    assert paths == {"startup": "/healthz", "readiness": "/readyz"}

@@ -220,7 +220,7 @@ def test_a_released_install_gains_vllm_with_the_defaults_that_it_lacks(namespace
     namespace.helm("install", chart=released_chart)
     released = templates()
     namespace.helm("upgrade", "--reuse-values")
-    assert templates() == released
+    assert {part for part, pod in templates().items() if pod != released[part]} <= {"gateway"}
 
     namespace.helm("upgrade", "--reuse-values", "--set", SECOND)
     reused = templates()

@@ -85,6 +85,7 @@ bindAddress: 0.0.0.0  # "::" in an IPv6 cluster
 logLevel: info
 
 gateway:
+  image: {}  # what differs from `image`. An older tag holds the gateways back during an upgrade.
   replicas: 2
   service:
     type: ClusterIP

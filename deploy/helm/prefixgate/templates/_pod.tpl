@@ -1,7 +1,7 @@
 {{/*
 What the pods have in common. Each takes root, part, and that part's values as `own`.
 Those that reach the store also take its location as `store`, and a gateway with a database
-takes `database`.
+takes `database`. `waitSeconds` is how long a started pod may wait for others before it is ready.
 */}}
 
 {{/* A Deployment, or the gateways' `workload`, down to where its pod's containers begin. */}}
@@ -29,7 +29,7 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate: {{ toJson .own.rollingUpdate }}
-  progressDeadlineSeconds: {{ add .own.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add .own.startupSeconds .waitSeconds 600 }}
   {{- end }}
   {{- end }}
   selector:
@@ -100,12 +100,13 @@ securityContext:
 
 {{/*
 Also takes `tls`. No probe of a started pod depends on another pod, so one outage cannot cause a
-second. A new gateway does wait for its database.
+second. A new gateway is not ready until it has read its database, nor while all workers are of an
+earlier release. A restart would help with neither, so its startup probe asks only whether it lives.
 */}}
 {{- define "prefixgate.probes" -}}
 {{- $scheme := ternary "HTTPS" "HTTP" (not (empty .tls)) -}}
 startupProbe:
-  httpGet: {path: /readyz, port: metrics, scheme: {{ $scheme }}}
+  httpGet: {path: {{ ternary "/healthz" "/readyz" (eq .part "gateway") }}, port: metrics, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: {{ div .own.startupSeconds 2 }}

@@ -2,6 +2,11 @@
 {{- $it := dict "root" . "part" "gateway" "own" (deepCopy .Values.gateway) "tls" $tls "database" (include "prefixgate.databaseEnv" .) }}
 {{- include "prefixgate.readModels" $it }}
 {{- include "prefixgate.joinModels" $it }}
+{{- $_ := set $it.own "image" (merge ($it.own.image | default dict) .Values.image) }}
+{{- /* A new gateway may have to wait until an old worker has drained, and its successor has started. */}}
+{{- range $it.models }}
+{{- $_ := set $it "waitSeconds" (max $it.waitSeconds (add (mul 2 .own.drainSeconds) .own.startupSeconds)) }}
+{{- end }}
 {{- $templates := include "prefixgate.chatTemplates" $it.models }}
 {{- if $templates }}
 {{- /* A gateway reads its templates at start, so an edit must replace the pods. */}}
