@@ -277,7 +277,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: prefixgate, severity: critical}
             exp_annotations:
-              summary: A gateway of prefixgate cannot read the database, so revoked keys may still work.
+              summary: A gateway of prefixgate cannot read or write the database, so revoked keys may still work.
               runbook_url: docs/monitoring.md#prefixgatedatabaseaway
       - {eval_time: 30m, alertname: PrefixgateDatabaseAway, exp_alerts: []}
 
@@ -294,9 +294,25 @@ tests:
         exp_alerts:
           - exp_labels: {job: prefixgate, severity: critical}
             exp_annotations:
-              summary: A gateway of prefixgate holds usage that it would lose if it stopped.
+              summary: A gateway of prefixgate holds usage that the ledger lacks.
               runbook_url: docs/monitoring.md#prefixgateusageunwritten
       - {eval_time: 50m, alertname: PrefixgateUsageUnwritten, exp_alerts: []}
+
+  - name: one gateway's journal fails for a moment, and later for ten minutes
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_usage_journal_failing{job="prefixgate", instance="g1"}', values: 0x40}
+      - {series: 'prefixgate_usage_journal_failing{job="prefixgate", instance="g2"}', values: 0x4 1 0x9 1x9 0x14}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: PrefixgateUsageJournalFailing, exp_alerts: []}
+      - eval_time: 20m
+        alertname: PrefixgateUsageJournalFailing
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: critical}
+            exp_annotations:
+              summary: A gateway of prefixgate cannot write its journal, so a crash would lose usage.
+              runbook_url: docs/monitoring.md#prefixgateusagejournalfailing
+      - {eval_time: 30m, alertname: PrefixgateUsageJournalFailing, exp_alerts: []}
 
   - name: one erasure waits for a worker to restart, and another for an hour
     interval: 1m

@@ -23,6 +23,7 @@ OF_ALL_MODELS = {
     "tenants_file_rejected",
     "database_away",
     "usage_unwritten_seconds",
+    "usage_journal_failing",
     "pending_erasures",
     "tenant_name_clashes",
     "resumed_requests_total",

@@ -184,17 +184,25 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: A gateway of {{ $labels.job }} cannot read the database, so revoked keys may still work.
+          summary: A gateway of {{ $labels.job }} cannot read or write the database, so revoked keys may still work.
           runbook_url: docs/monitoring.md#prefixgatedatabaseaway
 
-      # Apart from the alert above, as a full or read-only database can still be read.
+      # Apart from the alert above, as it also covers a dead gateway's journal that cannot be read.
       - alert: PrefixgateUsageUnwritten
         expr: max by (job) (prefixgate_usage_unwritten_seconds{job="prefixgate"}) > 60
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: A gateway of {{ $labels.job }} holds usage that it would lose if it stopped.
+          summary: A gateway of {{ $labels.job }} holds usage that the ledger lacks.
           runbook_url: docs/monitoring.md#prefixgateusageunwritten
+
+      - alert: PrefixgateUsageJournalFailing
+        expr: max by (job) (prefixgate_usage_journal_failing{job="prefixgate"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway of {{ $labels.job }} cannot write its journal, so a crash would lose usage.
+          runbook_url: docs/monitoring.md#prefixgateusagejournalfailing
 
       - alert: PrefixgateErasurePending
         expr: max by (job) (prefixgate_pending_erasures{job="prefixgate"}) > 0
