@@ -1,6 +1,7 @@
 """The chart's life on a real API server, under the restricted Pod Security level."""
 
 import re
+import subprocess
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from prefixgate.internal.config.tenants import key_digest, parse
 from tests.deploy.chart import CPU, EVERYTHING, Failed, by_part, env, example, part_of, workloads
 from tests.deploy.cluster import wait_until
+from tests.support.needs import program
 from tests.support.system import write_tenants
 
 pytestmark = pytest.mark.slow
@@ -145,6 +147,23 @@ def test_a_tenants_file_restarts_nothing_and_cannot_be_left_out_later(namespace,
         namespace.helm("upgrade", "--set", "worker.replicas=2")
     namespace.helm("upgrade", "--reuse-values", "--set", "worker.replicas=2")
     assert namespace.secrets()["pg-prefixgate-tenants"] == {"tenants.yaml": file.read_text()}
+
+
+def test_a_rollback_brings_back_no_key_of_the_manuals_tenants(namespace, tmp_path):
+    commands = example("3. Add your tenants").replace("-n llm", f"-n {namespace.name}")
+    script = re.search("^kubectl.*(?=^helm)", commands, re.MULTILINE | re.DOTALL)[0]
+    script = script.replace("kubectl", str(program("kubectl")))
+    file, values = tmp_path / "tenants.yaml", tmp_path / "my-values.yaml"
+    for command, tenants in ("install", {"a": {}, "b": {}}), ("upgrade", {"a": {}}):
+        write_tenants(file, tenants)
+        values.unlink(missing_ok=True)
+        subprocess.run(["bash", "-euc", script], env=namespace.env, cwd=tmp_path, check=True)
+        namespace.helm(command, "-f", values)
+
+    namespace.helm("rollback", 1)
+    pod = workloads(namespace.list("deployments"))["gateway"]["spec"]["template"]
+    [mounted] = [each["secret"] for each in pod["spec"]["volumes"] if each["name"] == "tenants"]
+    assert namespace.secrets()[mounted["secretName"]] == {"tenants.yaml": file.read_text()}
 
 
 def test_an_upgrade_leaves_the_replicas_to_the_autoscaler(namespace):
