@@ -16,7 +16,7 @@ from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
-from opentelemetry.sdk.trace.sampling import ParentBased
+from opentelemetry.sdk.trace.sampling import Decision, ParentBased
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from prefixgate.internal.config.errors import ConfigError
@@ -88,7 +88,7 @@ class Tracer:
             return parent
         result = self._sampler.should_sample(Context(), secrets.randbits(128), name)
         flags = caller.trace_flags & ~trace.TraceFlags.SAMPLED
-        if result.decision.is_sampled():
+        if result.decision is Decision.RECORD_AND_SAMPLE:
             flags |= trace.TraceFlags.SAMPLED
         decided = trace.SpanContext(
             caller.trace_id,
