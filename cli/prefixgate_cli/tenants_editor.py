@@ -1,9 +1,10 @@
-"""Edits to a tenants file: checked, atomic, private to its owner, and safe to run side by side."""
+"""Edits to a tenants file: checked, atomic, and safe to run side by side."""
 
 import contextlib
 import fcntl
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -182,7 +183,9 @@ def _replace(target: Path, content: bytes) -> None:
             file.flush()
             os.fsync(descriptor)
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                before = target.stat()  # After `sudo`, the services must still be able to read it.
+                # Services that could no longer read the file would go on accepting a revoked key.
+                before = target.stat()
+                os.fchmod(descriptor, stat.S_IMODE(before.st_mode))
                 os.fchown(descriptor, before.st_uid, before.st_gid)
         Path(name).replace(target)
     finally:

@@ -176,3 +176,13 @@ def test_a_blank_quota_is_filled_and_a_ceiling_below_the_reservation_is_refused(
     with pytest.raises(ConfigError, match="is below reserved_tokens_per_worker"):
         editor.set_quotas(path, "a", {"reserved_tokens_per_worker": 6})
     assert path.read_text() == text.replace(":  #", ": 5  #")
+
+
+def test_services_of_another_user_can_still_read_the_file_after_a_revocation(tmp_path):
+    path = tmp_path / "tenants.yaml"
+    run("tenant", "add", "acme", "--tenants", path)
+    path.chmod(0o640)
+    before = load(path).tenants["acme"].keys
+    run("tenant", "rotate", "acme", "--tenants", path)
+    assert load(path).tenants["acme"].keys != before
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
