@@ -19,8 +19,8 @@ from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate_worker.api import reports, spans
-from prefixgate_worker.api.stream import ResponseStream, apply_update
 from prefixgate_worker.api.purge_relay import PurgeRelay
+from prefixgate_worker.api.stream import ResponseStream, apply_update
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
