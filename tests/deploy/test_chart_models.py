@@ -52,8 +52,6 @@ def test_one_model_renders_the_released_objects(released_chart, given):
         for each in objects:
             if each["kind"] in ("Secret", "ConfigMap", "PrometheusRule"):
                 each["data"] = each["spec"] = None
-            elif each["kind"] == "ServiceMonitor":
-                each["spec"]["endpoints"][0].pop("metricRelabelings", None)
             elif each["kind"] == "NetworkPolicy":
                 rules = each["spec"]["ingress"]
                 rules[:] = [rule for rule in rules if rule["ports"] != [{"port": "metrics"}]]
@@ -176,22 +174,11 @@ def test_a_chat_template_arrives_whole_and_an_edit_rolls_only_the_gateways(value
     assert {part for part in before if before[part] != after[part]} == {"gateway"}
 
 
-@pytest.mark.parametrize(
-    ("second", "told"),
-    [({"id": "b"}, None), ({"id": "a"}, "first"), ({"id": "b", "name": "a"}, "first")],
-)
-def test_the_first_group_is_told_its_name_only_if_its_id_is_ambiguous(values, second, told):
-    first = pods(*values(model={"id": "a", "name": "first"}, extraModels=[second]))["worker"]
-    assert env(first).get("PREFIXGATE_MODEL_NAME") == told
-
-
-def test_workers_that_are_not_told_their_name_are_scraped_under_it(values):
-    given = values(model={"name": "$1 small"}, extraModels=[{"id": "b", "name": "large"}])
-    monitors = by_part(render(*EVERYTHING, *given), "ServiceMonitor")
-    endpoints = {part: each["spec"]["endpoints"][0] for part, each in monitors.items()}
-    [rule] = endpoints.pop("worker")["metricRelabelings"]
-    assert (rule["targetLabel"], rule["replacement"]) == ("model", "$$1 small")
-    assert not any("metricRelabelings" in each for each in endpoints.values())
+def test_workers_are_told_their_models_name(values):
+    """So that old and new workers both serve while `model.id` changes under one name."""
+    found = pods(*values(model={"id": "a", "name": "first"}, extraModels=[{"id": "a"}]))
+    assert env(found["worker"])["PREFIXGATE_MODEL_NAME"] == "first"
+    assert "PREFIXGATE_MODEL_NAME" not in env(found["worker-a"])
 
 
 @pytest.mark.parametrize(

@@ -192,10 +192,8 @@ def scrape_job(name, monitor, namespace, node):
     [job] = [
         each["replacement"] for each in endpoint["relabelings"] if each["targetLabel"] == "job"
     ]
-    rules = json.dumps(endpoint.get("metricRelabelings", []))
     return {
         "job_name": name,
-        "metric_relabel_configs": json.loads(rules.replace("Label", "_label")),
         "scheme": endpoint["scheme"],
         "tls_config": {"ca_file": str(ca_file), "server_name": tls["serverName"]},
         "static_configs": [{"targets": targets, "labels": {"job": job}}],

@@ -39,18 +39,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
   {{- include "prefixgate.readVllm" (dict "root" $.root "model" $model) }}
   {{- $models = append $models (set $model "own" $own) }}
 {{- end }}
-
-{{- /*
-A worker that is not told its model's name is known by the id. The first group is told only where that
-would be ambiguous, since a new variable restarts it and so empties its cache.
-*/}}
-{{- $first := first $models }}
-{{- $_ := set $first "workerName" "" }}
-{{- range rest $models }}
-  {{- $_ := set . "workerName" .served }}
-  {{- if has $first.id (list .id .served) }}{{ $_ = set $first "workerName" $first.served }}{{ end }}
-{{- end }}
-{{- $_ = set . "models" $models }}
+{{- $_ := set . "models" $models }}
 {{- end }}
 
 {{/* Takes a dict with `root` and `models`. Sets its `aliases`: the served name that each stands for. */}}

@@ -21,15 +21,6 @@ spec:
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ include "prefixgate.job" $ | quote }}}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]}
-      {{- if and .name (not .workerName) }}
-      # These workers know their model by its id alone, and dashboards select it by its name.
-      metricRelabelings:
-        - action: replace
-          sourceLabels: [__name__]
-          regex: prefixgate_worker_info
-          targetLabel: model
-          replacement: {{ replace "$" "$$" .name | quote }}
-      {{- end }}
       {{- if $tls.secretName }}
       scheme: https
       tlsConfig:

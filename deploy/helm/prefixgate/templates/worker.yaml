@@ -27,7 +27,7 @@
             - {name: PREFIXGATE_DEVICE, value: {{ ternary "cpu" "cuda" (empty .own.gpus) }}}
             - {name: TRITON_CACHE_DIR, value: /tmp/triton}
             {{- end }}
-            {{- with .workerName }}
+            {{- with .name }}
             {{- include "prefixgate.options" (dict "model-name" .) | trim | nindent 12 }}
             {{- end }}
             {{- include "prefixgate.modelEnv" $it | nindent 12 }}
