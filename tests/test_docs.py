@@ -17,7 +17,7 @@ from tests.support.needs import ROOT
 from tests.worker.helpers import make_engine, steps, submit
 
 CONFIGURATION = (ROOT / "docs/configuration.md").read_text()
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("model", [CacheSettings, GatewaySettings, WorkerSettings])

@@ -170,7 +170,8 @@ async def test_no_key_id_of_the_file_can_block_the_ledger(serve):
         await ask(client, PROMPT)
     admin = Admin(system)
     written = {row.key_id: row.requests for row in await admin.usage()}
-    assert written == {"nul\\0": 1, ids[1]: 1, "キー": 1, "x" * 256: 2}
+    shortened = [f"{'x' * 239}~{key_digest(each)[:16]}" for each in ids[3:]]
+    assert written == dict.fromkeys(["nul\\0", ids[1], "キー", *shortened], 1)
     await admin.create_tenant("acme")
     assert (await admin.changes("acme"))[0].admin_key_id == "ad\\0min"
 

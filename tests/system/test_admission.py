@@ -385,11 +385,11 @@ async def test_statuses_and_purges_each_have_a_small_limit(
 ):
     go_on, ask_all = asyncio.Event(), operations.ask_all
 
-    async def slow_for_a(fleet, name, request, seconds):
+    async def slow_for_a(workers, call, request, seconds):
         is_a = "a" in (getattr(request, "tenant", ""), *getattr(request, "tenants", ()))
-        if is_a and (name == "Erase") == (method == "Purge"):
+        if is_a and hasattr(request, "lease_ids") == (method == "Purge"):
             await go_on.wait()
-        return await ask_all(fleet, name, request, seconds)
+        return await ask_all(workers, call, request, seconds)
 
     monkeypatch.setattr(operations, "ask_all", slow_for_a)
     calls = [asyncio.create_task(wire.send(channel, method, b"", "a")) for _ in range(count)]

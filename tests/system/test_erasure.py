@@ -84,28 +84,19 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
 async def test_a_run_that_another_gateways_purge_overtakes_is_refused(start):
     system = await start(gateways=2)
     [worker] = system.gateway.model.fleet.serving.values()
-    run, sent, arrive = worker.runs.call, asyncio.Event(), asyncio.Event()
-
-    class Delayed:
-        def __init__(self, spec):
-            self._start = lambda: run(spec)
-            sent.set()
-
-        async def read(self):
-            await arrive.wait()
-            return await self._start().read()
-
-        def cancel(self):
-            pass
-
-    worker.runs.call = Delayed
+    await cached(system.client("b"), tokens(50, 1))  # This opens the stream to the worker.
+    computed = system.engine.stats.computed_tokens
+    sender, on_the_way = worker.runs._stream.sender, []
+    send, sender.put = sender.put, on_the_way.append
     request = asyncio.create_task(cached(system.client(), tokens(50, 1)))
-    await sent.wait()
+    await eventually(lambda: on_the_way)
     await system.client(gateway=1).purge()
-    arrive.set()
+    sender.put = send
+    for frame in on_the_way:
+        send(frame)
     with pytest.raises(Error, match="ABORTED"):
         await asyncio.wait_for(request, 10)
-    assert system.engine.stats.computed_tokens == 0
+    assert system.engine.stats.computed_tokens == computed
 
 
 async def test_a_scope_is_purged_alone_on_every_worker(start):

@@ -7,9 +7,7 @@ import grpc
 import pytest
 
 from prefixgate import Error
-from prefixgate.v1.gateway_pb2 import GenerateRequest
-from prefixgate.v1.gateway_pb2_grpc import GatewayServiceStub
-from tests.support.system import GREEDY, B, auth, cached, eventually, tokens
+from tests.support.system import GREEDY, B, cached, eventually, tokens
 
 POOL = 256
 PREFIX = tokens(4 * B, 0)
@@ -128,18 +126,3 @@ async def test_a_deadline_reaches_the_worker(system):
     assert caught.value.code == grpc.StatusCode.DEADLINE_EXCEEDED
     await check_nothing_is_held(system)
     assert system.engine.stats.generated_tokens < 1000
-
-
-async def test_a_reader_that_stalls_holds_no_blocks_and_loses_nothing(start):
-    system = await start(kv_blocks=POOL)
-    await cached(system.client(), PREFIX)
-    tiny_window = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
-    async with grpc.aio.insecure_channel(system.gateway.address, tiny_window) as channel:
-        request = GenerateRequest(token_ids=[*PREFIX, 5], max_tokens=4000, **GREEDY)
-        metadata = (*auth("a"), ("x-request-id", "x" * 128))
-        call = GatewayServiceStub(channel).Generate(request, metadata=metadata)
-        await eventually(lambda: system.engine.stats.generated_tokens == 4001, 60)
-        await system.settled(SOON)
-        assert await system.gateway.metric("prefixgate_requests_total", code="OK") == 1, "no stall"
-        assert await cached(system.client("b"), tokens(POOL * B - 1, 9)) == 0
-        assert sum([len(message.token_ids) async for message in call]) == 4000

@@ -1,5 +1,6 @@
 """The tables as they are now. Their names have a prefix, so that they can share a database."""
 
+import hashlib
 from datetime import UTC, datetime
 
 from sqlalchemy import (
@@ -114,5 +115,12 @@ usage_writers = Table(
 
 
 def storable(label: str) -> str:
-    """For a key's id in the file, or a model's name. PostgreSQL takes no NUL, and no long key."""
-    return label.replace("\0", r"\0").encode(errors="backslashreplace").decode()[:_MAX_LABEL_CHARS]
+    """For a key's id in the file, or a model's name. PostgreSQL takes no NUL, and no long key.
+
+    A long label ends in a digest of the whole, so that two with the same start stay apart.
+    """
+    text = label.replace("\0", r"\0").encode(errors="backslashreplace").decode()
+    if len(text) <= _MAX_LABEL_CHARS:
+        return text
+    digest = "~" + hashlib.sha256(text.encode()).hexdigest()[:16]
+    return text[: _MAX_LABEL_CHARS - len(digest)] + digest
