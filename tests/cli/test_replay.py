@@ -161,6 +161,7 @@ def test_the_mooncake_trace_is_within_a_percent_of_an_independent_simulation(
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.timeout(900)
 def test_a_store_gives_small_pools_nearly_all_hits_of_the_mooncake_trace(redis_url):
     trace = data_file("mooncake/conversation_trace.jsonl")

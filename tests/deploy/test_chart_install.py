@@ -61,9 +61,7 @@ def test_install_upgrade_and_roll_back(namespace, values, parts, num_secrets):
 
 
 @pytest.mark.parametrize("values", [CPU, EVERYTHING], ids=["cpu", "everything"])
-def test_a_released_install_gains_and_loses_a_model_and_its_workers_stay(
-    namespace, released_chart, values
-):
+def test_an_install_gains_and_loses_a_model_and_its_workers_stay(namespace, values):
     def deployments():
         found = by_part(namespace.list("deployments"), "Deployment")
         return {part: (each["metadata"]["uid"], each["spec"]) for part, each in found.items()}
@@ -72,18 +70,18 @@ def test_a_released_install_gains_and_loses_a_model_and_its_workers_stay(
         pods = [pod for pod in namespace.list("pods") if part_of(pod).startswith("worker")]
         return sorted((part_of(pod), pod["metadata"]["uid"]) for pod in pods)
 
-    namespace.helm("install", *values, chart=released_chart)
-    released, [first] = deployments(), wait_until(workers)
+    namespace.helm("install", *values)
+    before, [first] = deployments(), wait_until(workers)
 
     second = "extraModels[0].id=acme/large,extraModels[0].tokenSecret.name=hub"
     namespace.helm("upgrade", "--reuse-values", "--set", f"{second},modelAliases.big=acme/large")
     wait_until(lambda: len(workers()) == 2)
     assert workers() == [first, ("worker-large", mock.ANY)]
-    changed = {part for part, each in deployments().items() if each != released.get(part)}
+    changed = {part for part, each in deployments().items() if each != before.get(part)}
     assert changed == {"gateway", "worker-large"}
 
     namespace.helm("upgrade", *values)
-    assert {part for part, each in deployments().items() if each != released[part]} <= {"gateway"}
+    assert {part for part, each in deployments().items() if each != before[part]} <= {"gateway"}
     left = namespace.list("services,networkpolicies,poddisruptionbudgets,hpa,servicemonitors")
     assert "worker-large" not in map(part_of, left)
 

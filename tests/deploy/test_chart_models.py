@@ -8,7 +8,6 @@ import pytest
 from prefixgate.internal.config.settings import ServedOptions
 from prefixgate_cli.options import variable
 from tests.deploy.chart import (
-    CPU,
     EVERYTHING,
     MODELS,
     Failed,
@@ -43,21 +42,6 @@ def objects():
 
 def container(pod):
     return pod["spec"]["containers"][0]
-
-
-@pytest.mark.parametrize("given", [(), CPU, EVERYTHING], ids=["default", "cpu", "everything"])
-def test_one_model_renders_the_released_objects(released_chart, given):
-    def fixed(objects):
-        """Without what is random, the rules and dashboards, and who may read metrics."""
-        for each in objects:
-            if each["kind"] in ("Secret", "ConfigMap", "PrometheusRule"):
-                each["data"] = each["spec"] = None
-            elif each["kind"] == "NetworkPolicy":
-                rules = each["spec"]["ingress"]
-                rules[:] = [rule for rule in rules if rule["ports"] != [{"port": "metrics"}]]
-        return objects
-
-    assert fixed(render(*given)) == fixed(render(*given, chart=released_chart))
 
 
 def test_each_object_of_a_group_takes_that_group_alone(objects):

@@ -130,6 +130,7 @@ async def test_its_gateway_and_cache_service_serve_a_hit(
         grpc_port=grpc_port,
         http_port=free_port(),
         model="/mnt/model",
+        model_name=system.workers[0].settings.model_name,
         tenants="/mnt/tenants.yaml",
         secret=system.settings["secret"],
         cache_addresses=cache,
