@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import statistics
 import time
 from collections.abc import Awaitable
@@ -20,44 +21,48 @@ _POOL_BLOCKS = 20_000
 _MIB = 1 << 20
 
 
-async def _watch(system: LocalSystem, until: Awaitable[object]) -> tuple[list[float], int]:
-    """Returns the times of health checks, sent back to back, and the gateway's peak memory.
+async def _watch(system: LocalSystem, until: Awaitable[object]) -> tuple[list[float], list[int]]:
+    """Returns the times of health checks, sent back to back, and the gateway's memory at each.
 
     A check waits for the event loop's current turn, so no turn is longer than the slowest check.
     """
     gateway = psutil.Process(system.group.children["gateway"].process.pid)
     reader, writer = await asyncio.open_connection("127.0.0.1", system.options.http_port)
-    times, peak, end = [], 0, asyncio.ensure_future(until)
+    times, sizes, end = [], [], asyncio.ensure_future(until)
     while not end.done():
         started = time.perf_counter()
         writer.write(b"HEAD /health HTTP/1.1\r\nhost: quiet\r\n\r\n")
         await reader.readuntil(b"\r\n\r\n")
         times.append(time.perf_counter() - started)
-        peak = max(peak, gateway.memory_info().rss)
+        sizes.append(gateway.memory_info().rss)
         await asyncio.sleep(0.002)
     writer.close()
-    return times, peak
+    return times, sizes
 
 
 async def measure(system: LocalSystem, seconds: float) -> Targets:
     quiet = Target("quiet", system.options.grpc_port, system.options.http_port)
     await quiet_tenant(quiet, asyncio.sleep(1))
-    rows, peaks, failures = [], [], 0
+    rows, growths, failures, least = [], [], 0, math.inf
     for number, name in enumerate(["none", *READERS]):
         if number:
             calls = asyncio.ensure_future(beside(system, name, f"loud-{number}", seconds))
         else:
             calls = asyncio.ensure_future(quiet_tenant(quiet, asyncio.sleep(seconds)))
-        checks, peak = await _watch(system, calls)
+        checks, sizes = await _watch(system, calls)
         times, num_failed = calls.result()
-        peaks.append(peak)
+        growth = 0.0
+        for size in sizes:  # The gateway shrinks after its start, which would hide some growth.
+            least = min(least, size)
+            growth = max(growth, (size - least) / _MIB)
+        growths.append(growth)
         failures += num_failed
         slow = statistics.median(times), max(times), max(checks)
-        rows.append((name, *map(milliseconds, slow), round((peak - peaks[0]) / _MIB)))
+        rows.append((name, *map(milliseconds, slow), round(growth)))
     print_table(("beside", "median call", "slowest call", "slowest check", "MiB more"), rows)
     targets = Targets()
     targets.at_most("quiet calls that failed", failures, 0)
-    targets.at_most("MiB over the gateway's start", (max(peaks) - peaks[0]) / _MIB, 100)
+    targets.at_most("MiB over the gateway's least memory", max(growths), 100)
     return targets
 
 
