@@ -52,9 +52,12 @@ def reads_schemas(request: pb.GenerateRequest | pb.WarmRequest) -> bool:
     """Whether its grammar may be made from a caller's schema. Even a short one can take long."""
     if isinstance(request, pb.WarmRequest):
         return False
+    if request.HasField("response_format") and request.response_format.json_schema:
+        return True
+    if not (tools := request.tools):
+        return False
     must_call = request.tool_choice.name or request.tool_choice.mode == pb.TOOL_MODE_REQUIRED
-    is_strict = any(tool.strict for tool in request.tools)
-    return bool(request.response_format.json_schema or must_call or is_strict)
+    return bool(must_call) or any(tool.strict for tool in tools)
 
 
 def _answer_schema(response_format: pb.ResponseFormat) -> Json | None:

@@ -3,8 +3,11 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 MAX_SECONDS = 1.0  # of CPU time
 SECONDS_PER_MESSAGE = 0.0001  # more
@@ -32,12 +35,11 @@ class NeedsThread(Stopped):
     """The rendering is too much for the event loop, and can start again on a thread."""
 
 
-@contextlib.contextmanager
-def on_event_loop() -> Iterator[None]:
-    """In the block, a rendering that is not small and quick raises NeedsThread."""
+def on_event_loop(work: Callable[[], Result]) -> Result:
+    """Calls `work`, in which a rendering that is not small and quick raises NeedsThread."""
     token = _on_loop.set(True)
     try:
-        yield
+        return work()
     finally:
         _on_loop.reset(token)
 

@@ -26,8 +26,10 @@ class Threads:
         If a chat template makes it longer, the work starts again on a thread.
         """
         if not is_long:
-            with contextlib.suppress(render_budget.NeedsThread), render_budget.on_event_loop():
-                return work()
+            try:
+                return render_budget.on_event_loop(work)
+            except render_budget.NeedsThread:
+                pass
         await caller.take_thread()
         outcome: list[Result | Exception] = []
         caller_left = threading.Event()

@@ -92,8 +92,8 @@ def test_the_checks_change_no_result():
 
 @pytest.mark.parametrize("source", [ENDLESS, "{{ text }}"], ids=["slow", "long"])
 def test_the_event_loop_hands_over_what_is_not_small(source):
-    with pytest.raises(NeedsThread), render_budget.on_event_loop():
-        render(source)
+    with pytest.raises(NeedsThread):
+        render_budget.on_event_loop(lambda: render(source))
 
 
 def test_a_rendering_stops_when_its_caller_has_left():

@@ -14,6 +14,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +30,6 @@ _NAME = re.compile(r"([0-9a-f]{32})\.(?:lock|[0-9]{1,18}\.jsonl)")
 _RECORD_TYPES = [int, str, str, str, int, int, int, int, int]
 _MAX_HOUR = 2**37  # in the year 6325
 _MAX_COUNT = 2**53
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class OtherVersion(Exception):
@@ -42,7 +42,13 @@ class Content(NamedTuple):
 
 
 def encode(lines: Mapping[Line, Counts]) -> bytes:
-    return "".join([f"{_to_json(line + counts)}\n" for line, counts in lines.items()]).encode()
+    return b"".join([_start(line) + b",%d,%d,%d,%d,%d]\n" % n for line, n in lines.items()])
+
+
+@lru_cache(4096)
+def _start(line: Line) -> bytes:
+    """A record's JSON, up to its counts."""
+    return json.dumps(line, separators=(",", ":")).removesuffix("]").encode()
 
 
 def read(path: Path) -> Content:

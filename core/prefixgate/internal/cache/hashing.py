@@ -4,6 +4,7 @@ import struct
 import sys
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import blake2b
 
 HASH_BYTES = 16
@@ -35,7 +36,7 @@ def unpack_tokens(packed: bytes) -> "array[int]":
 
 
 def namespace_key(secret: bytes, tenant: str, scope: str, model: str, block_size: int) -> bytes:
-    key = blake2b(secret, digest_size=32).digest()  # BLAKE2b takes no key over 64 bytes.
+    key, _ = _key_and_tag(secret)
     fields = _frame(tenant, scope, model, str(block_size))
     return blake2b(fields, key=key, digest_size=32, person=b"namespace").digest()
 
@@ -45,10 +46,15 @@ def scope_id(secret: bytes, tenant: str, scope: str) -> bytes:
 
     The id starts with a tag of the secret, which all ids under that secret share.
     """
-    key = blake2b(secret, digest_size=32).digest()
-    tag = blake2b(key=key, digest_size=SECRET_TAG_BYTES, person=b"secret tag").digest()
+    key, tag = _key_and_tag(secret)
     size = HASH_BYTES - SECRET_TAG_BYTES
     return tag + blake2b(_frame(tenant, scope), key=key, digest_size=size, person=b"scope").digest()
+
+
+@lru_cache(8)
+def _key_and_tag(secret: bytes) -> tuple[bytes, bytes]:
+    key = blake2b(secret, digest_size=32).digest()  # BLAKE2b takes no key over 64 bytes.
+    return key, blake2b(key=key, digest_size=SECRET_TAG_BYTES, person=b"secret tag").digest()
 
 
 def purge_covers(purged: bytes, scope_id: bytes) -> bool:
