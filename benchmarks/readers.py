@@ -2,10 +2,11 @@
 
 import argparse
 import asyncio
+import itertools
 import math
 import statistics
-import time
 from collections.abc import Awaitable
+from pathlib import Path
 
 import psutil
 import uvloop
@@ -22,34 +23,35 @@ _MIB = 1 << 20
 
 
 async def _watch(system: LocalSystem, until: Awaitable[object]) -> tuple[list[float], list[int]]:
-    """Returns the times of health checks, sent back to back, and the gateway's memory at each.
+    """Sends health checks in a row. Returns the loop's CPU time and the gateway's memory at each.
 
-    A check waits for the event loop's current turn, so no turn is longer than the slowest check.
+    A check waits for the event loop's current turn, so each turn lies between two replies.
     """
     gateway = psutil.Process(system.group.children["gateway"].process.pid)
+    loop_stats = Path(f"/proc/{gateway.pid}/task/{gateway.pid}/schedstat")
     reader, writer = await asyncio.open_connection("127.0.0.1", system.options.http_port)
     times, sizes, end = [], [], asyncio.ensure_future(until)
     while not end.done():
-        started = time.perf_counter()
         writer.write(b"HEAD /health HTTP/1.1\r\nhost: quiet\r\n\r\n")
         await reader.readuntil(b"\r\n\r\n")
-        times.append(time.perf_counter() - started)
+        times.append(int(loop_stats.read_text().split()[0]) / 1e9)
         sizes.append(gateway.memory_info().rss)
         await asyncio.sleep(0.002)
     writer.close()
-    return times, sizes
+    return [after - before for before, after in itertools.pairwise(times)], sizes
 
 
 async def measure(system: LocalSystem, seconds: float) -> Targets:
     quiet = Target("quiet", system.options.grpc_port, system.options.http_port)
     await quiet_tenant(quiet, asyncio.sleep(1))
     rows, growths, failures, least = [], [], 0, math.inf
+    longest_turn = 0.0
     for number, name in enumerate(["none", *READERS]):
         if number:
             calls = asyncio.ensure_future(beside(system, name, f"loud-{number}", seconds))
         else:
             calls = asyncio.ensure_future(quiet_tenant(quiet, asyncio.sleep(seconds)))
-        checks, sizes = await _watch(system, calls)
+        turns, sizes = await _watch(system, calls)
         times, num_failed = calls.result()
         growth = 0.0
         for size in sizes:  # The gateway shrinks after its start, which would hide some growth.
@@ -57,12 +59,15 @@ async def measure(system: LocalSystem, seconds: float) -> Targets:
             growth = max(growth, (size - least) / _MIB)
         growths.append(growth)
         failures += num_failed
-        slow = statistics.median(times), max(times), max(checks)
+        slow = statistics.median(times), max(times), max(turns)
+        if "bursts" in name:
+            longest_turn = max(longest_turn, *turns)
         rows.append((name, *map(milliseconds, slow), round(growth)))
-    print_table(("beside", "median call", "slowest call", "slowest check", "MiB more"), rows)
+    print_table(("beside", "median call", "slowest call", "longest turn", "MiB more"), rows)
     targets = Targets()
     targets.at_most("quiet calls that failed", failures, 0)
     targets.at_most("MiB over the gateway's least memory", max(growths), 100)
+    targets.at_most("ms of the longest turn, beside bursts of reading", 1000 * longest_turn, 20)
     return targets
 
 

@@ -35,7 +35,8 @@ def kept_secret(folder: Path) -> str:
     if not _SECRET.fullmatch(secret):
         raise ConfigError(
             f"--state-dir: {path} is damaged: it must be 64 hexadecimal digits in UTF-8, and "
-            "nothing else. Restore it, or delete it to start with an empty cache"
+            "nothing else. Restore it, or delete it to start with an empty cache. A --kv-store "
+            "then takes the new deployment once you delete its file `owner`"
         )
     return secret
 

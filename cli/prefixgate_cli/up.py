@@ -28,7 +28,7 @@ _SHOWN_AT_START = (
 )
 _NO_STATE = (
     "warning: without --state-dir each start has a new secret, "
-    "so --kv-store would refuse a restart as another deployment"
+    "so --kv-store refuses the next start until you delete its file `owner`"
 )
 _QUESTION = '"Name three rivers in Europe."'
 # With no template around it, the text must fill a block by itself.

@@ -87,8 +87,8 @@ class Caller:
         return self.account.seconds_in_debt(self.prepaid_tokens)
 
     async def within_rate(self) -> None:
-        """Waits until the tenant is within its token rate. A purge or a new quota ends the wait."""
-        while (seconds := self.seconds_in_debt()) and not self.job.purged:
+        """Waits until the tenant is within its token rate, which may change meanwhile."""
+        while seconds := self.seconds_in_debt():
             await asyncio.sleep(min(seconds, 0.25))
 
     @contextlib.contextmanager

@@ -107,6 +107,8 @@ class Chat:
         """Returns the roles that have several speakers, whom the template would not tell apart."""
         if not (named := {(message.role, message.name) for message in messages if message.name}):
             return set()
+        # A user without a name is another speaker. An answer that is sent back merely lacks one.
+        named |= {("user", "") for each in messages if each.role == "user" and not each.name}
         speakers = Counter(role for role, _ in named)
         several = {role for role, count in speakers.items() if count > 1}
         return several - self._habits.named_roles - {"tool"}

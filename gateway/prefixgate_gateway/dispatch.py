@@ -86,7 +86,7 @@ class Dispatcher:
                     message = "the gateway lost contact with the workers while the request waited"
                     raise Refusal(grpc.StatusCode.UNAVAILABLE, message)
                 if job.purged:
-                    raise Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
+                    raise refusals.purged()
                 continue
             avoided.add(route.worker_id)
             try:

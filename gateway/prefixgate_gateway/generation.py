@@ -27,8 +27,8 @@ from prefixgate_gateway.metrics import GatewayMetrics
 from prefixgate_gateway.prompts import Input, Prompt, inputs_of, is_long, scope_of
 from prefixgate_gateway.sampling import for_choice, held_to, sampling_for
 from prefixgate_gateway.served_model import ServedModel, ServedModels
-from prefixgate_gateway.stalls import StallGuard
 from prefixgate_gateway.threads import Threads
+from prefixgate_gateway.watchdog import Watchdog
 
 Result = TypeVar("Result")
 
@@ -91,7 +91,7 @@ class Generation:
             response.miss_reason = (answer.leader or answer).miss_reason
             return response
 
-        async with StallGuard(send, self._options.stall_seconds) as send:
+        async with Watchdog(job, send, self._options.stall_seconds) as send:
             last = await fan_out(caller, run, send)
         last.usage.CopyFrom(job.usage())
         return last

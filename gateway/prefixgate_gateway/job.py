@@ -1,5 +1,6 @@
 """A request, as far as it has got."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from prefixgate.internal.cache.hashing import purge_covers
@@ -18,7 +19,7 @@ class Answer:
     cached_tokens: int = 0
     loaded_tokens: int = 0  # the part of the cached tokens that came from the store
     generated_tokens: int = 0  # more than `generated`, while tokens wait for the caller
-    discarded_tokens: int = 0  # input computed by workers that then refused to pin it
+    extra_tokens: int = 0  # computed again after a pause, or by a worker that refused to pin them
     miss_reason: "pb.MissReason.ValueType" = pb.MISS_REASON_UNSPECIFIED
     finish_reason: "pb.FinishReason.ValueType" = pb.FINISH_REASON_UNSPECIFIED
     worker_id: str = ""  # empty until a worker has taken it up
@@ -26,7 +27,7 @@ class Answer:
 
     def discard_input(self) -> None:
         """Starts counting the input anew. What was computed stays on the bill."""
-        self.discarded_tokens += self.input_tokens - self.cached_tokens
+        self.extra_tokens += self.input_tokens - self.cached_tokens
         self.input_tokens = self.cached_tokens = self.loaded_tokens = 0
 
 
@@ -38,12 +39,15 @@ class Job:
     scope_id: bytes | None = None  # None until the request has been read
     answers: list[Answer] = field(default_factory=list)  # once its input has been paid for
     may_have_missed_a_purge: bool = False  # The gateway was out of touch with every worker.
+    on_purge: Callable[[], None] | None = None  # ends its answers, while they run
     _purged_scopes: set[bytes] = field(default_factory=set)
 
     def purge(self, scope_id: bytes) -> None:
         """An empty scope means all."""
         if self.scope_id is None or purge_covers(scope_id, self.scope_id):
             self._purged_scopes.add(scope_id)
+            if self.on_purge:
+                self.on_purge()
 
     @property
     def purged(self) -> bool:
@@ -75,9 +79,10 @@ class Job:
                 reached = min(answer.input_tokens, answer.shared_tokens)
                 prompt += max(0, reached - answer.cached_tokens)
             else:
-                prompt += answer.input_tokens + answer.discarded_tokens
+                prompt += answer.input_tokens
                 cached += answer.cached_tokens
                 loaded += answer.loaded_tokens
+            prompt += answer.extra_tokens
             # A worker may run past a stop string before it is told. That is not the caller's doing.
             completion += len(answer.generated) if answer.finish_reason else answer.generated_tokens
         return pb.Usage(

@@ -45,7 +45,7 @@ class Run:
         self._sets_cached = not answer.input_tokens
         self._unread: deque[pb.RunResponse] = deque()
         self._changed = asyncio.Event()
-        self._num_read = self._num_received = 0  # tokens
+        self._num_read = self._num_received = self._num_recomputed = 0  # tokens
         self._num_allowed = spec.allowed_tokens = self._window()
         self._call = call = route.worker.runs.call(spec)
         call.on_response, call.on_end = self._receive, self._changed.set
@@ -128,8 +128,12 @@ class Run:
         answer.cached_tokens = min(answer.cached_tokens, cached)
         answer.loaded_tokens = min(answer.loaded_tokens, answer.cached_tokens)
         answer.input_tokens = max(answer.input_tokens, input_tokens)
+        answer.extra_tokens += message.recomputed_tokens - self._num_recomputed
+        self._num_recomputed = message.recomputed_tokens
         generated = self._earlier_tokens + max(self._num_received, message.generated_tokens)
         answer.generated_tokens = max(answer.generated_tokens, generated)
+        if message.generated_tokens >= self._num_allowed:
+            self._caller.charge()  # Its caller may have stopped reading.
 
     async def _failure(self) -> Exception:
         """Why the call ended before the answer did."""

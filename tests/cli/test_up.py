@@ -171,7 +171,7 @@ def test_the_secret_is_kept_out_of_the_store_and_the_demo_takes_no_store(tmp_pat
 def test_a_store_without_a_state_folder_is_warned_of(tmp_path):
     (file := tmp_path / "file").touch()
     warning, error = run("up", "--kv-store", file).stderr.split("error: ")
-    assert "would refuse a restart" in warning and error.startswith("--kv-store: cannot use")
+    assert "refuses the next start" in warning and error.startswith("--kv-store: cannot use")
 
 
 @pytest.mark.parametrize(

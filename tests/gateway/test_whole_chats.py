@@ -206,6 +206,7 @@ def test_names_are_printed_by_the_template_or_else_where_speakers_would_merge(sp
     for template, chat, texts in [
         (prints_names, [ann, bot, bob], ["A? Ann", "C. Bot", "B? Bob"]),
         (PLAIN, [ann, bot, bob], ["Ann: A?", "C.", "Bob: B?"]),
+        (PLAIN, [ann, bot, say("user", "B?")], ["Ann: A?", "C.", "B?"]),
         (PLAIN, [ann, bot, ann], ["A?", "C.", "A?"]),
     ]:
         assert [text for _, text in turns(speaking("tags", template), *chat)] == texts

@@ -53,7 +53,52 @@ async def test_a_paused_answer_goes_on_unchanged_when_its_caller_reads_again(sta
     messages = [message async for message in call]
     assert [t for each in messages for t in each.token_ids] == expected_tokens(PROMPT, 900)
     usage = messages[-1].usage
-    assert (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) == (B, 0, 900)
+    assert (usage.cached_tokens, usage.completion_tokens) == (0, 900)
+    assert usage.prompt_tokens > B, "it lost blocks, and computed them again"
+
+
+@pytest.mark.parametrize("bypass_cache", [False, True])
+async def test_what_pauses_make_a_worker_compute_again_is_billed(start, monkeypatch, bypass_cache):
+    monkeypatch.setattr("prefixgate_gateway.run.MAX_WINDOW_TOKENS", 16)
+    system, num_others = await start(kv_blocks=128), 0
+    prompt = tokens(100 * B, 1)
+    call = grpc_reader(
+        system, token_ids=prompt, max_tokens=400, bypass_cache=bypass_cache, **GREEDY
+    )
+    for seed in range(2, 5):
+        await all_paused(system, 1)
+        await cached(system.client("b"), tokens(120 * B, seed))
+        num_others += 120 * B
+        for _ in range(60):
+            await call.read()
+    while (message := await call.read()) is not grpc.aio.EOF:
+        usage = message.usage
+    computed = system.engine.stats.computed_tokens - num_others
+    assert computed > 3 * len(prompt)
+    assert usage.prompt_tokens + usage.completion_tokens == pytest.approx(computed, rel=0.01)
+
+
+async def test_a_purge_ends_a_stalled_stream_and_frees_its_place(start):
+    system = await start(gateways=2, kv_blocks=512)
+    call = grpc_reader(system, token_ids=PROMPT, max_tokens=4000, **GREEDY)
+    await all_paused(system, 1)
+    await system.client(gateway=1).purge()
+    await eventually(lambda: not system.gateway.inner.admission.jobs)
+    with pytest.raises(grpc.aio.AioRpcError, match="ABORTED"):
+        [message async for message in call]
+
+
+async def test_a_purge_that_is_held_up_does_not_lift_the_token_rate(start):
+    system = await start(kv_blocks=512, tenants={"a": {"tokens_per_minute_per_gateway": 600}})
+    answer = asyncio.create_task(
+        system.client().generate(token_ids=tokens(580, 1), max_tokens=3000, **GREEDY)
+    )
+    await all_paused(system, 1)
+    [job] = system.gateway.inner.admission.jobs
+    job.purge(b"")  # The workers are told only after every gateway has confirmed.
+    with pytest.raises(Error, match="ABORTED"):
+        await answer
+    assert system.engine.stats.generated_tokens < 1000
 
 
 async def test_a_stalled_grpc_stream_ends_after_the_stall_time(start):

@@ -245,3 +245,11 @@ async def test_a_paused_answer_leaves_vllm_and_comes_back_when_its_caller_reads(
     usage, last = messages[-1].usage, vllm.bodies[-1]
     assert (usage.prompt_tokens, usage.cached_tokens) == (len(PROMPT), 0)
     assert len(PROMPT) < len(last["prompt"]) == len(PROMPT) + 300 - last["max_tokens"]
+
+
+async def test_an_answer_that_cannot_pause_counts_against_the_rate_while_nobody_reads(serve):
+    system = await serve(tenants={"a": {"tokens_per_minute_per_gateway": 600}})
+    options = {"max_tokens": 900, "ignore_eos": True, "presence_penalty": 0.1}
+    grpc_reader(system, token_ids=PROMPT, **options)
+    account = system.gateway.inner.access.accounts["a"]
+    await eventually(lambda: account.seconds_in_debt() > 20)

@@ -69,6 +69,9 @@ class Request:
         self.has_listed = False
 
         self.num_reached = 0  # the most tokens that were ever cached or sent into the model
+        self.num_given_up = 0  # tokens whose blocks it gave up while paused, until it is back
+        self.billed_again = range(0)  # the positions of those that were gone by then
+        self.recomputed_tokens = 0  # how many such positions it has computed
         self.cached_tokens: int | None = None  # None until it first has blocks
         self.loaded_tokens = 0  # the part of those that came from the store
         self.miss_reason = public.MISS_REASON_UNSPECIFIED
@@ -125,6 +128,13 @@ class Request:
             num_had = max(self.num_public + self.spec.plan.num_blocks, stored) * self.block_size
         uncomputed = max(0, len(self.tokens) - num_had)
         return load_tokens(uncomputed, self.spec.max_tokens - len(self.logprobs))
+
+    def advance(self, num_tokens: int) -> None:
+        """Notes that the next `num_tokens` have been computed."""
+        start, self.num_computed = self.num_computed, self.num_computed + num_tokens
+        if again := self.billed_again:
+            overlap = min(self.num_computed, again.stop) - max(start, again.start)
+            self.recomputed_tokens += max(0, overlap)
 
     def steering(self) -> Steering | None:
         """For the next token."""

@@ -117,10 +117,6 @@ def queue_is_full(max_waiting: int) -> Refusal:
     return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds=1)
 
 
-def purged() -> Refusal:
-    return Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")
-
-
 def grammar_refusal(request: Request, error: BaseException) -> Refusal:
     """For an error in compiling the request's grammar, or in making a mask."""
     if isinstance(error, GrammarError):

@@ -42,3 +42,11 @@ async def test_a_paused_answer_gives_up_what_another_tenant_wants(options):
     await steps_until_done(engine, request)
     assert_right(request)
     assert len(request.logprobs) == 20
+
+
+async def test_a_paused_answer_within_its_share_outlasts_idle_blocks():
+    engine = make_engine(num_blocks=40)
+    request = await paused(engine, 10)
+    for seed in range(6):
+        await steps_until_done(engine, submit(engine, "other", tokens(10 * B, seed), 1))
+    assert (request.state, engine.stats.preemptions) == (State.RUNNING, 0)

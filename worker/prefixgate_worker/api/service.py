@@ -11,6 +11,7 @@ import grpc
 import structlog
 
 from prefixgate.internal.config.quotas import QuotaChanges
+from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.calls import Context, Refusal, abort
 from prefixgate.internal.rpc.multiplex import MultiplexedContext
 from prefixgate.internal.rpc.quotas import QuotaService
@@ -24,7 +25,7 @@ from prefixgate_worker.api.stream import ResponseStream, apply_update
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
-from prefixgate_worker.serving import ServingEngine, purged
+from prefixgate_worker.serving import ServingEngine
 
 _WATCH_POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1.0
@@ -83,7 +84,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the gateway has missed a purge")
         engine = self._loading.result().engine
         if spec.lease_id in self._purged_runs or self.quotas.is_deleted(spec.tenant):
-            await abort(context, purged())
+            await abort(context, refusals.purged())
         self._met.add(spec.tenant)
         try:
             with tracing.continuing("run", spec.trace):

@@ -72,6 +72,7 @@ class ResponseStream:
             ],
             input_tokens=request.input_tokens,
             generated_tokens=len(request.logprobs),
+            recomputed_tokens=request.recomputed_tokens,
             cached_tokens=request.cached_tokens or 0,
             loaded_tokens=request.loaded_tokens,
             miss_reason=request.miss_reason,

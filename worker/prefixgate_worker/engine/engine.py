@@ -236,7 +236,7 @@ class Engine:
             self._advance(request, 1, sampled)
 
     def _advance(self, request: Request, num_tokens: int, sampled: Sampled | None) -> None:
-        request.num_computed += num_tokens
+        request.advance(num_tokens)
         self.kv.commit(request)
         if self.store and self.kv.quotas.may_cache(request.tenant):
             self.store.save(request)
@@ -260,6 +260,8 @@ class Engine:
         had_tokens = num_had * self.block_size
         if request.cached_tokens is not None:
             # Back from preemption. Finding its own blocks is no hit; losing reused ones undoes one.
+            first = max(had_tokens, request.cached_tokens)
+            request.billed_again, request.num_given_up = range(first, request.num_given_up), 0
             lost = max(0, request.cached_tokens - had_tokens)
             request.cached_tokens -= lost
             request.loaded_tokens = max(0, request.loaded_tokens - lost)  # Those were the last.

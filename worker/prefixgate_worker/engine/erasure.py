@@ -12,7 +12,6 @@ from prefixgate.internal.store.store import StoreAway
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.kv.quotas import NO_NEED
 from prefixgate_worker.request import Request
-from prefixgate_worker.serving import purged
 
 SLICE_BLOCKS = 2048  # Other tenants' steps run between slices.
 _SWEEP_SECONDS = 0.25
@@ -44,7 +43,7 @@ async def _purge_pool(engine: Engine, tenant: str, scope_id: bytes) -> int:
     engine.scheduler.paused[tenant] += 1
     try:
         for request in filter(matches, engine.requests()):
-            engine.end(request, purged())
+            engine.end(request, refusals.purged())
         engine.pins.remove(matches)
         if engine.grammars:
             engine.grammars.purge(tenant, scope_id)

@@ -194,7 +194,7 @@ class Scheduler:
         while count > kv.pool.num_free:
             if not could_ever_fit(kv, request):  # Known before it costs anyone a block or a pin.
                 verdict: Verdict | Request = Verdict.HOPELESS
-            elif self._preempt_paused() or kv.evict(need):
+            elif self._preempt_paused(over_share=True) or kv.evict(need) or self._preempt_paused():
                 continue
             else:
                 running = self._queues.running()
@@ -252,13 +252,18 @@ class Scheduler:
         while self._queues.num_running > max_running and self._preempt_paused():
             pass
 
-    def _preempt_paused(self) -> bool:
+    def _preempt_paused(self, *, over_share: bool = False) -> bool:
         """Takes the place and the blocks of one paused answer. Returns False if there is none.
 
-        A paused answer keeps them only while no other request wants them.
+        A paused answer keeps them only while no other request wants them. With `over_share`, only
+        a tenant whose requests hold more than its share gives way.
         """
-        request = next((r for queue in self._queues for r in queue.running if r.is_paused), None)
-        if request:
+        held, usage = self._kv.quotas.referenced, self._kv.quotas.usage
+        paused = (r for queue in self._queues for r in queue.running if r.is_paused)
+        if over_share:
+            paused = (r for r in paused if held(r.tenant) > usage(r.tenant).share)
+        if request := next(paused, None):
+            request.num_given_up = request.num_computed // request.block_size * request.block_size
             self._step.preempted.append(request)
             self._queues.send_back(request)
             self._kv.free(request)

@@ -98,7 +98,7 @@ class VllmEngine:
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         for request in [*self._tasks.get(tenant, ())]:
             if purge_covers(scope_id, request.spec.scope_id):
-                self.end(request, serving.purged())
+                self.end(request, refusals.purged())
         self._grammars.purge(tenant, scope_id)
         num_blocks = self.relay.purge(tenant, scope_id)
         log.info("purged", tenant=tenant, blocks=num_blocks)

@@ -27,3 +27,7 @@ def is_store_away(error: grpc.aio.AioRpcError) -> bool:
 def do_not_fit(num_tokens: int) -> Refusal:
     message = f"{num_tokens} {DO_NOT_FIT}"
     return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds=60)
+
+
+def purged() -> Refusal:
+    return Refusal(grpc.StatusCode.ABORTED, "the tenant's cache was purged")

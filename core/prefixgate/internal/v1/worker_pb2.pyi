@@ -378,6 +378,7 @@ class RunResponse(google.protobuf.message.Message):
     IS_ESTIMATE_FIELD_NUMBER: builtins.int
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    RECOMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     """Input tokens not computed, so far."""
     miss_reason: prefixgate.v1.gateway_pb2.MissReason.ValueType
@@ -392,6 +393,8 @@ class RunResponse(google.protobuf.message.Message):
     """How much of the prompt was cached or has gone into the model. At 0, no other field counts."""
     generated_tokens: builtins.int
     """The tokens that this call has generated, those that wait for a RunUpdate included."""
+    recomputed_tokens: builtins.int
+    """The tokens that this call has computed again, because it lost their blocks while it was paused."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Generated tokens."""
@@ -417,8 +420,9 @@ class RunResponse(google.protobuf.message.Message):
         is_estimate: builtins.bool = ...,
         input_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
+        recomputed_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "generated_tokens", b"generated_tokens", "input_tokens", b"input_tokens", "is_estimate", b"is_estimate", "loaded_tokens", b"loaded_tokens", "logprobs", b"logprobs", "miss_reason", b"miss_reason", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "generated_tokens", b"generated_tokens", "input_tokens", b"input_tokens", "is_estimate", b"is_estimate", "loaded_tokens", b"loaded_tokens", "logprobs", b"logprobs", "miss_reason", b"miss_reason", "recomputed_tokens", b"recomputed_tokens", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
 
 global___RunResponse = RunResponse
 
