@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import itertools
 import math
 import statistics
@@ -78,6 +79,7 @@ def main() -> None:
     names = ["quiet", *(f"loud-{n + 1}" for n in range(len(READERS)))]
     options = {"model": _MODEL, "model_free": True, "kv_blocks": _POOL_BLOCKS}
     with serving({name: {} for name in names}, **options) as system:
+        gc.disable()  # A collection in this process would pass for a long turn of the gateway.
         targets = uvloop.run(measure(system, seconds))
     targets.conclude()
 
