@@ -127,10 +127,6 @@ class Gateway:
         deleted = self.books.eraser.problems() if self.books else {}
         return self._file_erasures.problems() | deleted
 
-    def _forget_texts(self, tenant: str) -> None:
-        for model in self.models:
-            model.prompts.memo.forget(tenant)
-
     def _served_model(self, model: LoadedModel) -> ServedModel:
         spec, tokenizer, defaults = model
         for problem in tokenizer.template_problems:
@@ -175,7 +171,7 @@ class Gateway:
     ) -> None:
         deleted = [record.full_name for record in records if record.is_deleted]
         for tenant in self.access.accounts.keys() & deleted:
-            self._forget_texts(tenant)
+            self._follower.forget_token_ids(tenant)
         existing = [record for record in records if not record.is_deleted]
         self.access.update_from_database(existing, [*vanished, *deleted])
         self._quotas.publish(records, vanished, read_at)

@@ -46,6 +46,11 @@ class PurgeFollower:
             worker_ids=[each.id for each in self._workers if each.has_served and each.is_watched],
         )
 
+    def forget_token_ids(self, tenant: str) -> None:
+        """Empties the tenant's part of every model's token memo."""
+        for memo in self._memos:
+            memo.forget(tenant)
+
     async def run(self) -> None:
         """Acts on a lease that runs out while no worker answers."""
         while True:
@@ -94,8 +99,7 @@ class PurgeFollower:
                 on_caught_up()
 
     def _purge(self, tenant: str, scope_id: bytes) -> None:
-        for memo in self._memos:
-            memo.forget(tenant)
+        self.forget_token_ids(tenant)
         for job in self._jobs:
             if job.tenant == tenant:
                 job.purge(scope_id)

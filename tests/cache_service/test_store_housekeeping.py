@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from prefixgate.internal.config import tenants as tenants_module
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.errors import StoreAway
+from prefixgate.internal.store.store import Store
 from prefixgate_cache.store import listing, service
 from tests.cache_service.stores import OTHER_SCOPE, SIZE, paths
 from tests.support.system import eventually, reaches

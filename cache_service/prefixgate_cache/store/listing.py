@@ -9,6 +9,7 @@ import structlog
 
 from prefixgate.internal.config.full_names import id_of, is_database_id
 from prefixgate.internal.runtime.serving import wait_for
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import (
     KEYS,
     OBJECTS,
@@ -17,7 +18,7 @@ from prefixgate.internal.store.paths import (
     folder,
     secret_id,
 )
-from prefixgate.internal.store.store import Item, StoreAway
+from prefixgate.internal.store.store import Item
 from prefixgate_cache.index import IndexAway
 from prefixgate_cache.store.index import Stored, StoreIndex
 from prefixgate_cache.store.jobs import for_each

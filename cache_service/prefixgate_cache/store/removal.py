@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client import Counter
 
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import ObjectPath
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.store import Store
 
 
 class Remover:

@@ -15,8 +15,8 @@ from prefixgate.internal.rpc.quotas import QuotaService
 from prefixgate.internal.rpc.refusals import store_away
 from prefixgate.internal.runtime.serving import Job
 from prefixgate.internal.runtime.telemetry import log_rejected_file
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import ObjectPath, is_owner
-from prefixgate.internal.store.store import StoreAway
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.index import Index, IndexAway, IndexFull
 from prefixgate_cache.metrics import CacheMetrics

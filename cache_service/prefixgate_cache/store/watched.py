@@ -11,8 +11,9 @@ from prometheus_client import Counter
 
 from prefixgate.internal.config.settings import CacheSettings
 from prefixgate.internal.runtime.outage import Outage
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.guarded import GuardedStore
-from prefixgate.internal.store.store import Item, StoreAway
+from prefixgate.internal.store.store import Item
 
 STALL_SECONDS = 10.0
 # A store that fails only some calls is in one outage, not in one for each.

@@ -1,8 +1,9 @@
 import pytest
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import ObjectPath, SecretPath
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.store import Store
 from tests.support.ports import free_port
 from tests.support.s3 import reaching
 

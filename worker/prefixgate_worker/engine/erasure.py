@@ -8,7 +8,7 @@ import structlog
 from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc import refusals
-from prefixgate.internal.store.store import StoreAway
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.kv.quotas import NO_NEED
 from prefixgate_worker.request import Request

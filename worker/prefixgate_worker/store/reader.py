@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from prefixgate.internal.cache.runs import Run
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.errors import StoreAway
+from prefixgate.internal.store.store import Store
 from prefixgate_worker.store.buffers import Buffers
 from prefixgate_worker.store.chain import Chain
 from prefixgate_worker.store.scope_secrets import Secrets

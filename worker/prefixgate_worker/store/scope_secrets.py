@@ -3,8 +3,9 @@
 import asyncio
 import os
 
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import SecretPath
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.store import Store
 
 _SECRET_BYTES = 32
 

@@ -8,8 +8,9 @@ import structlog
 
 from prefixgate.internal.cache.runs import Run
 from prefixgate.internal.runtime.outage import Outage
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import SecretPath
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.store import Store
 from prefixgate.internal.v1.cache_pb2 import RecordObjectResponse
 from prefixgate_worker.store.buffers import Buffers
 from prefixgate_worker.store.scope_secrets import Secrets

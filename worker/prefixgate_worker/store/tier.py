@@ -11,8 +11,9 @@ from typing import NamedTuple
 from prefixgate.internal.cache.runs import Run, run_blocks
 from prefixgate.internal.config.settings import StoreUse
 from prefixgate.internal.runtime.serving import background
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import SecretPath
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.store import Store
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Runner
 from prefixgate_worker.store.buffers import Budget, Buffers, new_buffer

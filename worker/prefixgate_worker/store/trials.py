@@ -6,8 +6,9 @@ import time
 import structlog
 
 from prefixgate.internal.runtime.outage import Outage
+from prefixgate.internal.store.errors import StoreAway
 from prefixgate.internal.store.paths import KEYS
-from prefixgate.internal.store.store import Store, StoreAway
+from prefixgate.internal.store.store import Store
 from prefixgate_worker.store.buffers import Buffers
 from prefixgate_worker.store.speeds import Speeds
 

@@ -17,7 +17,6 @@ from obstore.store import LocalStore, S3Store
 
 from prefixgate.internal.cache.hashing import SECRET_TAG_BYTES
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.store.errors import StoreAway as StoreAway
 from prefixgate.internal.store.errors import calling, describe
 from prefixgate.internal.store.folder import files, folders, names
 from prefixgate.internal.store.paths import KEYS, OBJECTS, ObjectPath, SecretPath, folder, is_owner
