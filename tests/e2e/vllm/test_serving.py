@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from prefixgate import Error
 from prefixgate_gateway.fleet import attempt, dispatch
-from prefixgate_worker.vllm import relay
+from prefixgate_worker.vllm.stock import relay
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.cli import run_against
 from tests.support.readers import grpc_reader

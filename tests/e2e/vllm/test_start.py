@@ -11,7 +11,7 @@ from prefixgate import AsyncClient, Error
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.local.system import LocalOptions, LocalSystem
 from prefixgate_cli.tenants.editor import add_tenant
-from prefixgate_worker.vllm import tracking
+from prefixgate_worker.vllm.stock import tracking
 from tests.support.cli import run_process
 from tests.support.ports import PICKS_OWN_PORTS, free_port
 from tests.support.system import eventually, tokens

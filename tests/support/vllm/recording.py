@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from prefixgate_worker.vllm.events import subscribe
+from prefixgate_worker.vllm.stock.events import subscribe
 from tests.support.vllm.server import Server
 
 PATH = Path(__file__).with_name("recording.jsonl")

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from prefixgate_worker.request import State
-from prefixgate_worker.vllm.admission import MIN_BUDGET, Admission
+from prefixgate_worker.vllm.stock.admission import MIN_BUDGET, Admission
 from tests.worker.helpers import make_request
 
 

@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 from prefixgate.internal.cache.hashing import chain, pack_tokens
-from prefixgate_worker.vllm.events import Event
 from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.salts import Namespace, Salts
-from prefixgate_worker.vllm.tracking import Following
+from prefixgate_worker.vllm.stock.events import Event
+from prefixgate_worker.vllm.stock.tracking import Following
 from tests.support.vllm.cache import Cache
 from tests.worker.helpers import B
 

@@ -24,7 +24,7 @@ from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.request import Request, State
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.client import Unavailable
-from prefixgate_worker.vllm.relay import Relay
+from prefixgate_worker.vllm.stock.relay import Relay
 
 CAPABILITIES = [
     pb.CAPABILITY_FORGET,

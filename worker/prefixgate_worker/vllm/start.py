@@ -20,11 +20,12 @@ from prefixgate.internal.runtime.serving import background, wait_for
 from prefixgate.internal.settings.worker import WorkerSettings
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_worker.grammars.grammars import Grammars
-from prefixgate_worker.vllm import events, survey
+from prefixgate_worker.vllm import survey
 from prefixgate_worker.vllm.client import Client, Refused, Unavailable
 from prefixgate_worker.vllm.engine import VllmEngine
-from prefixgate_worker.vllm.relay import Relay
-from prefixgate_worker.vllm.tracking import Following
+from prefixgate_worker.vllm.stock import events
+from prefixgate_worker.vllm.stock.relay import Relay
+from prefixgate_worker.vllm.stock.tracking import Following
 
 HEALTH_SECONDS = 1.0
 _RETRY_SECONDS = 0.25

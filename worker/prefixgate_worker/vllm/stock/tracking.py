@@ -12,9 +12,9 @@ from prefixgate.internal.cache import hashing
 from prefixgate_worker.policy.blocks import Block
 from prefixgate_worker.policy.events import Cause
 from prefixgate_worker.request import Request
-from prefixgate_worker.vllm.events import CLEARED, GAP, REMOVED, STORED, Event, TheirHash
 from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.salts import Namespace, Salts, namespace_of, random_salt
+from prefixgate_worker.vllm.stock.events import CLEARED, GAP, REMOVED, STORED, Event, TheirHash
 
 PROBE_SECONDS = 1.0
 _PROBES = 5  # A subscriber misses what is sent while it connects.

@@ -18,12 +18,12 @@ from prefixgate_worker.policy.events import Dropped
 from prefixgate_worker.request import Request, State
 from prefixgate_worker.stats import Stats
 from prefixgate_worker.vllm import completion
-from prefixgate_worker.vllm.admission import MIN_BUDGET, Admission
 from prefixgate_worker.vllm.client import Choice, Chunk, Client, Failed, Refused, Unavailable
 from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.salts import Salts, namespace_of
+from prefixgate_worker.vllm.stock.admission import MIN_BUDGET, Admission
+from prefixgate_worker.vllm.stock.tracking import Following, Guessing, Tracker
 from prefixgate_worker.vllm.survey import Server
-from prefixgate_worker.vllm.tracking import Following, Guessing, Tracker
 
 REFUSAL_SECONDS = 0.25  # vLLM refuses some requests only once their stream has begun.
 PAUSE_SECONDS = 0.25  # A shorter pause is not worth a second completion.
