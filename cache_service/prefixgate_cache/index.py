@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from redis.exceptions import NoScriptError, OutOfMemoryError, RedisClusterException, RedisError
 
+from prefixgate.internal.cache.hashing import UNRESUMABLE
 from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache.connection import connect, disconnect
 
 # In every key. Raise it with any change to the keys or their content: the workers fill the new
 # keys, and the old ones expire.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 POOL_TTL_SECONDS = 60
 MAX_EVICTED_PER_SCRIPT = 512
 REDIS_FULL = "Redis is full; raise its maxmemory"
@@ -144,7 +145,7 @@ class Index:
         """Removes unleased leaves, least recently used first. It may take fewer than asked."""
         limit = min(num_blocks, MAX_EVICTED_PER_SCRIPT)
         tree, packed = await self.run(_EVICT, tree_keys(tenant, pool_id), limit, not_after)
-        evicted = [pb.Entry(hash=hash, block=block) for hash, block in _EVICTED.iter_unpack(packed)]
+        evicted = [_entry(hash, number) for hash, number in _EVICTED.iter_unpack(packed)]
         return evicted, Tree.parse(tree)
 
     async def inspect(self, tenant: str, pool_id: str) -> AsyncIterator[pb.InspectResponse]:
@@ -156,7 +157,7 @@ class Index:
         async for page in self.scan(tenant, pool_id):
             yield pb.InspectResponse(
                 entries=[
-                    pb.Entry(hash=hash, block=int.from_bytes(packed[:4], "little"))
+                    _entry(hash, int.from_bytes(packed[:4], "little"))
                     for hash, packed in page.items()
                 ]
             )
@@ -197,12 +198,20 @@ class Index:
             raise IndexUnavailable(f"{type(error).__name__}: {error}") from error
 
 
+def _entry(block_hash: bytes, number: int) -> pb.Entry:
+    """Splits the number that the index keeps for a block into its id and its flag."""
+    return pb.Entry(hash=block_hash, block=number % UNRESUMABLE, unresumable=number >= UNRESUMABLE)
+
+
 def _pack(change: pb.Change, now: float) -> bytes:
     match change.WhichOneof("kind"):
         case "publish":
             entry = change.publish
             used = now - entry.idle_seconds
-            return _PUBLISH.pack(b"P", entry.block, used, entry.hash) + entry.parent
+            number = entry.block + UNRESUMABLE * entry.unresumable
+            return _PUBLISH.pack(b"P", number, used, entry.hash) + entry.parent
+        case "mark":
+            return b"M" + bytes([change.mark.unresumable]) + change.mark.hash
         case "drop":
             return b"D" + change.drop
         case "hold":

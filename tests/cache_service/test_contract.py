@@ -167,8 +167,8 @@ async def test_a_reset_forgets_entries_and_keeps_leases(pool):
 
 async def test_the_digest_in_lua_equals_the_one_in_python(pool):
     rng = random.Random(0)
-    entries = {b"\xff" * 16: 2**32 - 1, bytes(16): 0}
-    entries |= {rng.randbytes(16): rng.getrandbits(rng.choice([8, 20, 32])) for _ in range(1500)}
+    entries = {b"\xff" * 16: 2**31 - 1, bytes(16): 0}
+    entries |= {rng.randbytes(16): rng.getrandbits(rng.choice([8, 20, 31])) for _ in range(1500)}
     listed = {}
     while len(listed) < len(entries):
         batch = list(entries.items())[len(listed) :][: rng.randrange(1, 300)]

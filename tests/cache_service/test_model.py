@@ -18,6 +18,7 @@ from tests.support.trees import (
     digest,
     hashes,
     hold,
+    mark,
     publishes,
     release,
 )
@@ -32,6 +33,8 @@ numbers = st.integers(0, 1)
 changes = st.one_of(
     st.builds(publishes, chains, st.integers(0, 50), st.integers(0, 30)),
     st.builds(publishes, chains, st.integers(0, 50), st.integers(0, 30)).map(lambda all: all[-1:]),
+    st.builds(publishes, chains, st.integers(0, 50), resumable=st.just(False)),
+    st.builds(lambda chain, flag: [mark(chain[-1], flag)], chains, st.booleans()),
     chains.map(lambda chain: [pb.Change(drop=each) for each in chain[:-3:-1]]),
     st.builds(lambda lease_id, chain: [hold(lease_id, chain[-1])], lease_ids, chains),
     lease_ids.map(lambda lease_id: [release(lease_id)]),
@@ -43,6 +46,7 @@ class Entry:
     block: int
     parent: bytes
     used: float
+    unresumable: bool = False
 
 
 class Model:
@@ -57,7 +61,8 @@ class Model:
         return {each: entry.block for each, entry in self.entries.items()}
 
     def match(self, chain):
-        return next((n for n, each in enumerate(chain) if each not in self.entries), len(chain))
+        found = enumerate(map(self.entries.get, chain), 1)
+        return max((n for n, entry in found if entry and not entry.unresumable), default=0)
 
     def has_children(self, block_hash):
         return any(entry.parent == block_hash for entry in self.entries.values())
@@ -97,7 +102,10 @@ class Model:
                 new, used = change.publish, self.clock() - change.publish.idle_seconds
                 if not new.parent or new.parent in self.entries:
                     self.entries.setdefault(new.hash, Entry(0, new.parent, used)).block = new.block
+                    self.entries[new.hash].unresumable = new.unresumable
                     self.use(new.hash, used)
+            case "mark" if change.mark.hash in self.entries:
+                self.entries[change.mark.hash].unresumable = change.mark.unresumable
             case "drop" if change.drop in self.entries and not self.has_children(change.drop):
                 self.remove(change.drop)
             case "hold":
@@ -116,7 +124,8 @@ class Model:
 
     def describe(self):
         oldest = min(self.evictable(), default=[None])[0]
-        return len(self.entries), digest(self.blocks()), oldest, len(self.leases)
+        unresumable = [each for each, entry in self.entries.items() if entry.unresumable]
+        return len(self.entries), digest(self.blocks(), unresumable), oldest, len(self.leases)
 
 
 class IndexAgainstModel(RuleBasedStateMachine):

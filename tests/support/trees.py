@@ -21,20 +21,29 @@ def hashes(*token_ids):
     return chain(b"key", pack_tokens(token_ids), 1)
 
 
-def digest(entries):
-    return sum(digest_term(*entry) for entry in entries.items()) % DIGEST_MODULUS
+def digest(entries, unresumable=()):
+    terms = (digest_term(each, block, each not in unresumable) for each, block in entries.items())
+    return sum(terms) % DIGEST_MODULUS
 
 
-def publishes(chain, first_block=0, idle_seconds=0):
+def publishes(chain, first_block=0, idle_seconds=0, resumable=True):
     parents = [b"", *chain]
     return [
         pb.Change(
             publish=pb.Entry(
-                hash=each, parent=parents[n], block=first_block + n, idle_seconds=idle_seconds
+                hash=each,
+                parent=parents[n],
+                block=first_block + n,
+                idle_seconds=idle_seconds,
+                unresumable=not resumable,
             )
         )
         for n, each in enumerate(chain)
     ]
+
+
+def mark(block_hash, resumable):
+    return pb.Change(mark=pb.Entry(hash=block_hash, unresumable=not resumable))
 
 
 def hold(lease_id, block_hash):

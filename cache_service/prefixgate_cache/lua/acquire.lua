@@ -1,10 +1,11 @@
--- Finds how much of a chain each pool has, and leases the deepest block of the longest match.
+-- Finds how much of a chain each pool can reuse, and leases the deepest block of the longest match.
 -- KEYS: one tree per pool, and then the store's if there are chains of runs.
 -- ARGV from 3: lease id, lease deadline, the joined hashes, the number of pools, then each chain of runs.
 -- Returns the leased pool's number, for each pool its match in blocks and the deepest block, and
 -- for each chain of runs its match.
 
 local HASH_BYTES = 16
+local BLOCKS_PER_READ = 128
 local lease, deadline, hashes, num_pools = ARGV[3], ARGV[4], ARGV[5], tonumber(ARGV[6])
 
 local function hash_at(chain, depth)
@@ -22,6 +23,21 @@ local function longest_match(tree, chain)
   return low
 end
 
+-- Backs off from a match to its deepest resumable block. Returns that block's depth and id.
+local function deepest_resumable(tree, match)
+  local deepest = match > 0 and get(tree, hash_at(hashes, match))
+  if deepest and deepest.block < UNRESUMABLE then return match, deepest.block end
+  for top = match - 1, 1, -BLOCKS_PER_READ do
+    local wanted = {}
+    for i = 1, math.min(top, BLOCKS_PER_READ) do wanted[i] = hash_at(hashes, top + 1 - i) end
+    for i, packed in ipairs(call('HMGET', tree.entries, unpack(wanted))) do
+      local block = packed and struct.unpack('<I4', packed)
+      if block and block < UNRESUMABLE then return top + 1 - i, block end
+    end
+  end
+  return 0, 0
+end
+
 -- Saves, and gives new keys a life. It extends none: only a live worker keeps its pool's keys.
 local function finish(tree)
   save(tree)
@@ -37,8 +53,8 @@ for n = 1, num_pools do
   local tree = open_tree(n)
   -- This may be a retry, which counts once even if it picks another pool.
   if release(tree, lease) then finish(tree) end
-  local match = longest_match(tree, hashes)
-  plans[n] = { match, match > 0 and get(tree, hash_at(hashes, match)).block or 0 }
+  local match, block = deepest_resumable(tree, longest_match(tree, hashes))
+  plans[n] = { match, block }
   if not best or match > best.match then best = { n = n, tree = tree, match = match } end
 end
 

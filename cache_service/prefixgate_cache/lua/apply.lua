@@ -25,6 +25,15 @@ function apply.P(change) -- publish
   put(tree, entry)
 end
 
+function apply.M(change) -- mark
+  local entry = get(tree, change:sub(3))
+  if not entry then return end
+  add_to_digest(tree, entry, -1)
+  entry.block = entry.block % UNRESUMABLE + change:byte(2) * UNRESUMABLE
+  add_to_digest(tree, entry, 1)
+  put(tree, entry)
+end
+
 function apply.D(change) -- drop
   local entry = get(tree, change:sub(2))
   if entry and entry.children == 0 then remove_leaf(tree, entry) end

@@ -10,12 +10,15 @@
 --   leases   HASH  lease id -> block hash
 --   expiry   ZSET  lease ids, by deadline
 --
+-- A block's number is its id in the pool, plus UNRESUMABLE if no match may end at it.
+--
 -- A tenant's runs in the store form a tree too, with no leases; see store.lua.
 
 local KEYS_PER_TREE = 5
 local ENTRY = '<I4I4d'
 local TAIL_BYTES = 28
 local DIGEST_MODULUS = 2 ^ 48
+local UNRESUMABLE = 2 ^ 31
 local MAX_REAPED = 128
 
 local call = redis.call

@@ -103,6 +103,8 @@ class _MissReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """The index was unavailable or out of date."""
     MISS_REASON_NOT_LOADED: _MissReason.ValueType  # 10
     """It was in the store, which was slower than computing it again, or could not deliver it."""
+    MISS_REASON_NOT_RESUMABLE: _MissReason.ValueType  # 11
+    """It was cached, but the model's sliding windows or recurrent layers had no state to resume from."""
 
 class MissReason(_MissReason, metaclass=_MissReasonEnumTypeWrapper):
     """Why the first reusable block that was not reused was not, judged within the caller's namespace."""
@@ -129,6 +131,8 @@ MISS_REASON_UNKNOWN: MissReason.ValueType  # 9
 """The index was unavailable or out of date."""
 MISS_REASON_NOT_LOADED: MissReason.ValueType  # 10
 """It was in the store, which was slower than computing it again, or could not deliver it."""
+MISS_REASON_NOT_RESUMABLE: MissReason.ValueType  # 11
+"""It was cached, but the model's sliding windows or recurrent layers had no state to resume from."""
 global___MissReason = MissReason
 
 @typing.final

@@ -102,7 +102,8 @@ async def unknown(start):
 REASONS = [miss_reason_name(value) for value in pb.MissReason.values()[1:]]
 
 
-@pytest.mark.parametrize("expected", REASONS)
+# A native worker can resume at every block. tests/worker/vllm/ has the remaining reason.
+@pytest.mark.parametrize("expected", [each for each in REASONS if each != "not_resumable"])
 async def test_each_reason_is_reported_and_counted_for_its_tenant(start, expected):
     system, request = await globals()[expected](start)
     before = await counted(system, "a")

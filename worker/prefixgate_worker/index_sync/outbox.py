@@ -15,7 +15,15 @@ from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_worker.index_sync.checks import Checks
 from prefixgate_worker.kv.indexed_cache import IndexedCache
 from prefixgate_worker.policy.blocks import Holding
-from prefixgate_worker.policy.events import Cached, Cause, Dropped, Leased, Released, RunningLow
+from prefixgate_worker.policy.events import (
+    Cached,
+    Cause,
+    Dropped,
+    Leased,
+    Marked,
+    Released,
+    RunningLow,
+)
 
 MAX_CHANGES_PER_UPDATE = 512  # One update is one script, and Redis runs nothing beside it.
 MAX_UPDATES_PER_MESSAGE = 32  # of tenants with changes; as many again may be checked
@@ -125,7 +133,7 @@ class Outbox:
         self._settle()
 
     def _catch_up(self, known_to_index: Iterable[Dropped] = ()) -> None:
-        """Turns events into changes. Only a drop or a release makes a message go out.
+        """Turns events into changes. A new block or lease alone makes no message go out.
 
         A message for every step's new blocks would take CPU from the model.
         """
@@ -139,6 +147,10 @@ class Outbox:
             elif isinstance(event, Cached):
                 self._checks.note_activity(event.tenant)
                 self._put(event.tenant, [event], wake=False)
+            elif isinstance(event, Marked):
+                self._checks.note_activity(event.tenant)
+                mark = pb.Entry(hash=event.hash, unresumable=not event.resumable)
+                self._put(event.tenant, [pb.Change(mark=mark)], wake=not event.resumable)
             elif isinstance(event, Leased):
                 self._hold(event)
             elif isinstance(event, Released):
@@ -172,6 +184,7 @@ class Outbox:
                 entry = update.changes.add().publish
                 entry.hash, entry.parent, entry.block = item.hash, item.parent, item.block
                 entry.idle_seconds = now - item.last_used
+                entry.unresumable = not item.resumable
             elif isinstance(item, asyncio.Event):
                 self._sent_waiters.append(item)
             else:

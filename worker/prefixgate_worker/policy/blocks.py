@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from prefixgate.internal.cache.hashing import DIGEST_MODULUS, digest_term
-from prefixgate_worker.policy.events import Cached, Cause, Dropped, Events
+from prefixgate_worker.policy.events import Cached, Cause, Dropped, Events, Marked
 
 
 @dataclass(slots=True, eq=False)
@@ -25,10 +25,13 @@ class Block:
     hash: bytes = b""  # empty unless the block is cached
     parent: "Block | None" = None
     children: list["Block"] = field(default_factory=list)
+    # Whether the engine can reuse a prefix that ends here. A model with sliding windows or
+    # recurrent layers also needs their state at that point, which only some blocks have.
+    resumable: bool = True
 
     def cached_event(self) -> Cached:
         parent = self.parent.hash if self.parent else b""
-        return Cached(self.tenant, self.hash, parent, self.id, self.last_used)
+        return Cached(self.tenant, self.hash, parent, self.id, self.last_used, self.resumable)
 
 
 @dataclass(slots=True)
@@ -113,10 +116,21 @@ class BlockPool:
         holding = self.holdings[block.tenant]
         block.hash, block.parent, block.last_used = block_hash, parent, self._clock()
         holding.cached[block_hash] = block
-        holding.digest = (holding.digest + digest_term(block_hash, block.id)) % DIGEST_MODULUS
+        term = digest_term(block_hash, block.id, block.resumable)
+        holding.digest = (holding.digest + term) % DIGEST_MODULUS
         if parent:
             parent.children.append(block)
         self._events.emit(block.cached_event())
+
+    def mark(self, block: Block, resumable: bool) -> None:
+        """Sets whether a cached block is resumable. Does nothing for a block that is not cached."""
+        if block.hash and block.resumable != resumable:
+            holding = self.holdings[block.tenant]
+            old = digest_term(block.hash, block.id, block.resumable)
+            new = digest_term(block.hash, block.id, resumable)
+            holding.digest = (holding.digest - old + new) % DIGEST_MODULUS
+            block.resumable = resumable
+            self._events.emit(Marked(block.tenant, block.hash, resumable))
 
     def drop(self, block: Block, cause: Cause) -> None:
         """Removes a block and its descendants from the cache.
@@ -173,7 +187,8 @@ class BlockPool:
         self._events.emit(Dropped(block.tenant, block.hash, cause))
         holding = self.holdings[block.tenant]
         del holding.cached[block.hash]
-        holding.digest = (holding.digest - digest_term(block.hash, block.id)) % DIGEST_MODULUS
+        term = digest_term(block.hash, block.id, block.resumable)
+        holding.digest = (holding.digest - term) % DIGEST_MODULUS
         if parent := block.parent:
             parent.children.remove(block)
             parent.last_used = max(parent.last_used, block.last_used)

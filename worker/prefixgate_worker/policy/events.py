@@ -24,6 +24,15 @@ class Cached(NamedTuple):
     parent: bytes  # empty for the first block of a tenant's chain
     block: int
     last_used: float
+    resumable: bool = True
+
+
+class Marked(NamedTuple):
+    """A cached block has become resumable, or has stopped being so."""
+
+    tenant: str
+    hash: bytes
+    resumable: bool
 
 
 class Dropped(NamedTuple):
@@ -55,7 +64,7 @@ class RunningLow(NamedTuple):
     is_urgent: bool  # A prompt that is being computed needs more blocks than are free.
 
 
-Event = Cached | Dropped | Leased | Released | RunningLow
+Event = Cached | Marked | Dropped | Leased | Released | RunningLow
 
 
 class Subscription:

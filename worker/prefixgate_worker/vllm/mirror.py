@@ -17,6 +17,14 @@ from prefixgate_worker.request import Request
 from prefixgate_worker.vllm.salts import Namespace
 
 
+def resumable_prefix(chain: list[Block]) -> list[Block]:
+    """Returns the part of a cached chain that vLLM would reuse: up to its last resumable block."""
+    length = len(chain)
+    while length and not chain[length - 1].resumable:
+        length -= 1
+    return chain[:length]
+
+
 class Mirror:
     def __init__(self, num_blocks: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
@@ -24,7 +32,7 @@ class Mirror:
         self.pool = BlockPool(num_blocks, clock, self.events)
 
     def match(self, tenant: str, hashes: Sequence[bytes]) -> list[Block]:
-        """Returns the longest cached prefix."""
+        """Returns the longest cached chain. vLLM reuses only its `resumable_prefix`."""
         cached, prefix = self.pool.cached(tenant), []
         for block_hash in hashes:
             if not (block := cached.get(block_hash)):
@@ -33,9 +41,16 @@ class Mirror:
         return prefix
 
     def extend(
-        self, namespace: Namespace, parent: Block | None, hashes: Sequence[bytes]
+        self,
+        namespace: Namespace,
+        parent: Block | None,
+        hashes: Sequence[bytes],
+        resumable: bool = True,
     ) -> list[Block]:
-        """Caches a chain below `parent`, as far as it fits, and returns its blocks."""
+        """Caches a chain below `parent`, as far as it fits, and returns its blocks.
+
+        The blocks that it adds get the flag `resumable`. Those that were cached keep their own.
+        """
         blocks = self.match(namespace.tenant, hashes)
         last = blocks[-1] if blocks else parent
         kept = [last] if last else []
@@ -46,10 +61,15 @@ class Mirror:
         ids = self.pool.allocate(namespace.tenant, namespace.scope_id, count)
         added = [*map(self.pool.block, ids)]
         for block, block_hash in zip(added, wanted, strict=False):
+            block.resumable = resumable
             self.pool.cache_block(block, block_hash, last)
             last = block
         self.pool.free_blocks(kept + added)
         return blocks + added
+
+    def mark(self, block: Block, resumable: bool) -> None:
+        """Sets whether vLLM can reuse a prefix that ends at `block`. Ignores a dropped block."""
+        self.pool.mark(block, resumable)
 
     def lease(self, request: Request) -> None:
         """Takes over the lease that the gateway made, so that `free` ends it."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 HASH_BYTES = 16
 SECRET_TAG_BYTES = 4
 TOKEN_BYTES = 4
+UNRESUMABLE = 1 << 31  # The index adds it to the id of a block that is not resumable.
 DIGEST_MODULUS = 1 << 48
 
 PUBLIC = "_public"  # The owner of the public prefixes. No tenant can have this name.
@@ -119,12 +120,14 @@ def reusable_blocks(num_tokens: int, block_size: int) -> int:
     return (num_tokens - 1) // block_size
 
 
-def digest_term(block_hash: bytes, block: int) -> int:
+def digest_term(block_hash: bytes, block: int, resumable: bool = True) -> int:
     """Returns what one cached block adds to its tenant's digest.
 
     The index's Lua computes the same value, in doubles.
     The hash is multiplied by the block's id, so the digest changes if two hashes swap blocks.
     """
+    if not resumable:
+        block += UNRESUMABLE
     factor, low, high = _DIGEST_WORDS.unpack_from(block_hash)
     return int((factor + 1) * (block + 1) + low + (high << 32)) % DIGEST_MODULUS
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"prefixgate/internal/v1/cache.proto\x12\x16prefixgate.internal.v1\"\x8f\x02\n\x0e\x41\x63quireRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\x12\x35\n\ncandidates\x18\x05 \x03(\x0b\x32!.prefixgate.internal.v1.Candidate\x12\x12\n\nrun_chains\x18\x06 \x03(\x0c\x12@\n\x05trace\x18\x07 \x03(\x0b\x32\x31.prefixgate.internal.v1.AcquireRequest.TraceEntry\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x04\x10\x05R\nblock_size\"/\n\tCandidate\x12\x0f\n\x07pool_id\x18\x01 \x01(\tJ\x04\x08\x02\x10\x03R\x0bload_tokens\"\xb7\x01\n\x0f\x41\x63quireResponse\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12*\n\x04plan\x18\x02 \x01(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12+\n\x05plans\x18\x04 \x03(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12\x13\n\x0bstored_runs\x18\x05 \x03(\r\x12\x10\n\x08protocol\x18\x0f \x01(\rJ\x04\x08\x03\x10\x04R\rlongest_match\".\n\x04Plan\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x12\n\nlast_block\x18\x02 \x01(\r\"C\n\x0eReleaseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\x0c\"\x11\n\x0fReleaseResponse\"\x9c\x01\n\x0bSyncRequest\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12/\n\x07updates\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Update\x12\x34\n\tshortfall\x18\x03 \x01(\x0b\x32!.prefixgate.internal.v1.Shortfall\x12\x15\n\rquiet_seconds\x18\x04 \x01(\r\"y\n\x06Update\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Change\x12.\n\x06\x64igest\x18\x03 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Digest\"\xa5\x01\n\x06\x43hange\x12\x30\n\x07publish\x18\x01 \x01(\x0b\x32\x1d.prefixgate.internal.v1.EntryH\x00\x12\x0e\n\x04\x64rop\x18\x02 \x01(\x0cH\x00\x12-\n\x04hold\x18\x03 \x01(\x0b\x32\x1d.prefixgate.internal.v1.LeaseH\x00\x12\x11\n\x07release\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05reset\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"J\n\x05\x45ntry\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\x12\r\n\x05\x62lock\x18\x03 \x01(\r\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"\'\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\x0c\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\"$\n\x06\x44igest\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0b\n\x03sum\x18\x02 \x01(\x04\"j\n\tShortfall\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12-\n\x06usages\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Usage\x12\x1a\n\x12protection_seconds\x18\x03 \x01(\x01\"h\n\x05Usage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x0f\n\x07\x61waited\x18\x03 \x01(\r\x12\x10\n\x08reserved\x18\x04 \x01(\r\x12\r\n\x05share\x18\x05 \x01(\r\x12\x0f\n\x07\x63\x65iling\x18\x06 \x01(\r\"w\n\x0cSyncResponse\x12\x11\n\tdiffering\x18\x01 \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x03(\t\x12\x32\n\tevictions\x18\x03 \x03(\x0b\x32\x1f.prefixgate.internal.v1.Evicted\x12\x10\n\x08protocol\x18\x0f \x01(\r\"I\n\x07\x45victed\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\"1\n\x0eInspectRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\"T\n\x0fInspectResponse\x12.\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\x12\x11\n\tlease_ids\x18\x02 \x03(\x0c\"#\n\x13RecordObjectRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"7\n\x14RecordObjectResponse\x12\x0e\n\x06listed\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\"7\n\x13\x45raseObjectsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08scope_id\x18\x02 \x01(\x0c\"(\n\x14\x45raseObjectsResponse\x12\x10\n\x08protocol\x18\x0f \x01(\r2\xd1\x04\n\x0c\x43\x61\x63heService\x12Z\n\x07\x41\x63quire\x12&.prefixgate.internal.v1.AcquireRequest\x1a\'.prefixgate.internal.v1.AcquireResponse\x12Z\n\x07Release\x12&.prefixgate.internal.v1.ReleaseRequest\x1a\'.prefixgate.internal.v1.ReleaseResponse\x12U\n\x04Sync\x12#.prefixgate.internal.v1.SyncRequest\x1a$.prefixgate.internal.v1.SyncResponse(\x01\x30\x01\x12\\\n\x07Inspect\x12&.prefixgate.internal.v1.InspectRequest\x1a\'.prefixgate.internal.v1.InspectResponse0\x01\x12i\n\x0cRecordObject\x12+.prefixgate.internal.v1.RecordObjectRequest\x1a,.prefixgate.internal.v1.RecordObjectResponse\x12i\n\x0c\x45raseObjects\x12+.prefixgate.internal.v1.EraseObjectsRequest\x1a,.prefixgate.internal.v1.EraseObjectsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"prefixgate/internal/v1/cache.proto\x12\x16prefixgate.internal.v1\"\x8f\x02\n\x0e\x41\x63quireRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\x12\x35\n\ncandidates\x18\x05 \x03(\x0b\x32!.prefixgate.internal.v1.Candidate\x12\x12\n\nrun_chains\x18\x06 \x03(\x0c\x12@\n\x05trace\x18\x07 \x03(\x0b\x32\x31.prefixgate.internal.v1.AcquireRequest.TraceEntry\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x04\x10\x05R\nblock_size\"/\n\tCandidate\x12\x0f\n\x07pool_id\x18\x01 \x01(\tJ\x04\x08\x02\x10\x03R\x0bload_tokens\"\xb7\x01\n\x0f\x41\x63quireResponse\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12*\n\x04plan\x18\x02 \x01(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12+\n\x05plans\x18\x04 \x03(\x0b\x32\x1c.prefixgate.internal.v1.Plan\x12\x13\n\x0bstored_runs\x18\x05 \x03(\r\x12\x10\n\x08protocol\x18\x0f \x01(\rJ\x04\x08\x03\x10\x04R\rlongest_match\".\n\x04Plan\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x12\n\nlast_block\x18\x02 \x01(\r\"C\n\x0eReleaseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\x0c\"\x11\n\x0fReleaseResponse\"\x9c\x01\n\x0bSyncRequest\x12\x0f\n\x07pool_id\x18\x01 \x01(\t\x12/\n\x07updates\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Update\x12\x34\n\tshortfall\x18\x03 \x01(\x0b\x32!.prefixgate.internal.v1.Shortfall\x12\x15\n\rquiet_seconds\x18\x04 \x01(\r\"y\n\x06Update\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12/\n\x07\x63hanges\x18\x02 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Change\x12.\n\x06\x64igest\x18\x03 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Digest\"\xd4\x01\n\x06\x43hange\x12\x30\n\x07publish\x18\x01 \x01(\x0b\x32\x1d.prefixgate.internal.v1.EntryH\x00\x12\x0e\n\x04\x64rop\x18\x02 \x01(\x0cH\x00\x12-\n\x04hold\x18\x03 \x01(\x0b\x32\x1d.prefixgate.internal.v1.LeaseH\x00\x12\x11\n\x07release\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05reset\x18\x05 \x01(\x08H\x00\x12-\n\x04mark\x18\x06 \x01(\x0b\x32\x1d.prefixgate.internal.v1.EntryH\x00\x42\x06\n\x04kind\"_\n\x05\x45ntry\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\x12\r\n\x05\x62lock\x18\x03 \x01(\r\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\x12\x13\n\x0bunresumable\x18\x05 \x01(\x08\"\'\n\x05Lease\x12\x10\n\x08lease_id\x18\x01 \x01(\x0c\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\"$\n\x06\x44igest\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0b\n\x03sum\x18\x02 \x01(\x04\"j\n\tShortfall\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12-\n\x06usages\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Usage\x12\x1a\n\x12protection_seconds\x18\x03 \x01(\x01\"h\n\x05Usage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\r\x12\x0f\n\x07\x61waited\x18\x03 \x01(\r\x12\x10\n\x08reserved\x18\x04 \x01(\r\x12\r\n\x05share\x18\x05 \x01(\r\x12\x0f\n\x07\x63\x65iling\x18\x06 \x01(\r\"w\n\x0cSyncResponse\x12\x11\n\tdiffering\x18\x01 \x03(\t\x12\x0e\n\x06\x66\x61iled\x18\x02 \x03(\t\x12\x32\n\tevictions\x18\x03 \x03(\x0b\x32\x1f.prefixgate.internal.v1.Evicted\x12\x10\n\x08protocol\x18\x0f \x01(\r\"I\n\x07\x45victed\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\"1\n\x0eInspectRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07pool_id\x18\x02 \x01(\t\"T\n\x0fInspectResponse\x12.\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1d.prefixgate.internal.v1.Entry\x12\x11\n\tlease_ids\x18\x02 \x03(\x0c\"#\n\x13RecordObjectRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"7\n\x14RecordObjectResponse\x12\x0e\n\x06listed\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\"7\n\x13\x45raseObjectsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08scope_id\x18\x02 \x01(\x0c\"(\n\x14\x45raseObjectsResponse\x12\x10\n\x08protocol\x18\x0f \x01(\r2\xd1\x04\n\x0c\x43\x61\x63heService\x12Z\n\x07\x41\x63quire\x12&.prefixgate.internal.v1.AcquireRequest\x1a\'.prefixgate.internal.v1.AcquireResponse\x12Z\n\x07Release\x12&.prefixgate.internal.v1.ReleaseRequest\x1a\'.prefixgate.internal.v1.ReleaseResponse\x12U\n\x04Sync\x12#.prefixgate.internal.v1.SyncRequest\x1a$.prefixgate.internal.v1.SyncResponse(\x01\x30\x01\x12\\\n\x07Inspect\x12&.prefixgate.internal.v1.InspectRequest\x1a\'.prefixgate.internal.v1.InspectResponse0\x01\x12i\n\x0cRecordObject\x12+.prefixgate.internal.v1.RecordObjectRequest\x1a,.prefixgate.internal.v1.RecordObjectResponse\x12i\n\x0c\x45raseObjects\x12+.prefixgate.internal.v1.EraseObjectsRequest\x1a,.prefixgate.internal.v1.EraseObjectsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,33 +52,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATE']._serialized_start=866
   _globals['_UPDATE']._serialized_end=987
   _globals['_CHANGE']._serialized_start=990
-  _globals['_CHANGE']._serialized_end=1155
-  _globals['_ENTRY']._serialized_start=1157
-  _globals['_ENTRY']._serialized_end=1231
-  _globals['_LEASE']._serialized_start=1233
-  _globals['_LEASE']._serialized_end=1272
-  _globals['_DIGEST']._serialized_start=1274
-  _globals['_DIGEST']._serialized_end=1310
-  _globals['_SHORTFALL']._serialized_start=1312
-  _globals['_SHORTFALL']._serialized_end=1418
-  _globals['_USAGE']._serialized_start=1420
-  _globals['_USAGE']._serialized_end=1524
-  _globals['_SYNCRESPONSE']._serialized_start=1526
-  _globals['_SYNCRESPONSE']._serialized_end=1645
-  _globals['_EVICTED']._serialized_start=1647
-  _globals['_EVICTED']._serialized_end=1720
-  _globals['_INSPECTREQUEST']._serialized_start=1722
-  _globals['_INSPECTREQUEST']._serialized_end=1771
-  _globals['_INSPECTRESPONSE']._serialized_start=1773
-  _globals['_INSPECTRESPONSE']._serialized_end=1857
-  _globals['_RECORDOBJECTREQUEST']._serialized_start=1859
-  _globals['_RECORDOBJECTREQUEST']._serialized_end=1894
-  _globals['_RECORDOBJECTRESPONSE']._serialized_start=1896
-  _globals['_RECORDOBJECTRESPONSE']._serialized_end=1951
-  _globals['_ERASEOBJECTSREQUEST']._serialized_start=1953
-  _globals['_ERASEOBJECTSREQUEST']._serialized_end=2008
-  _globals['_ERASEOBJECTSRESPONSE']._serialized_start=2010
-  _globals['_ERASEOBJECTSRESPONSE']._serialized_end=2050
-  _globals['_CACHESERVICE']._serialized_start=2053
-  _globals['_CACHESERVICE']._serialized_end=2646
+  _globals['_CHANGE']._serialized_end=1202
+  _globals['_ENTRY']._serialized_start=1204
+  _globals['_ENTRY']._serialized_end=1299
+  _globals['_LEASE']._serialized_start=1301
+  _globals['_LEASE']._serialized_end=1340
+  _globals['_DIGEST']._serialized_start=1342
+  _globals['_DIGEST']._serialized_end=1378
+  _globals['_SHORTFALL']._serialized_start=1380
+  _globals['_SHORTFALL']._serialized_end=1486
+  _globals['_USAGE']._serialized_start=1488
+  _globals['_USAGE']._serialized_end=1592
+  _globals['_SYNCRESPONSE']._serialized_start=1594
+  _globals['_SYNCRESPONSE']._serialized_end=1713
+  _globals['_EVICTED']._serialized_start=1715
+  _globals['_EVICTED']._serialized_end=1788
+  _globals['_INSPECTREQUEST']._serialized_start=1790
+  _globals['_INSPECTREQUEST']._serialized_end=1839
+  _globals['_INSPECTRESPONSE']._serialized_start=1841
+  _globals['_INSPECTRESPONSE']._serialized_end=1925
+  _globals['_RECORDOBJECTREQUEST']._serialized_start=1927
+  _globals['_RECORDOBJECTREQUEST']._serialized_end=1962
+  _globals['_RECORDOBJECTRESPONSE']._serialized_start=1964
+  _globals['_RECORDOBJECTRESPONSE']._serialized_end=2019
+  _globals['_ERASEOBJECTSREQUEST']._serialized_start=2021
+  _globals['_ERASEOBJECTSREQUEST']._serialized_end=2076
+  _globals['_ERASEOBJECTSRESPONSE']._serialized_start=2078
+  _globals['_ERASEOBJECTSRESPONSE']._serialized_end=2118
+  _globals['_CACHESERVICE']._serialized_start=2121
+  _globals['_CACHESERVICE']._serialized_end=2714
 # @@protoc_insertion_point(module_scope)

@@ -135,7 +135,7 @@ global___AcquireResponse = AcquireResponse
 
 @typing.final
 class Plan(google.protobuf.message.Message):
-    """A prefix to reuse. Its deepest block stands for all of it."""
+    """A prefix to reuse. Its deepest block is resumable, and stands for all of it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -270,6 +270,7 @@ class Change(google.protobuf.message.Message):
     HOLD_FIELD_NUMBER: builtins.int
     RELEASE_FIELD_NUMBER: builtins.int
     RESET_FIELD_NUMBER: builtins.int
+    MARK_FIELD_NUMBER: builtins.int
     drop: builtins.bytes
     """Removes the block with this hash, which has no children."""
     release: builtins.bytes
@@ -284,6 +285,10 @@ class Change(google.protobuf.message.Message):
     def hold(self) -> global___Lease:
         """Creates, moves or renews a lease."""
 
+    @property
+    def mark(self) -> global___Entry:
+        """Changes whether a cached block is resumable; hash and unresumable only."""
+
     def __init__(
         self,
         *,
@@ -292,10 +297,11 @@ class Change(google.protobuf.message.Message):
         hold: global___Lease | None = ...,
         release: builtins.bytes = ...,
         reset: builtins.bool = ...,
+        mark: global___Entry | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["drop", b"drop", "hold", b"hold", "kind", b"kind", "publish", b"publish", "release", b"release", "reset", b"reset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drop", b"drop", "hold", b"hold", "kind", b"kind", "publish", b"publish", "release", b"release", "reset", b"reset"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["publish", "drop", "hold", "release", "reset"] | None: ...
+    def HasField(self, field_name: typing.Literal["drop", b"drop", "hold", b"hold", "kind", b"kind", "mark", b"mark", "publish", b"publish", "release", b"release", "reset", b"reset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drop", b"drop", "hold", b"hold", "kind", b"kind", "mark", b"mark", "publish", b"publish", "release", b"release", "reset", b"reset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["publish", "drop", "hold", "release", "reset", "mark"] | None: ...
 
 global___Change = Change
 
@@ -309,6 +315,7 @@ class Entry(google.protobuf.message.Message):
     PARENT_FIELD_NUMBER: builtins.int
     BLOCK_FIELD_NUMBER: builtins.int
     IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    UNRESUMABLE_FIELD_NUMBER: builtins.int
     hash: builtins.bytes
     """Its chained hash."""
     parent: builtins.bytes
@@ -317,6 +324,10 @@ class Entry(google.protobuf.message.Message):
     """Its id in the worker's pool."""
     idle_seconds: builtins.float
     """Time since its last use. An age, so that clocks need not agree."""
+    unresumable: builtins.bool
+    """The engine cannot reuse a prefix that ends at this block, so no plan ends here. That happens
+    with sliding windows and recurrent layers, whose state is kept only at some blocks.
+    """
     def __init__(
         self,
         *,
@@ -324,8 +335,9 @@ class Entry(google.protobuf.message.Message):
         parent: builtins.bytes = ...,
         block: builtins.int = ...,
         idle_seconds: builtins.float = ...,
+        unresumable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block", b"block", "hash", b"hash", "idle_seconds", b"idle_seconds", "parent", b"parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block", b"block", "hash", b"hash", "idle_seconds", b"idle_seconds", "parent", b"parent", "unresumable", b"unresumable"]) -> None: ...
 
 global___Entry = Entry
 
