@@ -17,7 +17,6 @@ from prefixgate.internal.settings.cache_service import CacheSettings
 from prefixgate.internal.settings.fields import Options
 from prefixgate.internal.settings.gateway import GatewaySettings
 from prefixgate.internal.settings.service import ServiceSettings
-from prefixgate.internal.settings.store import WorkerStoreOptions
 from prefixgate.internal.settings.worker import NATIVE_ONLY, WorkerSettings
 from prefixgate_cli.common.options import variable
 from prefixgate_cli.common.output import printable, stderr
@@ -74,8 +73,7 @@ def cache_service(options: CacheCheck) -> None:
 def worker(options: WorkerCheck) -> None:
     """Check a worker's options, tenants file and certificates. Needs neither torch nor a GPU."""
     if options.vllm_url:
-        native = {*NATIVE_ONLY, *WorkerStoreOptions.model_fields}
-        _report_unused_variables(options, "a worker that serves through vLLM", unused=native)
+        _report_unused_variables(options, "a worker that serves through vLLM", unused=NATIVE_ONLY)
     else:
         _report_unused_variables(options, "a worker")
     TenantsFile(options.tenants)

@@ -49,6 +49,15 @@ def test_an_unused_variable_is_a_warning_unless_the_check_is_strict(flags):
     assert (result.returncode, result.stderr) == (1, f"error: {problem}")
 
 
+def test_a_worker_in_front_of_vllm_takes_a_store_and_no_native_option(flags):
+    command = [*flags("worker"), "--strict", "--vllm-url=127.0.0.1:8001"]
+    assert "--device cannot be used with --vllm-url" in cli.run(*command).stderr
+    command.remove("--device=cuda")
+    variables = {"PREFIXGATE_KV_STORE_BUFFER_BYTES": "2GiB", "PREFIXGATE_PROTECTION_SECONDS": "9"}
+    result = cli.run(*command, **variables)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_a_worker_is_checked_without_the_workers_libraries(flags):
     script = "import sys; sys.modules.update(torch=None, prefixgate_worker=None); "
     script += "from prefixgate_cli.main import main; main()"

@@ -28,11 +28,12 @@ _SERVICE_MODULES = (
     "opentelemetry",
 )
 _SQL_MODULES = ("alembic", "psycopg", "sqlalchemy")
+_WORKER_MODULES = (*_SERVICE_MODULES, "transformers", "psutil", "obstore", "cryptography")
 _EXTRA_MODULES = {
     "gateway": (*_SERVICE_MODULES, *_SQL_MODULES, "transformers", "grpc_reflection", "jinja2"),
     "cache-service": (*_SERVICE_MODULES, "redis", "obstore"),
-    "worker": (*_SERVICE_MODULES, "torch", "transformers", "psutil", "obstore", "cryptography"),
-    "vllm-worker": (*_SERVICE_MODULES, "aiohttp", "llguidance", "msgspec", "psutil", "zmq"),
+    "worker": (*_WORKER_MODULES, "torch"),
+    "vllm-worker": (*_WORKER_MODULES, "aiohttp", "llguidance", "msgspec", "zmq"),
     "plot": ("matplotlib",),
 }
 

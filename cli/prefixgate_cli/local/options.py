@@ -80,7 +80,9 @@ class LocalOptions(
         "loading it. Repeat it for several; each gets a worker.",
     )
     vllm_events: Repeated = Field(
-        (), description="The endpoint in vLLM's --kv-events-config, once for each --vllm-url."
+        (),
+        description="The endpoint in a stock vLLM's --kv-events-config, once for each --vllm-url. "
+        "With the plug-in in vLLM, it is ignored.",
     )
     tenants: Path | None = Field(
         None, description="The tenants file. Without one, a temporary tenant is made."

@@ -9,6 +9,9 @@ from prefixgate.internal.v1 import worker_pb2 as pb
 
 Capability: TypeAlias = "pb.Capability.ValueType"
 
+PLUGIN_ADVICE = "For vLLM, the remedy is to start it with `prefixgate-vllm serve`"
+
+_NEED_THE_PLUGIN = {pb.CAPABILITY_PIN, pb.CAPABILITY_QUOTAS}
 _PENALTIES = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("min_p", "logit_bias", "min_tokens"),
@@ -54,6 +57,7 @@ def refusal(needs: set[Capability], declared: Iterable[frozenset[Capability]]) -
     """Returns a refusal that names what no worker has, or else what none has together."""
     missing = needs.difference(*declared) or needs
     what = " and ".join(_DESCRIPTIONS[capability] for capability in sorted(missing))
+    advice = f". {PLUGIN_ADVICE}" if missing & _NEED_THE_PLUGIN else ""
     return Refusal(
-        Kind.UNSUPPORTED, f"no serving worker can {what}", top_logprobs=("top_logprobs",)
+        Kind.UNSUPPORTED, f"no serving worker can {what}{advice}", top_logprobs=("top_logprobs",)
     )

@@ -18,6 +18,7 @@ from prefixgate.internal.v1 import cache_pb2, purges_pb2, worker_pb2
 from prefixgate.v1.admin_pb2 import PurgeTenantCacheRequest
 from prefixgate.v1.gateway_pb2 import PurgeRequest
 from prefixgate_gateway.fleet import broadcast
+from prefixgate_gateway.fleet.capabilities import PLUGIN_ADVICE
 from prefixgate_gateway.fleet.index_client import IndexClient
 from prefixgate_gateway.fleet.purge_follower import PurgeFollower
 from prefixgate_gateway.fleet.registry import WorkerRegistry
@@ -139,6 +140,7 @@ class Purger:
             message = f"the purge is incomplete: {names} cannot erase"
             if all(worker_pb2.CAPABILITY_FORGET in worker.capabilities for worker in unable):
                 message += ". The blocks are out of reach, which --purge-without-erasing accepts"
+                message += f". {PLUGIN_ADVICE}"
             raise Refusal(Kind.UNSUPPORTED, message)
 
 

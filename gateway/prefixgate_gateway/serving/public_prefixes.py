@@ -10,12 +10,15 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import PublicPrefix
 from prefixgate.internal.runtime.log_events import LogEvent
 from prefixgate.internal.v1.worker_pb2 import CAPABILITY_PUBLIC_PREFIXES
+from prefixgate_gateway.fleet.capabilities import PLUGIN_ADVICE
 from prefixgate_gateway.serving.served_model import ServedModel, ServedModels
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 
 _RENDER_AGAIN_SECONDS = 10
 _NO_BLOCK = "less than one block of it is sure to start a chat that begins with these messages"
-_NO_HOLDER = "no serving worker can share it, so each tenant computes it for itself"
+_NO_HOLDER = (
+    f"no serving worker can share it, so each tenant computes it for itself. {PLUGIN_ADVICE}"
+)
 
 log = structlog.get_logger()
 

@@ -24,7 +24,7 @@ def test_a_url_may_be_typed_in_the_usual_ways(given):
         ({"vllm_events": "tcp://*:5557"}, "--vllm-events"),
         ({"vllm_url": URL, "kv_blocks": 8}, "--kv-blocks cannot be used with --vllm-url"),
         ({"vllm_url": URL, "exact": True}, "--exact cannot be used with --vllm-url"),
-        ({"vllm_url": URL, "kv_store": "s3://bucket"}, "--kv-store cannot be used"),
+        ({"vllm_url": URL, "kv_host_bytes": "1GiB"}, "--kv-host-bytes cannot be used"),
     ],
 )
 def test_a_worker_and_up_refuse_the_same(options, cause):
@@ -51,6 +51,13 @@ def test_up_says_which_server_it_cannot_place(options, cause):
 def test_up_takes_a_native_model_beside_one_in_vllm():
     options = LocalOptions(model=["x", "y"], vllm_url=f"y={URL}", kv_blocks="x=8", threads=1)
     assert [[s.vllm_url for s in group.servers] for group in options.groups()] == [[], [URL]]
+
+
+def test_a_worker_and_up_take_a_store_and_a_protection_time_beside_vllm():
+    given = {"vllm_url": URL, "kv_store": "s3://bucket", "protection_seconds": 9}
+    worker = WorkerSettings(tenants="t", internal_token="x" * 16, **given)
+    for options in (worker, LocalOptions(**given)):
+        assert (options.kv_store, options.protection_seconds) == ("s3://bucket", 9)
 
 
 def test_what_counts_as_loopback():

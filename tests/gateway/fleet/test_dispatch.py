@@ -81,7 +81,8 @@ async def test_a_pin_goes_only_to_a_worker_that_can_pin(start_with):
     await system.serving(1)
     assert await refusal_of(client.warm(token_ids=PROMPT, pin_seconds=5)) == (
         Code.FAILED_PRECONDITION,
-        "no serving worker can honour pin_seconds",
+        "no serving worker can honour pin_seconds. "
+        "For vLLM, the remedy is to start it with `prefixgate-vllm serve`",
     )
     assert (await client.warm(token_ids=PROMPT)).worker_id == "unable"
 

@@ -75,7 +75,7 @@ class ServedModelOptions(Options):
 
 
 class WaiverOptions(Options):
-    """The guarantees that an operator may waive, for workers such as vLLM's that lack them."""
+    """The guarantees that an operator may waive, for workers that lack them: a stock vLLM's."""
 
     purge_without_erasing: bool = Field(
         False, description="Lets a purge succeed on a worker that only makes blocks unreachable."

@@ -14,7 +14,7 @@ class StoreOptions(Options):
     kv_store: StoreLocation | None = Field(
         None,
         description="Where KV outlives the workers: a folder, or s3://BUCKET/PREFIX. "
-        "The same for all workers and cache services.",
+        "The same for all workers and cache services. Through vLLM, it needs the plug-in.",
     )
     kv_store_ignore_version_ids: bool = Field(
         False,

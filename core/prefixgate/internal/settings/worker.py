@@ -93,12 +93,20 @@ class SharedComputeOptions(Options):
         None,
         description="Tokens that a step aims at. Every decoding request gets one, and prompts at "
         "least a quarter of this, so many decodes can exceed it. "
-        "By default, chosen for the device. With vLLM, the prompt tokens that may wait in it.",
+        "By default, chosen for the device. With the plug-in in vLLM, it lowers a step's tokens "
+        "below vLLM's --max-num-batched-tokens. With a stock vLLM, it is the prompt tokens that "
+        "may wait there.",
     )
-    max_running_requests: Positive = Field(64, description="Most requests in one batch.")
+    max_running_requests: Positive = Field(
+        64,
+        description="Most requests in one batch. With the plug-in in vLLM it is not used, and "
+        "vLLM's --max-num-seqs decides.",
+    )
     max_waiting_requests: Positive = Field(256, description="Most waiting requests of one tenant.")
     protection_seconds: Seconds = Field(
-        300, description="How long a tenant's share protects a block that is not used."
+        300,
+        description="How long a tenant's share protects a block that is not used. "
+        "Through vLLM, it needs the plug-in.",
     )
     scheduling: Literal["fair", "first-come"] = Field(
         "fair", description=f"{INTERNAL} first-come is the benchmarks' baseline."
@@ -116,8 +124,7 @@ class ComputeOptions(SharedComputeOptions, DeviceOptions):
 # The options that only the native engine reads. vLLM has flags of its own for these.
 NATIVE_ONLY = (
     *DeviceOptions.model_fields,
-    *("kv_store", "kv_memory_fraction", "exact", "threads", "protection_seconds"),
-    *("scheduling", "model_free"),
+    *("kv_memory_fraction", "exact", "threads", "scheduling", "model_free"),
 )
 
 
@@ -144,11 +151,14 @@ class VllmOptions(VllmKeyOptions):
     """The vLLM server that a worker serves through, in place of loading the model."""
 
     vllm_url: ServerUrl | None = Field(
-        None, description="A vLLM server to serve through. The worker then loads no weights."
+        None,
+        description="A vLLM server to serve through, with the plug-in or stock. "
+        "The worker then loads no weights.",
     )
     vllm_events: EventsEndpoint | None = Field(
         None,
-        description="The endpoint in vLLM's --kv-events-config. Routing then follows its cache.",
+        description="The endpoint in a stock vLLM's --kv-events-config. Routing then follows its "
+        "cache. With the plug-in in vLLM, it is ignored.",
     )
 
     @model_validator(mode="after")
