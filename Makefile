@@ -10,7 +10,7 @@ PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-all test-faults test-gpu lint protos reference
+.PHONY: install install-vllm demo test test-slow test-all test-faults test-gpu lint protos reference
 
 install: .venv/.installed  ## Create .venv with everything in it
 
@@ -23,6 +23,9 @@ install: .venv/.installed  ## Create .venv with everything in it
 	$(BIN)/uv pip install --python $(BIN)/python $(PROJECT) || $(BIN)/pip install --no-compile $(PROJECT)
 	$(BIN)/python -c 'import grpc, openai, redis, typer, uvicorn; from transformers import AutoTokenizer, LlamaForCausalLM'
 	touch $@
+
+install-vllm:  ## Put the vLLM releases that the slow tests run in .tools/vllm (3 GB)
+	$(PYTHON) -m tests.support.vllm.install
 
 demo: install  ## Show cold, warm and other-tenant requests on a real model
 	$(BIN)/prefixgate demo

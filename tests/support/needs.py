@@ -14,8 +14,12 @@ def program(name):
     search = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/conda/bin")])
     path = shutil.which(name, path=search)
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        missing(f"{name} is not installed")
     return path
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def data_file(name):

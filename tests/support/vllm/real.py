@@ -1,10 +1,106 @@
-"""A real vLLM, which the variables of docs/contributing.md name. Without them a test skips."""
+"""A real vLLM server on this machine's CPU."""
 
+import asyncio
+import contextlib
+import json
 import os
+import tempfile
+from pathlib import Path
 
+import httpx
 import pytest
 
+from tests.support.needs import missing
+from tests.support.ports import free_port
+from tests.support.vllm.forks import Process
+from tests.support.vllm.releases import INSTALLED, NEWEST
 from tests.support.vllm.server import Remote
+
+_PLUGIN = "prefixgate_worker.vllm_plugin.launcher:main"
+_STOCK = "vllm.entrypoints.cli.main:main"
+_FLAGS = [
+    *("--host", "127.0.0.1", "--dtype", "float32", "--block-size", "16"),
+    *("--num-gpu-blocks-override", "513", "--kv-cache-memory-bytes", "1G"),
+    *("--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}'),
+    *("--kernel-config", '{"enable_jit_warmup": false}'),
+    *("--async-scheduling", "--disable-uvicorn-access-log"),
+]
+_STOCK_FLAGS = [
+    *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+    *("--structured-outputs-config", '{"backend": "guidance"}'),
+]
+_START_SECONDS = 300
+_SHOWN_LINES = 200
+
+
+class Vllm(Remote):
+    """`async with Vllm(model, "--max-num-seqs", "4").running() as vllm` serves that model.
+
+    It is `prefixgate-vllm serve`, or with `plugin=False` a stock `vllm serve` with the flags of
+    docs/vllm.md. It has float32, async scheduling and 512 usable blocks of 16 tokens, unless
+    `flags` say otherwise. `variables` are added to its environment.
+
+    vLLM forks its engine and ranks here, which saves their imports. In production it spawns them,
+    as it does with `variables={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}`.
+    """
+
+    def __init__(self, model, *flags, plugin=True, release=NEWEST, variables=(), port=None):
+        port = port or free_port()
+        events = None if plugin else f"tcp://127.0.0.1:{free_port()}"
+        super().__init__(f"http://127.0.0.1:{port}", events)
+        self.model, self.release, self.process = model, release, None
+        self.flags = [*_FLAGS, "--port", port]
+        if not plugin:
+            config = json.dumps({"enable_kv_cache_events": True, "endpoint": events})
+            self.flags += [*_STOCK_FLAGS, "--kv-events-config", config]
+        self.flags += flags
+        self.main = _PLUGIN if plugin else _STOCK
+        self.variables = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", **dict(variables)}
+        self.log = None  # a path, from the first start on
+
+    @property
+    def argv(self):
+        return ["vllm", "serve", *map(str, [self.model, *self.flags])]
+
+    @contextlib.asynccontextmanager
+    async def running(self):
+        """Prints the end of the log on leaving, which pytest shows if the test has failed."""
+        try:
+            await self.start()
+            yield self
+        finally:
+            await self.kill()
+            if self.log:
+                print(self.log_tail())
+                self.log.unlink()
+                self.log = None
+
+    async def start(self):
+        """Returns once it serves. If it ends first, raises `ChildProcessError` with its log."""
+        if not INSTALLED.exists():
+            missing("vLLM is not installed: run make install-vllm")
+        if not self.log:
+            descriptor, name = tempfile.mkstemp(prefix="vllm-", suffix=".log")
+            os.close(descriptor)
+            self.log = Path(name)
+        order = {"main": self.main, "argv": self.argv, "variables": self.variables}
+        self.process = Process(self.release, log=str(self.log), **order)
+        async with asyncio.timeout(_START_SECONDS), httpx.AsyncClient(trust_env=False) as http:
+            while not self.process.has_ended:
+                with contextlib.suppress(httpx.TransportError):
+                    if (await http.get(f"{self.url}/health")).is_success:
+                        return
+                await asyncio.sleep(0.1)
+        raise ChildProcessError(f"vLLM ended with {self.process.returncode}\n{self.log_tail()}")
+
+    async def kill(self):
+        """Kills all of its processes. `start` then serves on the same port again."""
+        if process := self.process:
+            self.process = None
+            await process.kill()
+
+    def log_tail(self):
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])
 
 
 def variable(name):
