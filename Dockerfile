@@ -1,5 +1,6 @@
 # Targets: slim (gateway, cache service and CLI; the default), worker (CUDA), worker-cpu, and
-# worker-vllm (a worker that serves through vLLM, which has an image of its own).
+# worker-vllm (a worker that serves through vLLM, with the plug-in that the chart copies into vLLM's
+# own image).
 # BASE is a Debian image with Python 3.11 or later. For `worker` it needs Python's headers too.
 ARG BASE=python:3.12-slim
 

@@ -306,8 +306,8 @@ def test_an_install_moves_onto_claims_and_off_them_and_always_has_gateways(names
 
 
 def test_the_api_server_admits_the_pod_with_vllm_as_its_sidecar(namespace):
-    namespace.helm("install", *VLLM, "--set", "worker.gpus=2")
+    namespace.helm("install", *VLLM, "--set", "worker.gpus=2,store.existingClaim=kv")
     [pod] = wait_until(lambda: [p for p in namespace.list("pods") if part_of(p) == "worker"])
-    [vllm] = pod["spec"]["initContainers"]
-    assert vllm["restartPolicy"] == "Always"
+    copier, vllm = pod["spec"]["initContainers"]
+    assert "restartPolicy" not in copier and vllm["restartPolicy"] == "Always"
     assert vllm["resources"]["requests"]["nvidia.com/gpu"] == "2"

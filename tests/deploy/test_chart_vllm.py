@@ -23,37 +23,17 @@ from tests.deploy.chart import (
     settings_of,
 )
 from tests.deploy.hook import check
+from tests.deploy.vllm_pod import SECOND, STOCK, by_name, extra_args, flags, vllm, worker
 
 pytestmark = pytest.mark.slow
 
-SECOND = "extraModels[0].id=acme/large,extraModels[0].worker.vllm.enabled=true"
 
-
-def worker(*values):
-    return pods(*VLLM, *values)["worker"]
-
-
-def vllm(pod):
-    [container] = pod["spec"]["initContainers"]
-    return container
-
-
-def flags(pod):
-    return dict(expand(word, {}).partition("=")[::2] for word in vllm(pod)["args"][1:])
-
-
-def by_name(items):
-    return {each["name"]: each for each in items}
-
-
-def extra_args(*words):
-    return "--set-json", f"worker.vllm.extraArgs={json.dumps(words)}"
-
-
-def test_the_worker_accepts_its_settings_and_meets_vllm_on_the_loopback():
+def test_the_worker_accepts_its_settings_and_meets_a_stock_vllm_on_the_loopback():
     options = "worker.options.max-running-requests=9,worker.options.step-tokens=512"
-    pod = worker("--set", f"{options},worker.options.max-waiting-requests=7,bindAddress=::")
+    pod = worker(*STOCK, "--set", f"{options},worker.options.max-waiting-requests=7,bindAddress=::")
     settings, given = settings_of(pod), flags(pod)
+    assert pod["spec"]["initContainers"] == [vllm(pod)] and "plugin" not in json.dumps(pod)
+    assert vllm(pod)["command"] == ["vllm", "serve"]
     assert (settings.max_running_requests, settings.step_tokens) == (9, 512)
     assert settings.vllm_url == f"http://{given['--host']}:{given['--port']}"
     assert json.loads(given["--kv-events-config"]) == {
@@ -70,7 +50,7 @@ def test_the_worker_accepts_its_settings_and_meets_vllm_on_the_loopback():
 
 
 def test_events_are_turned_off_on_both_sides():
-    pod = worker("--set", "worker.vllm.events=false")
+    pod = worker(*STOCK, "--set", "worker.vllm.events=false")
     assert "--kv-events-config" not in flags(pod) and settings_of(pod).vllm_events is None
 
 
@@ -167,7 +147,7 @@ def test_a_models_own_values_merge_with_the_top_level_ones():
     values += ",extraModels[1].id=small,extraModels[1].worker.vllm.enabled=false"
     rendered = pods(*VLLM, "--set", values)
     first, large = rendered["worker"], rendered["worker-large"]
-    assert (vllm(first)["image"], vllm(first)["args"][-1]) == ("mine:v0.30.0", "--enforce-eager")
+    assert (vllm(first)["image"], vllm(first)["args"][-1]) == ("mine:v0.36.0", "--enforce-eager")
     assert (vllm(large)["image"], vllm(large)["args"][0]) == ("mine:v1", "acme/large")
     assert flags(large).keys() ^ flags(first).keys() == {"--seed", "--enforce-eager"}
     assert flags(large)["--block-size"] == "32"
@@ -177,11 +157,12 @@ def test_a_models_own_values_merge_with_the_top_level_ones():
 @pytest.mark.parametrize(
     "store", ["store.existingClaim=kv", "store.s3.url=s3://kv,store.s3.serviceAccount.create=true"]
 )
-def test_a_store_and_native_options_stay_with_the_native_workers(store):
+@pytest.mark.parametrize("turned_off", ["plugin", "store"])
+def test_a_store_and_native_options_can_stay_with_the_native_workers(store, turned_off):
     values = ("--set", f"{store},worker.options.kv-host-bytes=1GiB")
     own = "extraModels[0].worker"
     second = f"{SECOND},{own}.options.kv-host-bytes=null,{own}.resources.requests.memory=512Mi"
-    rendered = pods(*values, "--set", second)
+    rendered = pods(*values, "--set", f"{second},{own}.vllm.{turned_off}=false")
     assert rendered["worker"] == pods(*values)["worker"]
     assert settings_of(large := rendered["worker-large"]).vllm_url
     assert "store" not in json.dumps(large).lower()
@@ -260,8 +241,10 @@ def test_an_argument_that_would_undo_the_charts_is_refused(word):
         ("worker.vllm.extraEnv[0].name=VLLM_API_KEY", "same key as PREFIXGATE_VLLM_API_KEY"),
         ("worker.extraEnv[0].name=PREFIXGATE_VLLM_URL", "cannot set PREFIXGATE_VLLM_URL"),
         ("model.worker.options.dtype=float16", "--dtype cannot be used with --vllm-url"),
-        ("store.existingClaim=kv", "store.existingClaim is set, but every model"),
-        (f"{SECOND},store.s3.url=s3://kv", "store.s3.url is set, but every model"),
+        ("worker.vllm.store=false,store.existingClaim=kv", "existingClaim is set, but every model"),
+        (f"{SECOND},{STOCK[1]},store.s3.url=s3://kv", "store.s3.url is set, but every model"),
+        (f"{STOCK[1]},worker.options.protection-seconds=0", "needs worker.vllm.plugin"),
+        (f"{STOCK[1]},worker.extraEnv[0].name=PREFIXGATE_KV_STORE", "needs worker.vllm.plugin"),
         ("model.worker.vllm.enabled=false,worker.gpus=2", "worker.gpus is 2, but only vLLM"),
         (
             "worker.vllm.enabled=false,worker.vllm.extraArgs={--seed=1}",

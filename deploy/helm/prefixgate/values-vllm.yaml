@@ -1,8 +1,10 @@
-# Workers that serve through vLLM, each with a server of its own in its pod.
+# Workers that serve through vLLM, each with a server of its own in its pod. The server runs
+# prefixgate's plug-in, unless worker.vllm.plugin is false.
 worker:
   image:
     repository: prefixgate-worker-vllm
   # Of the worker's container, which holds no weights. vLLM's are below.
+  # With a store, add kv-store-buffer-bytes (1GiB) to the memory of both.
   resources:
     requests: {cpu: "1", memory: 1Gi}
   gpus: 1

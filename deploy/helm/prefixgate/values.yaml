@@ -181,14 +181,18 @@ worker:
     enabled: false
     image:
       repository: vllm/vllm-openai
-      tag: v0.30.0
+      tag: v0.36.0
       pullPolicy: IfNotPresent
-    events: true  # whether vLLM tells the worker which blocks it keeps and drops
+    # Puts prefixgate's plug-in into that image, which must be vLLM 0.35.0 or later. Without it, vLLM
+    # keeps no shares, quotas, pins, public prefixes or store, and a purge cannot erase.
+    plugin: true
+    store: true  # with the plug-in: false keeps a model that it cannot store out of `store`
+    events: true  # without the plug-in: whether vLLM tells the worker which blocks it keeps and drops
     extraArgs: []  # flags of `vllm serve`, as in [--max-model-len=32768]
     extraEnv: []
     resources:
       requests: {cpu: "4", memory: 16Gi}
-    sharedMemory: 8Gi  # the size of /dev/shm; what is used of it counts as vLLM's memory
+    sharedMemory: 8Gi  # of /dev/shm, which counts as memory; a store adds kv-store-buffer-bytes
 
 redis:
   # Naming a Secret here turns the bundled Redis off.

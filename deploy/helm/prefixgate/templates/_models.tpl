@@ -8,6 +8,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
            change. The others must differ in that very label, or that selector would take their pods
   own      its workers' values
   vllm     its values of vLLM, if it is served through that
+  store    the location of the store, if its workers use one
 */}}
 {{- define "prefixgate.readModels" }}
 {{- $values := .root.Values }}
@@ -36,6 +37,8 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
     {{- end }}
   {{- end }}
   {{- include "prefixgate.readVllm" (dict "root" $.root "model" $model) }}
+  {{- $usesStore := or (not $model.vllm) (and $model.vllm.plugin $model.vllm.store) }}
+  {{- $_ = set $model "store" (ternary (include "prefixgate.store" $.root) "" (not (empty $usesStore))) }}
   {{- $models = append $models (set $model "own" $own) }}
 {{- end }}
 {{- $_ := set . "models" $models }}

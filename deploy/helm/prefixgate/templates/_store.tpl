@@ -46,6 +46,16 @@ cache service removes what it does not know.
 {{- $bytes }}
 {{- end }}
 
+{{/* Takes an option's size. Gives its bytes. A service takes a unit in either case, and to Kubernetes `m` is a thousandth. */}}
+{{- define "prefixgate.optionBytes" -}}
+{{ include "prefixgate.bytes" (toString . | upper | replace "I" "i") }}
+{{- end }}
+
+{{/* Takes a model. Gives its workers' --kv-store-buffer-bytes, or the worker's default. */}}
+{{- define "prefixgate.storeBuffer" -}}
+{{ index (.own.options | default dict) "kv-store-buffer-bytes" | default "1GiB" | toJson | trimAll `"` }}
+{{- end }}
+
 {{/* Takes a dict with `root` and `models`. Fails on values of the store that contradict each other. */}}
 {{- define "prefixgate.checkStore" }}
 {{- $values := .root.Values }}
@@ -88,24 +98,30 @@ sure of, as they would be killed only once traffic had filled them. A request de
 */}}
 {{- define "prefixgate.checkMemory" }}
 {{- range $model := .models }}
-  {{- $sizes := pick (.own.options | default dict) "kv-host-bytes" "kv-store-buffer-bytes" }}
-  {{- if and (include "prefixgate.store" $.root) (not .vllm) (kindIs "invalid" (index $sizes "kv-store-buffer-bytes")) }}
-    {{- $_ := set $sizes "kv-store-buffer-bytes" "1GiB" }}{{/* the worker's default */}}
-  {{- end }}
+  {{- $sizes := pick (.own.options | default dict) "kv-host-bytes" }}
+  {{- if .store }}{{ $_ := set $sizes "kv-store-buffer-bytes" (include "prefixgate.storeBuffer" .) }}{{ end }}
   {{- $bytes := 0.0 }}
   {{- $terms := list }}
   {{- range $flag, $size := $sizes }}
     {{- if $size }}
-      {{- /* A service takes a unit in either case, and to Kubernetes `m` is a thousandth. */}}
-      {{- $bytes = addf $bytes (include "prefixgate.bytes" (toString $size | upper | replace "I" "i")) }}
+      {{- $bytes = addf $bytes (include "prefixgate.optionBytes" $size) }}
       {{- $terms = append $terms (printf "%s of %s" $flag (toJson $size | trimAll `"`)) }}
     {{- end }}
   {{- end }}
-  {{- range $kind := list "limits" "requests" }}
-    {{- $memory := (index ($model.own.resources | default dict) $kind).memory }}
+
+  {{- /* Each has the values that hold the resources, their place in `worker`, and the kind of amount. */}}
+  {{- $amounts := list (list .own "" "limits") (list .own "" "requests") }}
+  {{- if .vllm }}
+    {{- /* A page of /dev/shm counts against the container that first writes it, so both limits need
+    room. Requests count for the whole pod, and vLLM's is the larger by far. */}}
+    {{- $amounts = list (list .own "" "limits") (list .vllm ".vllm" "limits") }}
+  {{- end }}
+  {{- range $amounts }}
+    {{- $memory := (index ((first .).resources | default dict) (last .)).memory }}
     {{- if and $bytes $memory (ge $bytes (include "prefixgate.bytes" $memory | float64)) }}
-      {{- $place := ternary (print $model.place ".worker") "worker" (hasKey ($model.worker | default dict) "resources") }}
-      {{- fail (printf "%s.resources.%s.memory is %s, which leaves the workers of %s nothing beside their %s. Raise it by that much" $place $kind (toJson $memory | trimAll `"`) $model.served (join " and " $terms)) }}
+      {{- $given := ternary $model.worker ($model.worker).vllm (empty (index . 1)) | default dict }}
+      {{- $place := ternary (print $model.place ".worker") "worker" (hasKey $given "resources") }}
+      {{- fail (printf "%s%s.resources.%s.memory is %s, which leaves the workers of %s nothing beside their %s. Raise it by that much" $place (index . 1) (last .) (toJson $memory | trimAll `"`) $model.served (join " and " $terms)) }}
     {{- end }}
   {{- end }}
 {{- end }}

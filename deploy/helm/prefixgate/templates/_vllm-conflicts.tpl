@@ -3,6 +3,7 @@
 {{/* Takes a dict with `root` and `models`. */}}
 {{- define "prefixgate.checkVllm" }}
 {{- $through := list }}
+{{- $storing := list }}
 {{- range $model := .models }}
   {{- $given := .worker | default dict }}
   {{- $places := dict }}
@@ -10,12 +11,14 @@
     {{- $isOwn := hasKey (ternary ($given.vllm | default dict) $given (hasPrefix "vllm." $key)) (trimPrefix "vllm." $key) }}
     {{- $_ := set $places $key (printf "%sworker.%s" (ternary (print $model.place ".") "" $isOwn) $key) }}
   {{- end }}
+  {{- if .store }}{{ $storing = append $storing . }}{{ end }}
   {{- if .vllm }}
     {{- $through = append $through . }}
     {{- include "prefixgate.readVllmArgs" .vllm }}
     {{- range list "Args" "Env" "Gpus" }}
       {{- include (print "prefixgate.checkVllm" .) (dict "model" $model "places" $places) }}
     {{- end }}
+    {{- include (ternary "prefixgate.checkPlugin" "prefixgate.checkStockVllm" .vllm.plugin) (dict "model" $model "places" $places) }}
   {{- else if gt (int .own.gpus) 1 }}
     {{- fail (printf "%s is %v, but only vLLM can use several GPUs, and %s is not served through it. Give it 1, or set worker.vllm.enabled" $places.gpus .own.gpus .served) }}
   {{- else }}
@@ -30,8 +33,8 @@
     {{- fail (printf "worker.vllm.%s needs worker.vllm.enabled, for at least one model" $key) }}
   {{- end }}
 {{- end }}
-{{- if and (include "prefixgate.store" .root) (eq (len $through) (len .models)) }}
-  {{- fail (printf "store.%s is set, but every model is served through vLLM, whose workers cannot use a store" (ternary "s3.url" "existingClaim" (empty .root.Values.store.existingClaim))) }}
+{{- if and (include "prefixgate.store" .root) (not $storing) }}
+  {{- fail (printf "store.%s is set, but every model is served through vLLM, whose workers use a store only with worker.vllm.plugin and worker.vllm.store" (ternary "s3.url" "existingClaim" (empty .root.Values.store.existingClaim))) }}
 {{- end }}
 {{- end }}
 
@@ -54,7 +57,7 @@
   "the chart cannot check the flags in a file"
     "--config"
 }}
-{{- range $flag := .model.vllm.flags }}
+{{- range $flag, $_ := .model.vllm.flags }}
   {{- if regexMatch `\s` $flag }}
     {{- fail (printf "%s has %q as one item. Write FLAG=VALUE, or two items" $place $flag) }}
   {{- end }}
@@ -62,8 +65,7 @@
   {{- $name := regexReplaceAll `^(--data-parallel|-dp|-n|-r).*` $flag "${1}" }}
   {{- range $reason, $names := $refused }}
     {{- range splitList " " $names }}
-      {{- /* vLLM takes the start of a long flag for the whole. */}}
-      {{- if or (eq $name .) (and (hasPrefix "--" $name) (hasPrefix $name .)) }}
+      {{- if include "prefixgate.meansFlag" (list $name .) }}
         {{- fail (printf "%s cannot have %s: %s" $place $flag $reason) }}
       {{- end }}
     {{- end }}

@@ -13,19 +13,21 @@
 
 {{/*
 Takes a model's `vllm`. Sets its `words`, the extra arguments as text; its `flags`, each as vLLM
-would look it up; and its `split`, the number of GPUs for each way in which they divide the model.
+would look it up, with the word that may be its value; and its `split`, the number of GPUs for each
+way in which they divide the model.
 */}}
 {{- define "prefixgate.readVllmArgs" }}
 {{- $words := list }}
 {{- range .extraArgs }}{{ $words = append $words (ternary . (toJson .) (kindIs "string" .)) }}{{ end }}
-{{- $flags := list }}
+{{- $flags := dict }}
 {{- $split := dict }}
 {{- range $n, $word := $words }}
   {{- with $flag := regexFind `^(--|-[A-Za-z])[^=.]*` $word | replace "_" "-" }}
-    {{- $flags = append $flags $flag }}
+    {{- $value := ternary (splitList "=" $word | last) (index (append $words "") (add1 $n)) (contains "=" $word) }}
+    {{- $_ := set $flags $flag $value }}
     {{- range $short, $long := dict "-tp" "--tensor-parallel-size" "-pp" "--pipeline-parallel-size" "-pcp" "--prefill-context-parallel-size" }}
       {{- if or (eq $flag $short) (hasPrefix $flag $long) }}
-        {{- $_ := set $split $long (ternary (splitList "=" $word | last) (index (append $words "") (add1 $n)) (contains "=" $word)) }}
+        {{- $_ := set $split $long $value }}
       {{- end }}
     {{- end }}
   {{- end }}
@@ -33,6 +35,14 @@ would look it up; and its `split`, the number of GPUs for each way in which they
 {{- $_ := set . "words" $words }}
 {{- $_ = set . "flags" $flags }}
 {{- $_ = set . "split" $split }}
+{{- end }}
+
+{{/*
+Takes a list: a flag as it was given, and a flag of vLLM's. Gives text if the first means the second.
+vLLM takes the start of a long flag for the whole.
+*/}}
+{{- define "prefixgate.meansFlag" }}
+{{- if or (eq (first .) (last .)) (and (hasPrefix "--" (first .)) (hasPrefix (first .) (last .))) }}true{{ end }}
 {{- end }}
 
 {{/* Prompts and salts cross both in clear, so they stay on the pod's loopback. */}}
@@ -43,7 +53,7 @@ would look it up; and its `split`, the number of GPUs for each way in which they
 {{- define "prefixgate.vllmOptions" }}
 {{- include "prefixgate.options" (dict
   "vllm-url" (print "http://127.0.0.1:" (include "prefixgate.vllmPort" .))
-  "vllm-events" (ternary (include "prefixgate.vllmEvents" .) "" .events)
+  "vllm-events" (ternary (include "prefixgate.vllmEvents" .) "" (and .events (not .plugin)))
 ) | trim }}
 {{- end }}
 
@@ -67,11 +77,14 @@ would look it up; and its `split`, the number of GPUs for each way in which they
 {{- $vllm := $model.vllm }}
 {{- include "prefixgate.readVllmArgs" $vllm }}
 {{- $port := include "prefixgate.vllmPort" . }}
-{{- $args := list $model.id "--host=127.0.0.1" (print "--port=" $port) (print "--block-size=" (int $model.blockSize))
-  "--enable-prefix-caching" "--enable-prompt-tokens-details" `--structured-outputs-config={"backend":"guidance"}` }}
+{{- $args := list $model.id "--host=127.0.0.1" (print "--port=" $port) (print "--block-size=" (int $model.blockSize)) }}
+{{- /* The plug-in's launcher sets these three itself, and the plug-in needs no events. */}}
+{{- if not $vllm.plugin }}
+{{- $args = concat $args (list "--enable-prefix-caching" "--enable-prompt-tokens-details" `--structured-outputs-config={"backend":"guidance"}`) }}
 {{- if $vllm.events }}
 {{- $events := dict "enable_kv_cache_events" true "publisher" "zmq" "endpoint" (include "prefixgate.vllmEvents" .) }}
 {{- $args = append $args (print "--kv-events-config=" (toJson $events)) }}
+{{- end }}
 {{- end }}
 {{- with $model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
 {{- if and (gt (int $model.own.gpus) 1) (not $vllm.split) }}
@@ -80,7 +93,12 @@ would look it up; and its `split`, the number of GPUs for each way in which they
 {{- include "prefixgate.container" (dict "root" .root "part" "vllm" "own" (dict "image" $vllm.image "resources" $vllm.resources "gpus" $model.own.gpus)) }}
 # A sidecar: the kubelet stops it only once the worker has drained.
 restartPolicy: Always
+{{- if $vllm.plugin }}
+command:
+  {{- include "prefixgate.pluginCommand" . | nindent 2 }}
+{{- else }}
 command: [vllm, serve]
+{{- end }}
 args:
   {{- range concat $args $vllm.words }}
   - {{ replace "$" "$$" . | quote }}
@@ -109,12 +127,23 @@ livenessProbe:
 volumeMounts:
   - {name: vllm-tmp, mountPath: /tmp}
   - {name: vllm-shm, mountPath: /dev/shm}
+  {{- if $vllm.plugin }}
+  - {name: vllm-plugin, mountPath: {{ include "prefixgate.pluginFolder" . }}, readOnly: true}
+  {{- end }}
   {{- include "prefixgate.checkpointMounts" . | nindent 2 }}
 {{- end }}
 
-{{/* Takes a model's `vllm`. */}}
+{{/* Takes a model. */}}
 {{- define "prefixgate.vllmVolumes" -}}
+{{- $size := .vllm.sharedMemory }}
+{{- /* KV passes between vLLM and the worker through a file there, as large as the store's buffers. */}}
+{{- if .store }}
+{{- $size = addf (include "prefixgate.bytes" $size) (include "prefixgate.storeBuffer" . | include "prefixgate.optionBytes") | ceil | int64 }}
+{{- end -}}
 - {name: vllm-tmp, emptyDir: {}}
 # Its processes pass each step through /dev/shm, of which a container has only 64 MiB by default.
-- {name: vllm-shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .sharedMemory }}}}
+- {name: vllm-shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $size }}}}
+{{- if .vllm.plugin }}
+- {name: vllm-plugin, emptyDir: {}}
+{{- end }}
 {{- end }}

@@ -1,16 +1,18 @@
 {{- $all := dict "root" . }}
 {{- include "prefixgate.readModels" $all }}
 {{- range $all.models }}
-{{- $it := dict "root" $ "part" .part "own" .own "model" . "store" (include "prefixgate.store" $) "tls" $.Values.tls.internal.secretName }}
+{{- $it := dict "root" $ "part" .part "own" .own "model" . "store" .store "tls" $.Values.tls.internal.secretName }}
 {{- if .vllm }}
-{{- /* vLLM holds the KV, so the GPUs are its own, and the worker has nothing to store. */}}
+{{- /* vLLM holds the KV, so the GPUs are its own. */}}
 {{- $_ := set $it "own" (omit .own "gpus") }}
-{{- $_ = unset $it "store" }}
 {{- end }}
 ---
 {{ include "prefixgate.workload" $it }}
       {{- if .vllm }}
       initContainers:
+        {{- if .vllm.plugin }}
+        - {{ include "prefixgate.pluginContainer" $it | indent 10 | trim }}
+        {{- end }}
         - {{ include "prefixgate.vllmContainer" $it | indent 10 | trim }}
       {{- end }}
       containers:
@@ -36,10 +38,13 @@
           volumeMounts:
             {{- include "prefixgate.mounts" $it | nindent 12 }}
             {{- include "prefixgate.modelMounts" $it | nindent 12 }}
+            {{- if and .vllm .store }}
+            - {name: vllm-shm, mountPath: /dev/shm}
+            {{- end }}
       volumes:
         {{- include "prefixgate.volumes" $it | nindent 8 }}
         {{- include "prefixgate.modelVolumes" $it | nindent 8 }}
-        {{- with .vllm }}
+        {{- if .vllm }}
         {{- include "prefixgate.vllmVolumes" . | nindent 8 }}
         {{- end }}
 ---
