@@ -53,7 +53,7 @@ async def test_reading_a_workers_metrics_changes_nothing(start):
     engine, collector = system.engine, EngineCollector(*system.workers[0].inner)
 
     def state():
-        return pickle.dumps([engine.stats, engine.kv.pool.holdings, engine.kv.quotas.totals()])
+        return pickle.dumps([engine.stats, engine.kv.pool.holdings, engine.kv.quotas.holders()])
 
     def read():
         return [sample for family in collector.collect() for sample in family.samples]

@@ -83,6 +83,14 @@ class Request:
         return self.state is State.DONE
 
     @property
+    def is_running(self) -> bool:
+        return self.state is State.RUNNING
+
+    @property
+    def may_start(self) -> bool:
+        return not self.is_paused
+
+    @property
     def is_paused(self) -> bool:
         """Whether the answer has all the tokens that its gateway allows so far."""
         return 0 < self.allowed_tokens <= len(self.logprobs)
@@ -128,6 +136,26 @@ class Request:
             num_had = max(self.num_public + self.spec.plan.num_blocks, stored) * self.block_size
         uncomputed = max(0, len(self.tokens) - num_had)
         return load_tokens(uncomputed, self.spec.max_tokens - len(self.logprobs))
+
+    def record_hit(self, num_tokens: int) -> bool:
+        """Notes that the request starts on `num_tokens` cached. Returns False if it ran before."""
+        if self.cached_tokens is not None:
+            # The request was preempted. Finding the blocks that it computed itself is no hit, and
+            # losing blocks that it had reused shortens its hit.
+            first = max(num_tokens, self.cached_tokens)
+            self.billed_again, self.num_given_up = range(first, self.num_given_up), 0
+            lost = max(0, self.cached_tokens - num_tokens)
+            self.cached_tokens -= lost
+            self.loaded_tokens = max(0, self.loaded_tokens - lost)  # Loaded tokens come last.
+            return False
+        self.cached_tokens, self.prefill_at = num_tokens, time.monotonic()
+        self.num_reached = num_tokens
+        self.loaded_tokens = min(self.loaded_tokens, num_tokens)
+        return True
+
+    def give_up_blocks(self) -> None:
+        """Notes that a paused request loses its blocks. Computing them again is billed."""
+        self.num_given_up = self.num_computed // self.block_size * self.block_size
 
     def advance(self, num_tokens: int) -> None:
         """Notes that the next `num_tokens` have been computed."""

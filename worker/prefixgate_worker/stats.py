@@ -1,7 +1,9 @@
 """What the engine has done since it started."""
 
+import operator
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from prefixgate.internal.cache.hashing import PUBLIC
 from prefixgate.internal.config.full_names import name_of
@@ -11,6 +13,14 @@ from prefixgate_worker.policy.events import Cause, Dropped
 from prefixgate_worker.request import Request
 
 TIERS = ("device", "host", "store")
+
+
+class TenantOccupancy(NamedTuple):
+    """A tenant's part of the pool, in tokens."""
+
+    held: int
+    share: int
+    on_host: int  # the part of `held` that is swapped out
 
 
 class Stats:
@@ -49,6 +59,16 @@ class Stats:
             if tenant != PUBLIC and (label := self.label_given(tenant)) in held:
                 held[label] += holding.num_held
         return held
+
+    def sum_by_label(
+        self, holders: Iterable[tuple[str, TenantOccupancy]]
+    ) -> dict[str, TenantOccupancy]:
+        """Adds up tenants' occupancies for each label. A tenant that holds nothing has no share."""
+        by_label = dict.fromkeys(self.dropped_blocks, TenantOccupancy(0, 0, 0))
+        for tenant, occupancy in holders:
+            if (label := self.label_given(tenant)) in by_label:
+                by_label[label] = TenantOccupancy(*map(operator.add, by_label[label], occupancy))
+        return by_label
 
     def label_given(self, tenant: str) -> str:
         """Gives out no new label, since a scrape must change nothing."""

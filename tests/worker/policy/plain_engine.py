@@ -123,8 +123,8 @@ def first_in_each_step():
     for tenant in "aaab":
         queues.add(prompt(tenant, 1, 100))
     for _ in range(6):
-        sequence = queues.least_served_first()[0].waiting[0]
-        queues.charge_tokens({sequence: 64}, lambda sequence: True, step_is_full=True)
+        sequence = queues.least_served_first(queues)[0].waiting[0]
+        queues.charge_tokens({sequence: 64}, lambda sequence: True, [*queues], step_is_full=True)
         served += sequence.tenant
     return served
 

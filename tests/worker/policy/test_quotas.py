@@ -65,6 +65,6 @@ def test_the_work_of_an_eviction_follows_its_size_and_not_the_number_of_tenants(
 def test_the_shares_add_up_and_never_exceed_the_pool(seed):
     kv = crowded(seed, 50)
     usages = [kv.quotas.usage(tenant) for tenant in kv.pool.holdings]
-    held, shares = sum(each.held for each in usages), sum(each.share for each in usages)
-    assert kv.quotas.totals() == (held, shares)
+    shares = sum(each.share for each in usages)
+    assert kv.quotas.holders() == {each.tenant: (each.held, each.share) for each in usages}
     assert shares <= kv.pool.num_blocks - kv.quotas.watermark

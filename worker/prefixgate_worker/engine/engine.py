@@ -239,19 +239,8 @@ class Engine:
     def _record_hit(self, hit: PrefixHit) -> None:
         """Sets a request's cached tokens and miss reason, once its prefix is on the device."""
         request, num_blocks = hit.request, len(hit.reused) + hit.num_loaded
-        num_tokens = num_blocks * self.block_size
-        if request.cached_tokens is not None:
-            # The request was preempted. Finding the blocks that it computed itself is no hit, and
-            # losing blocks that it had reused shortens its hit.
-            first = max(num_tokens, request.cached_tokens)
-            request.billed_again, request.num_given_up = range(first, request.num_given_up), 0
-            lost = max(0, request.cached_tokens - num_tokens)
-            request.cached_tokens -= lost
-            request.loaded_tokens = max(0, request.loaded_tokens - lost)  # Loaded tokens come last.
+        if not request.record_hit(num_blocks * self.block_size):
             return
-        request.cached_tokens, request.prefill_at = num_tokens, time.monotonic()
-        request.num_reached = num_tokens
-        request.loaded_tokens = min(request.loaded_tokens, num_tokens)
         num_stored = self.store.num_planned(request) if self.store else 0
         request.miss_reason = self.misses.explain(request, num_blocks, num_stored)
         self.stats.admitted(request, hit.reused, hit.num_from_host)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 
 import structlog
 from prometheus_client import Metric
@@ -16,15 +17,15 @@ from prefixgate.internal.settings.worker import WorkerSettings
 from prefixgate.internal.store.guarded import GuardedStore
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.v1.gateway_pb2 import CacheStatus
+from prefixgate_worker import public_prefixes
 from prefixgate_worker.engine import erasure, metrics, status
 from prefixgate_worker.engine.engine import Engine
-from prefixgate_worker.engine.public_prefixes import PublicPrefixes
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Runner
-from prefixgate_worker.serving import Occupancy
+from prefixgate_worker.serving import HeldPrefixes, Occupancy
 from prefixgate_worker.store.tier import Storage
 
 CAPABILITIES = [
@@ -83,11 +84,8 @@ class NativeEngine:
     async def update_tenants(self, changes: QuotaChanges) -> None:
         await erasure.update_tenants(self.engine, changes)
 
-    @contextlib.asynccontextmanager
-    async def holding(self, watch: pb.WatchRequest) -> AsyncIterator[PublicPrefixes]:
-        public = PublicPrefixes(self.engine, watch.public_prefixes, watch.public_sealing_key)
-        async with background(public.hold()):
-            yield public
+    def holding(self, watch: pb.WatchRequest) -> AbstractAsyncContextManager[HeldPrefixes]:
+        return public_prefixes.holding(self, watch)
 
     def is_saving(self) -> bool:
         return bool(self.engine.store and self.engine.store.writer.num_pending)

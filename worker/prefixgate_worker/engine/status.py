@@ -1,20 +1,9 @@
 """Reports what the engine holds at this moment. None of these functions changes anything."""
 
-from typing import NamedTuple
-
-from prefixgate.internal.cache.hashing import PUBLIC
-from prefixgate.internal.runtime.telemetry import OTHER_TENANTS
 from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.serving import Occupancy
-
-
-class TenantOccupancy(NamedTuple):
-    """A tenant's part of the pool, in tokens."""
-
-    held: int
-    share: int
-    on_host: int  # the part of `held` that is swapped out
+from prefixgate_worker.stats import TenantOccupancy
 
 
 def occupancy(engine: Engine) -> Occupancy:
@@ -29,27 +18,11 @@ def occupancy(engine: Engine) -> Occupancy:
 
 
 def occupancy_by_label(engine: Engine) -> dict[str, TenantOccupancy]:
-    """Returns the occupancy for each tenant label of the metrics.
-
-    A tenant that holds nothing has no share.
-    """
-    quotas, size = engine.kv.quotas, engine.block_size
-    by_label = dict.fromkeys(engine.stats.dropped_blocks, TenantOccupancy(0, 0, 0))
-    held, share = quotas.totals()
-    on_host = engine.kv.block_map.on_host.copy()
-    del on_host[PUBLIC]
-    for tenant in engine.kv.pool.holdings:
-        if (label := engine.stats.label_given(tenant)) != OTHER_TENANTS and quotas.held(tenant):
-            usage, rest = quotas.usage(tenant), by_label[label]  # Two tenants may have one name.
-            by_label[label] = TenantOccupancy(
-                rest.held + usage.held * size,
-                rest.share + usage.share * size,
-                rest.on_host + on_host.pop(tenant, 0) * size,
-            )
-            held, share = held - usage.held, share - usage.share
-    if OTHER_TENANTS in by_label:
-        by_label[OTHER_TENANTS] = TenantOccupancy(held * size, share * size, on_host.total() * size)
-    return by_label
+    size, on_host = engine.block_size, engine.kv.block_map.on_host
+    return engine.stats.sum_by_label(
+        (tenant, TenantOccupancy(held * size, share * size, on_host[tenant] * size))
+        for tenant, (held, share) in engine.kv.quotas.holders().items()
+    )
 
 
 def cache_status(engine: Engine, tenant: str) -> CacheStatus:

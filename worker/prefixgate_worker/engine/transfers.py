@@ -87,8 +87,9 @@ class Transfers:
 
     def plan_saves(self) -> StepTransfers:
         """Chooses the blocks to copy for the store. Call this before the scheduler evicts them."""
-        copies = self._store.writer.take_copies(self._kv, self._budget(0)) if self._store else []
-        return StepTransfers(copies, [])
+        if not self._store:
+            return StepTransfers([], [])
+        return StepTransfers(self._store.writer.take_copies(self._kv.locate, self._budget(0)), [])
 
     def plan_loads(self, step: StepTransfers, num_computed: int) -> None:
         """Chooses the blocks to swap in and to load, in a step that computes `num_computed` tokens.

@@ -4,7 +4,7 @@ A request passes through `match`, `reuse`, `allocate` and `cache_full_blocks`, a
 `free` or `pin`. Every call returns at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prefixgate_worker.kv.block_map import BlockMap, SwappingBlockMap
 from prefixgate_worker.policy.blocks import Block
@@ -41,6 +41,13 @@ class KVManager:
     def match(self, request: Request) -> list[Block]:
         """Returns the longest cached prefix that the request may reuse, and changes nothing."""
         return self.cache.match(request, request.num_reusable)
+
+    def locate(self, tenant: str, hashes: list[bytes]) -> Sequence[int] | None:
+        """Returns the physical ids of a chain of the tenant's blocks, if all of it is cached."""
+        cached = self.pool.cached(tenant)
+        if hashes[-1] not in cached:
+            return None
+        return self.block_map.physical_ids([cached[each].id for each in hashes])
 
     def reuse(self, request: Request, prefix: list[Block]) -> None:
         """Starts the request's block table with the prefix that `match` returned."""

@@ -47,7 +47,14 @@ class Holding:
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, clock: Callable[[], float], events: Events) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        clock: Callable[[], float],
+        events: Events,
+        on_free: Callable[[int], None] | None = None,
+    ) -> None:
+        """With `on_free`, each freed block's id goes there at once, and not to `take_unerased`."""
         self.num_blocks = num_blocks
         self.holdings: dict[str, Holding] = {}  # only for tenants that hold a block
         self._clock = clock
@@ -56,6 +63,7 @@ class BlockPool:
         # A heap. Taking the lowest ids keeps block tables consecutive, so attention reads in order.
         self._free = list(range(num_blocks))
         self._unerased: list[int] = []
+        self._on_free = on_free or self._unerased.append
 
     @property
     def num_free(self) -> int:
@@ -171,7 +179,8 @@ class BlockPool:
 
         Since every freed block is zeroed, a purge only has to find the blocks that a tenant holds.
         """
-        blocks, self._unerased = self._unerased, []
+        blocks = self._unerased.copy()
+        self._unerased.clear()
         return blocks
 
     def count_leaked(self, in_tables: Iterable[int]) -> int:
@@ -214,4 +223,4 @@ class BlockPool:
             del self.holdings[block.tenant]
         del self._held[block.id]
         heapq.heappush(self._free, block.id)
-        self._unerased.append(block.id)
+        self._on_free(block.id)

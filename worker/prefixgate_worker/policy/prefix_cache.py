@@ -32,13 +32,17 @@ class PrefixCache:
         block_size: int,
         protection_seconds: float,
         clock: Callable[[], float],
+        on_free: Callable[[int], None] | None = None,
     ) -> None:
-        """Creates an empty cache. A share protects a block for `protection_seconds` after a use."""
+        """Creates an empty cache. A share protects a block for `protection_seconds` after a use.
+
+        `on_free` is as for `BlockPool`.
+        """
         self.clock = clock
         self.block_size = block_size
         self.protection_seconds = protection_seconds
         self.events = Events()
-        self.pool = BlockPool(num_blocks, clock, self.events)  # Only this class changes the pool.
+        self.pool = BlockPool(num_blocks, clock, self.events, on_free)
         self.quotas = Quotas(self.pool, block_size)
         # What is still to be allocated, for each sequence that has blocks for part of its prompt.
         self._later_needs: dict[TenantSequence, Need] = {}
@@ -146,18 +150,11 @@ class PrefixCache:
 
         Returns whether any block was freed.
         """
-        num_free = self.pool.num_free
-        wanted = max(0, need.num_blocks - num_free)
-        usages = self.quotas.victims(wanted, need, protect, self._lapsed_before())
-        leaves = (self.pool.oldest_leaf(usage.tenant) for usage in usages)
-        oldest = {leaf.tenant: leaf.last_used for leaf in leaves if leaf}
-        eviction = Eviction(wanted, usages, oldest, self._lapsed_before())
-        while cut := eviction.next_cut():
-            count = self.pool.evict(cut.tenant, cut.num_blocks, cut.not_after, Cause.WORKER)
-            leaf = self.pool.oldest_leaf(cut.tenant)
-            eviction.record(cut, count, leaf.last_used if leaf else None)
-            self.quotas.recount(cut.tenant)
-        return self.pool.num_free > num_free
+        return self._evict(max(0, need.num_blocks - self.pool.num_free), need, protect)
+
+    def restore_watermark(self) -> None:
+        """Evicts unprotected blocks ahead of need, for an engine that no index evicts for."""
+        self._evict(max(0, self.quotas.watermark - self.pool.num_free), NO_NEED, Protect.SHARES)
 
     def expire(self, limit: int) -> None:
         """Evicts the blocks that have been idle for their tenant's TTL, up to `limit` a tenant."""
@@ -174,6 +171,19 @@ class PrefixCache:
         wanted = max(0, need.num_blocks + self.quotas.watermark - self.pool.num_free)
         usages = self.quotas.victims(wanted, need, Protect.SHARES, self._lapsed_before())
         return Shortfall(wanted, usages, self.protection_seconds)
+
+    def _evict(self, wanted: int, need: Need, protect: Protect) -> bool:
+        num_free = self.pool.num_free
+        usages = self.quotas.victims(wanted, need, protect, self._lapsed_before())
+        leaves = (self.pool.oldest_leaf(usage.tenant) for usage in usages)
+        oldest = {leaf.tenant: leaf.last_used for leaf in leaves if leaf}
+        eviction = Eviction(wanted, usages, oldest, self._lapsed_before())
+        while cut := eviction.next_cut():
+            count = self.pool.evict(cut.tenant, cut.num_blocks, cut.not_after, Cause.WORKER)
+            leaf = self.pool.oldest_leaf(cut.tenant)
+            eviction.record(cut, count, leaf.last_used if leaf else None)
+            self.quotas.recount(cut.tenant)
+        return self.pool.num_free > num_free
 
     def _recount(self, tenant: str) -> None:
         """Recounts the tenant's blocks, and emits `RunningLow` if the index should evict."""

@@ -32,8 +32,36 @@ class TenantSequence(Protocol):
 Seq = TypeVar("Seq", bound=TenantSequence)
 
 
-class BlockIO(Protocol):
-    """An engine's KV memory, read and written in whole blocks."""
+class ScheduledSequence(TenantSequence, Protocol):
+    """A sequence as the scheduler sees it."""
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the sequence has a slot and blocks."""
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the answer waits for its reader."""
+
+    @property
+    def may_start(self) -> bool:
+        """Whether a waiting sequence could use a slot now."""
+
+    @property
+    def num_uncomputed(self) -> int:
+        """The tokens that have no KV yet. It is 1 for a sequence that is decoding."""
+
+    @property
+    def num_reusable(self) -> int:
+        """The most leading blocks that may come from the cache."""
+
+    @property
+    def num_cached_blocks(self) -> int:
+        """How many leading blocks have been offered to the cache."""
+
+
+class BlockFormat(Protocol):
+    """What an engine's blocks are, as bytes."""
 
     @property
     def block_bytes(self) -> int: ...
@@ -44,7 +72,11 @@ class BlockIO(Protocol):
 
     @property
     def layout(self) -> str:
-        """Describes everything else that decides which bytes `read` gives for a block."""
+        """Describes everything else that decides a block's bytes."""
+
+
+class BlockIO(BlockFormat, Protocol):
+    """An engine's KV memory, read and written in whole blocks."""
 
     def read(self, physical_ids: Sequence[int], buffer: memoryview) -> None:
         """Copies the KV of these blocks into `buffer`, one block after another."""

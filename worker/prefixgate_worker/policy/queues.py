@@ -7,7 +7,7 @@ tenant with the lowest count goes first. An idle tenant earns no credit.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -30,11 +30,13 @@ class Queues(Generic[Seq]):
     def __init__(self, quotas: Quotas, *, fair: bool) -> None:
         """Creates empty queues. Unless `fair` is set, all tenants share one queue."""
         self.num_running = 0
+        self.version = 0  # changes whenever the running sequences do
         self._quotas = quotas
         self._fair = fair
         self._queues: dict[str, TenantQueue[Seq]] = {}
         # The counters of each tenant that left while others stayed. Leaving must not reset them.
         self._departed: dict[str, tuple[float, float]] = {}
+        self._tokens_level = 0.0  # the `tokens_served` that a tenant without a backlog has at least
         self._steps_level = 0.0  # the highest `steps_served` among the latest holders of slots
 
     def __iter__(self) -> Iterator[TenantQueue[Seq]]:
@@ -59,14 +61,15 @@ class Queues(Generic[Seq]):
     def add(self, sequence: Seq) -> None:
         """Puts a sequence at the back of its tenant's waiting sequences.
 
-        A tenant that had no queue starts level with the least served tenant.
+        A tenant that had no queue starts level with the least served tenant that has a backlog.
         """
         key = self._key(sequence.tenant)
         if key not in self._queues:
-            level = min((queue.tokens_served for queue in self), default=0.0)
             tokens, steps = self._departed.pop(key, (0.0, 0.0))
-            self._queues[key] = TenantQueue(key, max(level, tokens), max(self._steps_level, steps))
-        self._queues[key].waiting.append(sequence)
+            self._queues[key] = TenantQueue(key, tokens, max(self._steps_level, steps))
+        if not (queue := self._queues[key]).waiting:
+            queue.tokens_served = max(queue.tokens_served, self._tokens_level)
+        queue.waiting.append(sequence)
 
     def start(self, sequence: Seq) -> None:
         """Moves a sequence from waiting to running."""
@@ -74,13 +77,16 @@ class Queues(Generic[Seq]):
         queue.waiting.remove(sequence)
         queue.running.append(sequence)
         self.num_running += 1
+        self.version += 1
 
     def requeue(self, sequence: Seq) -> None:
         """Moves a running sequence to the front of its tenant's waiting sequences."""
         queue = self.of(sequence)
         queue.running.remove(sequence)
         queue.waiting.appendleft(sequence)
+        queue.tokens_served = max(queue.tokens_served, self._tokens_level)
         self.num_running -= 1
+        self.version += 1
 
     def remove(self, sequence: Seq) -> None:
         """Removes a running or waiting sequence, and its tenant's queue if that is then empty."""
@@ -88,6 +94,7 @@ class Queues(Generic[Seq]):
         if sequence in queue.running:
             queue.running.remove(sequence)
             self.num_running -= 1
+            self.version += 1
         else:
             queue.waiting.remove(sequence)
         if not queue.running and not queue.waiting:
@@ -95,37 +102,44 @@ class Queues(Generic[Seq]):
             self._departed[queue.tenant] = (queue.tokens_served, queue.steps_served)
             if not self._queues:
                 self._departed.clear()
+                self._tokens_level = 0.0
 
-    def least_served_first(self) -> list[TenantQueue[Seq]]:
-        """Returns the queues in order of tokens served. The newer queue wins a tie."""
-        newest_first = reversed(self._queues.values())
-        return sorted(newest_first, key=lambda queue: queue.tokens_served)
+    def least_served_first(self, among: Iterable[TenantQueue[Seq]]) -> list[TenantQueue[Seq]]:
+        """Sorts queues by their tokens served. Of two equal ones, the later in `among` wins."""
+        return sorted([*among][::-1], key=lambda queue: queue.tokens_served)
 
-    def divide(self, num_tokens: int) -> dict[TenantQueue[Seq], int]:
-        """Divides a step's tokens among the queues by weight, rounding each part up."""
-        weights = {queue: self.weight(queue) for queue in self}
+    def divide(self, num_tokens: int, among: list[TenantQueue[Seq]]) -> dict[TenantQueue[Seq], int]:
+        """Divides a step's tokens among some queues by weight, rounding each part up."""
+        weights = {queue: self.weight(queue) for queue in among}
         total = sum(weights.values())
         return {queue: math.ceil(num_tokens * weight / total) for queue, weight in weights.items()}
 
     def charge_tokens(
-        self, tokens: Mapping[Seq, int], wants_more: Callable[[Seq], bool], *, step_is_full: bool
+        self,
+        tokens: Mapping[Seq, int],
+        wants_more: Callable[[Seq], bool],
+        among: list[TenantQueue[Seq]],
+        *,
+        step_is_full: bool,
     ) -> None:
         """Adds a step's tokens to their tenants' counters.
 
         `wants_more` says whether a sequence could have used more tokens than the step gave it.
         A tenant that got all it wanted, as in a slow decode, must not save up credit. So its
-        counter is raised to that of the least served tenant that wanted more.
+        counter is raised to that of the least served tenant that wanted more. A queue that is not
+        `among` those given is raised when it next has a sequence waiting.
         """
         for sequence, num_tokens in tokens.items():
             queue = self.of(sequence)
             queue.tokens_served += num_tokens / self.weight(queue)
         backlogged = [
             queue.tokens_served
-            for queue in (self if step_is_full else ())
+            for queue in (among if step_is_full else ())
             if any(map(wants_more, queue.waiting)) or any(map(wants_more, queue.running))
         ]
-        level = min(backlogged, default=max((queue.tokens_served for queue in self), default=0.0))
-        for queue in self:
+        most_served = max((queue.tokens_served for queue in among), default=self._tokens_level)
+        level = self._tokens_level = min(backlogged, default=most_served)
+        for queue in among:
             # A tenant that is still waiting for its first slot keeps its priority.
             if queue.running or not any(map(wants_more, queue.waiting)):
                 queue.tokens_served = max(queue.tokens_served, level)

@@ -11,7 +11,7 @@ from prefixgate.internal.cache.eviction import Usage
 from prefixgate.internal.cache.hashing import PUBLIC
 from prefixgate.internal.config.quotas import Quota, QuotaChanges, quota_of_unlisted
 from prefixgate_worker.policy.blocks import BlockPool
-from prefixgate_worker.policy.usage_table import Column, UsageTable
+from prefixgate_worker.policy.usage_table import Column, Columns, UsageTable
 
 _NO_CEILING = 2**31 - 1
 
@@ -82,6 +82,7 @@ class Quotas:
         self._quotas: dict[str, _BlockQuota] = {}
         self._all_reservations = 0
         self._table = UsageTable()
+        self._outdated: set[str] = set()  # Their rows are written when the table is next read.
         self._total_reserved = self._total_weight = 0.0
 
     @property
@@ -98,21 +99,22 @@ class Quotas:
                 self._quotas[tenant] = in_blocks = self._in_blocks(quota)
                 self._all_reservations += in_blocks.reserved
             if tenant in self._table and self._quotas.get(tenant) != before:
-                self.recount(tenant)
+                self._write_row(tenant)
         self._update_totals()
 
     def recount(self, tenant: str) -> None:
-        """Updates the tenant's row of the usage table. Call this after any change to its blocks."""
-        holding, held_before = self._pool.holdings.get(tenant), tenant in self._table
-        if holding and tenant != PUBLIC:
-            leaf = self._pool.oldest_leaf(tenant)
-            oldest = leaf.last_used if leaf else math.inf
-            state = (holding.num_held, holding.num_referenced, oldest)
-            self._table.put(tenant, (*state, *self._quota(tenant)))
-        elif held_before:
+        """Has the tenant's row of the usage table updated. Call this after its blocks change."""
+        is_holder = tenant in self._pool.holdings and tenant != PUBLIC
+        if is_holder == (tenant in self._table):
+            if is_holder:
+                self._outdated.add(tenant)
+            return
+        if is_holder:
+            self._write_row(tenant)
+        else:
             self._table.remove(tenant)
-        if held_before != (tenant in self._table):
-            self._update_totals()
+            self._outdated.discard(tenant)
+        self._update_totals()
 
     def weight(self, tenant: str) -> float:
         return self._quota(tenant).weight
@@ -146,7 +148,7 @@ class Quotas:
 
         The result may have a few other tenants, but does not grow with the number of tenants.
         """
-        division, columns = self._division(need), self._table.columns()
+        division, columns = self._division(need), self._columns()
         held, oldest = columns.held, columns.oldest
         reserved, share = division.grant(columns.reserved, columns.weight, protect)
         protected = np.where(oldest <= lapsed_before, reserved, share)
@@ -160,7 +162,7 @@ class Quotas:
 
     def over_ceiling(self) -> list[str]:
         """Returns the tenants that are over their ceilings and have a block that can be evicted."""
-        columns = self._table.columns()
+        columns = self._columns()
         rows = np.flatnonzero((columns.held > columns.ceiling) & (columns.oldest < math.inf))
         return [self._table.tenants[row] for row in rows.tolist()]
 
@@ -169,7 +171,7 @@ class Quotas:
 
     def past_ttl(self, now: float) -> list[str]:
         """Returns the tenants that have a block which has been idle for their TTL."""
-        columns = self._table.columns()
+        columns = self._columns()
         rows = np.flatnonzero(columns.oldest <= now - columns.ttl)
         return [self._table.tenants[row] for row in rows.tolist()]
 
@@ -181,13 +183,13 @@ class Quotas:
         num_blocks = self._pool.num_blocks - self.held(PUBLIC)
         if not 0 < self.reserved_ratio() < 1:
             return num_blocks
-        columns, quota = self._table.columns(), self._quota(tenant)
+        columns, quota = self._columns(), self._quota(tenant)
         kept = np.minimum(columns.held, np.minimum(columns.reserved, columns.ceiling)).sum()
         return num_blocks - int(kept) + min(self.held(tenant), quota.reserved, quota.ceiling)
 
     def num_idle_unreserved(self, need: Need) -> int:
         """Counts the unreferenced blocks that are outside other tenants' reservations."""
-        columns = self._table.columns()
+        columns = self._columns()
         reserved, _ = self._division(need).grant(
             columns.reserved, columns.weight, Protect.RESERVATIONS
         )
@@ -196,13 +198,14 @@ class Quotas:
         return int(idle) + max(0, min(own.held, own.reserved) - in_use)
 
     def num_referenced(self) -> int:
-        return int(self._table.columns().referenced.sum()) + self.referenced(PUBLIC)
+        return int(self._columns().referenced.sum()) + self.referenced(PUBLIC)
 
-    def totals(self) -> tuple[int, int]:
-        """Returns the number of blocks that tenants hold, and the sum of their shares."""
-        columns = self._table.columns()
+    def holders(self) -> dict[str, tuple[int, int]]:
+        """Returns the blocks held, and the share, of each tenant that holds any."""
+        columns = self._columns()
         _, share = self._division(NO_NEED).grant(columns.reserved, columns.weight, Protect.SHARES)
-        return int(columns.held.sum()), int(np.minimum(share, columns.ceiling).sum())
+        pairs = np.stack([columns.held, np.minimum(share, columns.ceiling)]).astype(int).tolist()
+        return dict(zip(self._table.tenants, zip(*pairs, strict=True), strict=True))
 
     def reserved_ratio(self) -> float:
         """Returns all tenants' reservations as a fraction of the blocks there are to divide.
@@ -233,8 +236,18 @@ class Quotas:
         quota = self._quota(need.tenant)
         return _Division(capacity, reserved + quota.reserved, weight + quota.weight)
 
+    def _columns(self) -> Columns:
+        while self._outdated:
+            self._write_row(self._outdated.pop())
+        return self._table.columns()
+
+    def _write_row(self, tenant: str) -> None:
+        leaf = self._pool.oldest_leaf(tenant)
+        state = (self.held(tenant), self.referenced(tenant), leaf.last_used if leaf else math.inf)
+        self._table.put(tenant, (*state, *self._quota(tenant)))
+
     def _update_totals(self) -> None:
-        columns = self._table.columns()
+        columns = self._table.columns()  # An outdated row still has the right quota.
         self._total_reserved = float(columns.reserved.sum())
         self._total_weight = float(columns.weight.sum())
 

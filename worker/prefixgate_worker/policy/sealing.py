@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from prefixgate.internal.cache.hashing import HASH_BYTES
 from prefixgate.internal.cache.runs import Run, runs_of
 from prefixgate.internal.store.paths import ObjectPath, SecretPath, secret_id
-from prefixgate_worker.policy.protocols import BlockIO, TenantSequence
+from prefixgate_worker.policy.protocols import BlockFormat, TenantSequence
 
 # The version is part of every object's name. Raise it with any change to an object's bytes or path,
 # or to the KV that the same weights give. The old objects then miss, and are evicted in time.
@@ -27,7 +27,7 @@ OVERHEAD_BYTES = _NONCE_BYTES + 16
 _PUBLIC_SCOPE = bytes(HASH_BYTES)
 
 
-def store_fingerprint(memory: BlockIO, block_size: int) -> str:
+def store_fingerprint(memory: BlockFormat, block_size: int) -> str:
     """Returns a digest of all that decides a block's bytes. Engines share runs if it is equal."""
     described = f"{FORMAT_VERSION} {memory.fingerprint} {memory.layout} {block_size}"
     return blake2b(described.encode(), digest_size=16).hexdigest()

@@ -13,7 +13,7 @@ from prefixgate.internal.settings.store import WorkerStoreOptions
 from prefixgate.internal.store.errors import StoreUnavailable
 from prefixgate.internal.store.paths import SecretPath
 from prefixgate.internal.store.store import Store
-from prefixgate_worker.policy.protocols import BlockIO
+from prefixgate_worker.policy.protocols import BlockFormat
 from prefixgate_worker.policy.sealing import OVERHEAD_BYTES, store_fingerprint
 from prefixgate_worker.request import Request
 from prefixgate_worker.store.buffers import Budget, Buffers, new_buffer
@@ -39,7 +39,7 @@ class StoreTier:
     def __init__(
         self,
         storage: Storage,
-        memory: BlockIO,
+        memory: BlockFormat,
         block_size: int,
         wake: Callable[[], None],
     ) -> None:

@@ -6,11 +6,10 @@ before there is a buffer for them is dropped, and so are the runs after it.
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from prefixgate.internal.store.paths import SecretPath
-from prefixgate_worker.kv.manager import KVManager
 from prefixgate_worker.policy.protocols import Transfer
 from prefixgate_worker.store.buffers import Buffers
 from prefixgate_worker.store.chain import Chain
@@ -20,6 +19,10 @@ from prefixgate_worker.store.tasks import ScopedTasks, covers
 
 MAX_QUEUED_RUNS = 4096
 _MAX_REMEMBERED_RUNS = 4096
+
+
+# Returns where a tenant's blocks with these hashes are, or None unless all of them are cached.
+Locate = Callable[[str, list[bytes]], Sequence[int] | None]
 
 
 class Copy(NamedTuple):
@@ -77,16 +80,15 @@ class Writer:
                 self._end(self._queued.shed(), "dropped")
             self._wake()
 
-    def take_copies(self, kv: KVManager, num_blocks: int) -> list[Copy]:
+    def take_copies(self, locate: Locate, num_blocks: int) -> list[Copy]:
         """Returns about `num_blocks` to copy before any block moves. Pass each to `copied`."""
         copies = []
         while self._queued and self._buffers.num_free and num_blocks > 0:
             write = self._queued.take()
-            cached = kv.pool.cached(write.scope.tenant)
-            if self._is_futile(write) or write.hashes[-1] not in cached:
+            physical_ids = locate(write.scope.tenant, write.hashes)
+            if self._is_futile(write) or physical_ids is None:
                 self._end(write, "dropped")
                 continue
-            physical_ids = kv.block_map.physical_ids([cached[each].id for each in write.hashes])
             buffer = self._buffers.take_free()
             transfer = Transfer(physical_ids, buffer[: len(physical_ids) * self._block_bytes])
             copies.append(Copy(write, transfer, buffer))
@@ -95,8 +97,8 @@ class Writer:
             self._wake()
         return copies
 
-    def copied(self, copy: Copy) -> None:
-        if copy.write.is_purged:
+    def copied(self, copy: Copy, *, has_failed: bool = False) -> None:
+        if has_failed or copy.write.is_purged:
             self._discard(copy)
         else:
             self._copied.put(copy.write.scope.tenant, copy)

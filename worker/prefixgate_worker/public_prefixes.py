@@ -1,16 +1,18 @@
 """Computes and pins the prefixes that gateways declare public, before any tenant uses them."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncIterator, Sequence
 
 import structlog
 
 from prefixgate.internal.cache.hashing import PUBLIC, PUBLIC_KEY, TOKEN_BYTES
 from prefixgate.internal.cache.runs import run_blocks
 from prefixgate.internal.rpc.refusals import Refusal
+from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.request import Request
+from prefixgate_worker.serving import ServingEngine
 
 # A prefix's pin is renewed for as long as the prefix is declared. The pin is long enough to outlast
 # a gateway's restart. It also keeps an old prefix while the one that replaces it is computed.
@@ -20,10 +22,20 @@ _RENEW_SECONDS = 10
 log = structlog.get_logger()
 
 
+@contextlib.asynccontextmanager
+async def holding(engine: ServingEngine, watch: pb.WatchRequest) -> AsyncIterator["PublicPrefixes"]:
+    """Keeps a gateway's public prefixes pinned inside an `async with` statement."""
+    public = PublicPrefixes(engine, watch.public_prefixes, watch.public_sealing_key)
+    async with background(public.hold()):
+        yield public
+
+
 class PublicPrefixes:
     """The public prefixes that one gateway has declared."""
 
-    def __init__(self, engine: Engine, prefixes: Sequence[bytes], sealing_key: bytes) -> None:
+    def __init__(
+        self, engine: ServingEngine, prefixes: Sequence[bytes], sealing_key: bytes
+    ) -> None:
         self.state = pb.PUBLIC_STATE_UNSPECIFIED if prefixes else pb.PUBLIC_STATE_HELD
         self._engine = engine
         self._prefixes = prefixes
@@ -43,7 +55,7 @@ class PublicPrefixes:
         engine = self._engine
         requests = [self._request(prefix) for prefix in self._prefixes]
         needed = len({block_hash for request in requests for block_hash in request.hashes})
-        if needed > (num_blocks := engine.kv.pool.num_blocks) // 2:
+        if needed > (num_blocks := engine.cache.pool.num_blocks) // 2:
             return f"they need {needed} blocks, over half of the pool's {num_blocks}"
         try:
             for request in requests:
