@@ -17,5 +17,5 @@ args, flags = parser.parse_known_args()
 vllm = Vllm(args.model, *flags, plugin=not args.stock, release=args.release, port=args.port)
 print(f"--vllm-url {vllm.url}", f"--vllm-events {vllm.events}" if vllm.events else "", flush=True)
 script = f"import pkgutil, sys; sys.exit(pkgutil.resolve_name({vllm.main!r})())"
-variables = vllm.variables | environment(args.release)
+variables = vllm.variables | environment(args.release, vllm.triton)
 os.execve(PYTHON, [PYTHON, "-c", script, *vllm.argv[1:]], variables)

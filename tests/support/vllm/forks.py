@@ -14,12 +14,13 @@ from tests.support.vllm.releases import PYTHON, environment
 class Process:
     """A server and its children. They are killed when this process ends, however it ends."""
 
-    def __init__(self, release, **order):
+    def __init__(self, release, triton, **order):
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
         self._report = b""
+        orders = _fork_server(release, triton)
         with theirs:
-            socket.send_fds(_fork_server(release), [json.dumps(order).encode()], [theirs.fileno()])
+            socket.send_fds(orders, [json.dumps(order).encode()], [theirs.fileno()])
 
     @property
     def has_ended(self):
@@ -50,14 +51,14 @@ class Process:
 
 
 @functools.cache
-def _fork_server(release):
-    """Starts one for each release and test process, and returns the socket for its orders."""
+def _fork_server(release, triton):
+    """Starts one for each environment and test process, and returns the socket for its orders."""
     orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     command = [PYTHON, "-m", "tests.support.vllm.cpu.fork_server"]
     with theirs:
         process = subprocess.Popen(
             command,
-            env=environment(release),
+            env=environment(release, triton),
             stdin=theirs,
             stdout=subprocess.DEVNULL,
             start_new_session=True,

@@ -13,6 +13,7 @@ import pytest
 from tests.support.needs import missing
 from tests.support.ports import free_port
 from tests.support.vllm.forks import Process
+from tests.support.vllm.memory import Memory
 from tests.support.vllm.releases import INSTALLED, NEWEST
 from tests.support.vllm.server import Remote
 
@@ -23,12 +24,14 @@ _FLAGS = [
     *("--num-gpu-blocks-override", "513", "--kv-cache-memory-bytes", "1G"),
     *("--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}'),
     *("--kernel-config", '{"enable_jit_warmup": false}'),
+    *("--worker-extension-cls", "tests.support.vllm.cpu.memory.MemoryProbe"),
     *("--async-scheduling", "--disable-uvicorn-access-log"),
 ]
 _STOCK_FLAGS = [
     *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
     *("--structured-outputs-config", '{"backend": "guidance"}'),
 ]
+_VARIABLES = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_SERVER_DEV_MODE": "1"}
 _START_SECONDS = 300
 _SHOWN_LINES = 200
 
@@ -38,7 +41,7 @@ class Vllm(Remote):
 
     It is `prefixgate-vllm serve`, or with `plugin=False` a stock `vllm serve` with the flags of
     docs/vllm.md. It has float32, async scheduling and 512 usable blocks of 16 tokens, unless
-    `flags` say otherwise. `variables` are added to its environment.
+    `flags` say otherwise. `variables` are added to its environment. `memory` looks into its KV.
 
     vLLM forks its engine and ranks here, which saves their imports. In production it spawns them,
     as it does with `variables={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}`.
@@ -54,8 +57,10 @@ class Vllm(Remote):
             config = json.dumps({"enable_kv_cache_events": True, "endpoint": events})
             self.flags += [*_STOCK_FLAGS, "--kv-events-config", config]
         self.flags += flags
+        self.triton = "--speculative-config" in flags  # The other runner refuses to speculate.
+        self.memory = Memory(self.url)
         self.main = _PLUGIN if plugin else _STOCK
-        self.variables = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", **dict(variables)}
+        self.variables = _VARIABLES | dict(variables)
         self.log = None  # a path, from the first start on
 
     @property
@@ -84,7 +89,7 @@ class Vllm(Remote):
             os.close(descriptor)
             self.log = Path(name)
         order = {"main": self.main, "argv": self.argv, "variables": self.variables}
-        self.process = Process(self.release, log=str(self.log), **order)
+        self.process = Process(self.release, self.triton, log=str(self.log), **order)
         async with asyncio.timeout(_START_SECONDS), httpx.AsyncClient(trust_env=False) as http:
             while not self.process.has_ended:
                 with contextlib.suppress(httpx.TransportError):

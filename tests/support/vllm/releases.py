@@ -21,16 +21,17 @@ _VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_WAIT_POLICY": "passive",
-    "TORCH_COMPILE_DISABLE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
 
 
-def environment(release=NEWEST):
+def environment(release=NEWEST, triton=False):
     """Returns the variables under which `PYTHON` imports that release, and this checkout.
 
     For example: `subprocess.run([PYTHON, "-m", "some.module"], env=environment())`.
+    With `triton`, vLLM takes its GPU runner, whose kernels then run in Triton's slow interpreter.
     """
     paths = [HOME / release, ROOT, ROOT / "core", ROOT / "worker"]
     own = {
@@ -38,5 +39,7 @@ def environment(release=NEWEST):
         "VLLM_CACHE_ROOT": str(HOME / release / "cache"),
     }
     variables = {"OMP_NUM_THREADS": "1"} | os.environ | _VARIABLES | own
+    if triton:
+        variables |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     return variables

@@ -17,6 +17,8 @@ import signal
 import socket
 import sys
 
+from tests.support.vllm.cpu import adjustments
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -71,6 +73,7 @@ if __name__ == "__main__":
     gc.disable()
     import tests.support.vllm.cpu.imports  # noqa: F401
 
+    adjustments.before_start()
     gc.freeze()
     gc.enable()
     atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.

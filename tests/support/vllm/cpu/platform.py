@@ -6,6 +6,8 @@ import os
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from tests.support.vllm.cpu import adjustments
+
 
 class PlainTorchPlatform(CpuPlatform):
     @classmethod
@@ -19,8 +21,14 @@ class PlainTorchPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls):
-        for name in ("attention", "batch", "sampling"):
+        for name in ("attention", "batch", "mamba", "sampling"):
             importlib.import_module(f"{__package__}.kernels.{name}")
+
+    @classmethod
+    def update_block_size_for_backend(cls, config):
+        """Each rank calls this once, after it has loaded the model and before its first step."""
+        adjustments.before_first_step()
+        super().update_block_size_for_backend(config)
 
     @classmethod
     def check_and_update_config(cls, config):
