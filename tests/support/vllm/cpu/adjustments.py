@@ -20,10 +20,12 @@ def before_start():
 
 def before_first_step():
     from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointExporter
+    from vllm.model_executor.layers.mamba.ops import ssd_combined
 
-    from tests.support.vllm.cpu.kernels.mamba import export_checkpoints
+    from tests.support.vllm.cpu.kernels.mamba import export_checkpoints, scan_chunks
 
     MambaPrefillCheckpointExporter.export = export_checkpoints
+    ssd_combined._mamba_chunk_scan_combined_fwd = scan_chunks
     if os.environ.get("TRITON_INTERPRET"):
         _type_comparisons_as_booleans()
 

@@ -1,5 +1,7 @@
 """Mamba-2 layers: a short convolution, and a recurrence with a state for each head."""
 
+import itertools
+
 import torch
 from torch.nn.functional import silu, softplus
 
@@ -37,23 +39,25 @@ def selective_state_update_cpu(
     output.copy_((advanced * c).sum(3) + d * x)
 
 
-@kernel
-def mamba_chunk_scan_fwd_cpu(
-    output, states, x, dt, a, b, c, d, gate, starts, chunk_states=None, chunk_starts=None
-):
-    """Advances each request's state over its tokens, and keeps the state at each chunk's end."""
-    if gate is not None:
+def scan_chunks(
+    x, dt, a, b, c, chunk_size, output, *, D, z, dt_bias, initial_states,
+    return_intermediate_states, cu_seqlens, cu_chunk_seqlens, **others,
+):  # fmt: skip
+    """Runs each request's tokens, and returns the state after each request or after each chunk.
+
+    It replaces the compiled kernel's wrapper too, which in vLLM 0.35 returns no chunk's state.
+    """
+    if z is not None:
         raise NotImplementedError("a gate")
+    dt = softplus(dt + dt_bias)
     b, c = (_for_each_head(each, x)[:, :, None] for each in (b, c))
-    decays, additions = (dt * a).exp()[..., None, None], (dt[..., None] * x)[..., None] * b
-    after, starts = torch.empty_like(additions), starts.tolist()
-    for index, state in enumerate(states):
-        for position in range(starts[index], starts[index + 1]):
-            state = torch.addcmul(additions[position], decays[position], state, out=after[position])
-        states[index] = state
-    output.copy_((after * c).sum(3) + d.reshape(x.shape[1], -1) * x)
-    if chunk_states is not None:
-        chunk_states.copy_(after[chunk_starts[1:] - 1])
+    decays, states = (dt * a).exp()[..., None, None], (dt[..., None] * x)[..., None] * b
+    for index, (start, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        state = 0 if initial_states is None else initial_states[index]
+        for position in range(start, end):
+            state = states[position].add_(decays[position] * state)
+    output.copy_((states * c).sum(3) + D.reshape(x.shape[1], -1) * x)
+    return states[(cu_chunk_seqlens if return_intermediate_states else cu_seqlens)[1:] - 1]
 
 
 def export_checkpoints(
