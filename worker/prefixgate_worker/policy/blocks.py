@@ -72,6 +72,9 @@ class BlockPool:
     def block(self, block_id: int) -> Block:
         return self._held[block_id]
 
+    def is_held(self, block_id: int) -> bool:
+        return block_id in self._held
+
     def cached(self, tenant: str) -> dict[bytes, Block]:
         """Returns the tenant's cached blocks by hash. The caller must not change the result."""
         holding = self.holdings.get(tenant)

@@ -106,7 +106,8 @@ class Queues(Generic[Seq]):
 
     def least_served_first(self, among: Iterable[TenantQueue[Seq]]) -> list[TenantQueue[Seq]]:
         """Sorts queues by their tokens served. Of two equal ones, the later in `among` wins."""
-        return sorted([*among][::-1], key=lambda queue: queue.tokens_served)
+        last_first = reversed([*among])
+        return sorted(last_first, key=lambda queue: queue.tokens_served)
 
     def divide(self, num_tokens: int, among: list[TenantQueue[Seq]]) -> dict[TenantQueue[Seq], int]:
         """Divides a step's tokens among some queues by weight, rounding each part up."""

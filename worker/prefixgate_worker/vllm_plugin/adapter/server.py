@@ -1,0 +1,146 @@
+"""Adds the plug-in to vLLM's API server, and submits the worker's requests to the engine."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.logger import init_logger
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from prefixgate_worker.vllm_plugin import protocol as p
+from prefixgate_worker.vllm_plugin import session
+from prefixgate_worker.vllm_plugin.adapter import releases
+from prefixgate_worker.vllm_plugin.adapter.requests import TAG
+from prefixgate_worker.vllm_plugin.proof import prove
+from prefixgate_worker.vllm_plugin.routes import routes
+
+_FINISHES: dict[str | None, p.Finish] = {None: "", "abort": "aborted", "error": "failed"}
+
+log = init_logger("vllm.prefixgate")  # vLLM configures only the loggers under its own name.
+
+
+class Plugin:
+    """Middleware that passes every request on. It is only a way into the server's start.
+
+    The routes go behind vLLM's own middleware, so --api-key guards them.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            await self._app(scope, receive, send)
+            return
+        server = scope["app"]
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                frontend = _Frontend(server.state.engine_client)
+                sessions = await stack.enter_async_context(session.connect(frontend))
+                await prove(sessions)
+            except Exception as error:
+                await receive()
+                message = f"prefixgate-vllm: {releases.refusal(error)}"
+                await send({"type": "lifespan.startup.failed", "message": message})
+                return
+            server.router.routes[:0] = routes(sessions)
+            log.info("The prefixgate plug-in has proved its hooks.")
+            if why := sessions.description.why_unstorable:
+                log.info("A worker cannot use --kv-store with this server: %s.", why)
+            await self._app(scope, receive, send)
+
+
+class _Frontend:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._calls: set[asyncio.Task[None]] = set()
+
+    async def submit(
+        self,
+        tag: p.Tag,
+        salt: str,
+        token_ids: Sequence[int],
+        sampling: p.Sampling,
+        on_output: Callable[[p.Output], None],
+    ) -> str:
+        prompt = {"type": "token", "prompt_token_ids": [*token_ids], "cache_salt": salt}
+
+        def put(output: Any) -> None:
+            on_output(_output(tag.number, output))
+
+        try:
+            collector = await self._engine.add_request(
+                f"prefixgate-{tag.number}", prompt, _parameters(sampling, tag)
+            )
+            # Outputs then reach the session with no task for each request.
+            collector.put = put
+            if early := collector.get_nowait():
+                put(early)
+        except Exception as error:
+            put(error)
+            return ""
+        return collector.request_id  # type: ignore[no-any-return]
+
+    async def abort(self, names: list[str]) -> None:
+        if names:
+            with contextlib.suppress(EngineDeadError):
+                await self._engine.abort(names, internal=True)
+
+    async def command(self, command: bytes) -> None:
+        self._calls.add(task := asyncio.create_task(self._obey(command)))
+        task.add_done_callback(self._calls.discard)
+        await asyncio.sleep(0)  # The task sends the command before it first waits.
+
+    async def connect(self, address: str) -> bytes:
+        call = self._engine.engine_core.call_utility_async
+        return await call("prefixgate_connect", address)  # type: ignore[no-any-return]
+
+    async def _obey(self, command: bytes) -> None:
+        with contextlib.suppress(Exception):  # The engine logs its errors, and its death.
+            await self._engine.engine_core.call_utility_async("prefixgate_obey", command)
+
+
+def _parameters(sampling: p.Sampling, tag: p.Tag) -> SamplingParams:
+    grammar = sampling.grammar
+    return SamplingParams(
+        max_tokens=sampling.max_tokens,
+        min_tokens=sampling.min_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=sampling.logit_bias or None,
+        stop_token_ids=sampling.stop_token_ids,
+        structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+        logprobs=sampling.top_logprobs,
+        ignore_eos=True,  # The gateway names the tokens that end an answer.
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        extra_args={TAG: p.encode(tag)},
+        skip_clone=True,
+    )
+
+
+def _output(number: int, output: Any) -> p.Output:
+    if isinstance(output, VLLMClientError | ValueError):
+        return p.Output(number, [], finish="invalid", problem=str(output))
+    if isinstance(output, GracefulHTTPError):
+        return p.Output(number, [], finish="full")
+    if isinstance(output, Exception):  # Its message could quote the prompt.
+        finish: p.Finish = "aborted" if isinstance(output, EngineDeadError) else "failed"
+        return p.Output(number, [], finish=finish, problem=type(output).__name__)
+    [choice] = output.outputs
+    logprobs = choice.logprobs and [
+        {token_id: each.logprob for token_id, each in position.items()}
+        for position in choice.logprobs
+    ]
+    finish = _FINISHES.get(choice.finish_reason, "done")
+    return p.Output(number, [*choice.token_ids], logprobs or None, finish)

@@ -1,0 +1,164 @@
+"""Keeps vLLM's blocks in the policy's pool, so that the policy decides whose block goes next.
+
+vLLM still counts references, and finds blocks by their hashes. The policy sees one reference for
+all of vLLM's, and one for each pin. A block that the policy frees leaves vLLM's cache at once, and
+is zeroed before any step uses it again.
+
+Blocks of full-attention layers form a chain, as on a native worker. Any other block, such as a
+window's or a recurrent state, is cached alone.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from prefixgate_worker.policy.blocks import Block
+from prefixgate_worker.policy.pins import OverLimit, Pins
+from prefixgate_worker.policy.prefix_cache import PrefixCache
+from prefixgate_worker.policy.quotas import Need, Protect
+from prefixgate_worker.vllm_plugin.host import HostedRequest, Limits
+
+_DEFAULT_PROTECTION_SECONDS = 300
+
+
+@dataclass(eq=False)
+class _Prefix:
+    """The blocks to pin, as a `TenantSequence`."""
+
+    tenant: str
+    scope_id: bytes
+    hashes: list[bytes]
+    num_public: int = 0
+    lease_id: bytes = b""
+
+
+class Blocks:
+    def __init__(
+        self, limits: Limits, clock: Callable[[], float], uncache: Callable[[int], None]
+    ) -> None:
+        """`uncache` removes a block from vLLM's cache, if it is there."""
+        self.cache = PrefixCache(
+            limits.num_blocks,
+            limits.tokens_per_block,
+            _DEFAULT_PROTECTION_SECONDS,
+            clock,
+            self._on_free,
+        )
+        self.pool, self.quotas = self.cache.pool, self.cache.quotas
+        self.pins = Pins(self.cache)
+        self.asking: HostedRequest | None = None  # the request that vLLM is scheduling
+        self.has_room = True  # Any decoding request's next step fits in the free blocks.
+        self.dirty: set[int] = set()  # freed, and not yet zeroed
+        self._uncache = uncache
+        self._decode_blocks = limits.decode_blocks
+        self._uncached: set[int] = set()  # held for requests that bypass the cache
+
+    # vLLM's pool calls these four.
+
+    def take(self, count: int) -> list[int]:
+        """Returns new blocks for the request that is being scheduled."""
+        request = self.asking
+        assert request, "vLLM allocates for a request that the plug-in has not seen"
+        if (lacking := count - len(request.spare)) > 0:
+            for protect in Protect:  # The scheduler has made room, unless vLLM miscounted.
+                if lacking > self.pool.num_free:
+                    self.cache.evict(Need(request.tenant, lacking), protect)
+            self.reserve(request, lacking)
+        block_ids, request.spare[:count] = request.spare[:count], []
+        if not request.tag.caches:
+            self._uncached.update(block_ids)
+        return block_ids
+
+    def touch(self, block_id: int) -> None:
+        """Notes that vLLM references a cached block again."""
+        block = self.pool.block(block_id)
+        self.pool.touch((block,))
+        self.quotas.recount(block.tenant)
+
+    def release(self, block_ids: Iterable[int], keys: Iterable[bytes | None]) -> None:
+        """Notes that vLLM no longer references these blocks. Those with a key stay cached."""
+        pool = self.pool
+        blocks = [*map(pool.block, block_ids)]
+        for block, key in zip(blocks, keys, strict=True):
+            if key and not block.hash and self._may_cache(block, key):
+                pool.cache_block(block, key, None)
+        self._free(blocks)
+
+    def cache_chain(
+        self, request: HostedRequest, parent_key: bytes, block_ids: list[int], keys: list[bytes]
+    ) -> None:
+        """Caches a request's next full-attention blocks, which follow the block `parent_key`."""
+        pool = self.pool
+        assert pool.block(block_ids[0]).tenant == request.tenant, "a block has the wrong tenant"
+        cached = pool.cached(request.tenant)
+        parent = cached.get(parent_key)
+        for block_id, key in zip(block_ids, keys, strict=True):
+            if block := cached.get(key):
+                # The request's later blocks hang from the first copy, so that copy must stay.
+                pool.touch((block,))
+                request.borrowed.append(block.id)
+                self.quotas.recount(request.tenant)
+            else:
+                pool.cache_block(block := pool.block(block_id), key, parent)
+            parent = block
+
+    # The scheduler calls the rest.
+
+    def reserve(self, request: HostedRequest, count: int) -> None:
+        """Sets aside `count` free blocks for a request."""
+        request.spare += self.pool.allocate(request.tenant, request.scope_id, count)
+        self.quotas.recount(request.tenant)
+        self.has_room = self.pool.num_free >= self._decode_blocks
+
+    def return_spare(self, request: HostedRequest) -> None:
+        if request.spare:
+            self._free([*map(self.pool.block, request.spare)])
+            request.spare = []
+
+    def return_all(self, request: HostedRequest) -> None:
+        """Takes back what a request holds apart from vLLM's own references."""
+        request.release_prefix()
+        request.spare += request.borrowed
+        request.borrowed = []
+        self.return_spare(request)
+
+    def evict_ahead(self) -> None:
+        """Frees blocks for the coming steps. One large eviction costs less than many small ones."""
+        if self.pool.num_free < self.quotas.watermark // 2:
+            self.cache.restore_watermark()
+        self.has_room = self.pool.num_free >= self._decode_blocks
+
+    def pin_refusal(self, request: HostedRequest) -> OverLimit | None:
+        """Returns the limit that would forbid pinning a request that has not been computed."""
+        keys = request.prompt_keys()
+        prefix = _Prefix(request.tenant, request.scope_id, keys)
+        return self.pins.over_limit(prefix) if keys else None
+
+    def pin(self, request: HostedRequest) -> OverLimit | None:
+        """Pins a finished request's prompt, or returns the limit that forbids it."""
+        cached = self.pool.cached(request.tenant)
+        blocks = [cached[key] for key in request.keys_to_pin() if key in cached]
+        if not blocks:
+            return None
+        prefix = _Prefix(request.tenant, request.scope_id, [block.hash for block in blocks])
+        if not (refusal := self.pins.over_limit(prefix)):
+            self.cache.touch(prefix, blocks)
+            self.pins.add(prefix, [block.id for block in blocks], 0, request.tag.pin_seconds)
+        return refusal
+
+    def locate(self, tenant: str, keys: Sequence[bytes]) -> list[int] | None:
+        """Returns the ids of a tenant's cached blocks, or None if any of them has gone."""
+        cached = self.pool.cached(tenant)
+        return [cached[key].id for key in keys] if all(key in cached for key in keys) else None
+
+    def _may_cache(self, block: Block, key: bytes) -> bool:
+        return block.id not in self._uncached and key not in self.pool.cached(block.tenant)
+
+    def _free(self, blocks: list[Block]) -> None:
+        self.pool.free_blocks(blocks)
+        for tenant in {block.tenant for block in blocks}:
+            self.quotas.recount(tenant)
+
+    def _on_free(self, block_id: int) -> None:
+        self._uncache(block_id)
+        self._uncached.discard(block_id)
+        self.dirty.add(block_id)
