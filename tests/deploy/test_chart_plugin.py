@@ -4,11 +4,11 @@ import json
 import re
 
 import pytest
-from tests.support.vllm.releases import NEWEST, RELEASES
 
 from tests.deploy.chart import VLLM, Failed, env, pods, settings_of
 from tests.deploy.hook import check
 from tests.deploy.vllm_pod import SECOND, STOCK, by_name, extra_args, flags, vllm, worker
+from tests.support.vllm.releases import NEWEST, RELEASES
 
 pytestmark = pytest.mark.slow
 
@@ -80,7 +80,6 @@ def test_one_model_can_be_stock_beside_one_with_the_plugin():
         extra_args("--scheduling-pol", "priority"),
         extra_args("--scheduler-cls=mine.Scheduler"),
         extra_args("--no-enable-chunked-prefill"),
-        ("--set-json", 'worker.vllm.extraEnv=[{"name": "VLLM_USE_RUST_FRONTEND", "value": "1"}]'),
     ],
     ids=lambda values: values[1],
 )
@@ -111,7 +110,7 @@ def test_the_harmless_values_of_those_flags_pass():
     assert vllm(worker(*extra_args(*words)))["args"][-4:] == list(map(str, words))
 
 
-@pytest.mark.parametrize("place", ["worker", "worker.vllm", "model.worker", "model.worker.vllm"])
-def test_a_memory_limit_that_the_stores_file_would_fill_is_refused(place):
+@pytest.mark.parametrize("place", ["worker", "model.worker"])
+def test_a_memory_limit_that_the_stores_buffers_would_fill_is_refused(place):
     with pytest.raises(Failed, match=re.escape(f" {place}.resources.limits.memory is 1Gi, which")):
         worker("--set", f"{BUCKET},{place}.resources.limits.memory=1Gi")

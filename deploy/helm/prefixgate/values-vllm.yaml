@@ -4,7 +4,7 @@ worker:
   image:
     repository: prefixgate-worker-vllm
   # Of the worker's container, which holds no weights. vLLM's are below.
-  # With a store, add kv-store-buffer-bytes (1GiB) to the memory of both.
+  # With a store, add 1.25 times kv-store-buffer-bytes (1GiB) to this memory.
   resources:
     requests: {cpu: "1", memory: 1Gi}
   gpus: 1

@@ -108,20 +108,12 @@ sure of, as they would be killed only once traffic had filled them. A request de
       {{- $terms = append $terms (printf "%s of %s" $flag (toJson $size | trimAll `"`)) }}
     {{- end }}
   {{- end }}
-
-  {{- /* Each has the values that hold the resources, their place in `worker`, and the kind of amount. */}}
-  {{- $amounts := list (list .own "" "limits") (list .own "" "requests") }}
-  {{- if .vllm }}
-    {{- /* A page of /dev/shm counts against the container that first writes it, so both limits need
-    room. Requests count for the whole pod, and vLLM's is the larger by far. */}}
-    {{- $amounts = list (list .own "" "limits") (list .vllm ".vllm" "limits") }}
-  {{- end }}
-  {{- range $amounts }}
-    {{- $memory := (index ((first .).resources | default dict) (last .)).memory }}
+  {{- /* Requests count for the whole pod, and beside vLLM the worker's is the lesser by far. */}}
+  {{- range $kind := ternary (list "limits" "requests") (list "limits") (empty .vllm) }}
+    {{- $memory := (index ($model.own.resources | default dict) $kind).memory }}
     {{- if and $bytes $memory (ge $bytes (include "prefixgate.bytes" $memory | float64)) }}
-      {{- $given := ternary $model.worker ($model.worker).vllm (empty (index . 1)) | default dict }}
-      {{- $place := ternary (print $model.place ".worker") "worker" (hasKey $given "resources") }}
-      {{- fail (printf "%s%s.resources.%s.memory is %s, which leaves the workers of %s nothing beside their %s. Raise it by that much" $place (index . 1) (last .) (toJson $memory | trimAll `"`) $model.served (join " and " $terms)) }}
+      {{- $place := ternary (print $model.place ".worker") "worker" (hasKey ($model.worker | default dict) "resources") }}
+      {{- fail (printf "%s.resources.%s.memory is %s, which leaves the workers of %s nothing beside their %s. Raise it by that much" $place $kind (toJson $memory | trimAll `"`) $model.served (join " and " $terms)) }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -50,7 +50,7 @@ manifest would replace the image's or the operator's. -P keeps the working folde
 {{- /* Each has a flag's names, the one value that is harmless, and why any other is refused. */}}
 {{- range $refused := list
   (list "--kv-offloading-size" nil "a purge could not reach the offloaded KV")
-  (list "--enable-sleep-mode" nil "sleep drops the KV without the plug-in's knowledge")
+  (list "--enable-sleep-mode" nil "a purge could not reach a sleeping server's KV")
   (list "--api-server-count -asc" "1" "the plug-in needs a single API server")
   (list "--scheduling-policy" "fcfs" "the plug-in orders requests by their tenants' weights")
   (list "--scheduler-cls" nil "the plug-in is vLLM's scheduler")
@@ -62,12 +62,6 @@ manifest would replace the image's or the operator's. -P keeps the working folde
         {{- fail (printf "%s cannot have %s: %s. Remove it, or %s" (get $.places "vllm.extraArgs") $flag (last $refused) $orStock) }}
       {{- end }}
     {{- end }}
-  {{- end }}
-{{- end }}
-
-{{- range $vllm.extraEnv }}
-  {{- if and (eq .name "VLLM_USE_RUST_FRONTEND") (ne (toString .value) "0") }}
-    {{- fail (printf "%s cannot set %s: the plug-in is a part of vLLM's Python server. Remove it, or %s" (get $.places "vllm.extraEnv") .name $orStock) }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -136,7 +136,7 @@ volumeMounts:
 {{/* Takes a model. */}}
 {{- define "prefixgate.vllmVolumes" -}}
 {{- $size := .vllm.sharedMemory }}
-{{- /* KV passes between vLLM and the worker through a file there, as large as the store's buffers. */}}
+{{- /* KV passes between vLLM and the worker through a file there, which is smaller than the store's buffers. */}}
 {{- if .store }}
 {{- $size = addf (include "prefixgate.bytes" $size) (include "prefixgate.storeBuffer" . | include "prefixgate.optionBytes") | ceil | int64 }}
 {{- end -}}
