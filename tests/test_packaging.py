@@ -7,18 +7,20 @@ import re
 import subprocess
 import sys
 import tomllib
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tests.support import venvs
-from tests.support.needs import ROOT
+from tests.support.needs import ROOT, missing
 from tests.support.ports import PICKS_OWN_PORTS, free_port
 from tests.support.venvs import call
+from tests.support.vllm import releases
 
 pytestmark = [pytest.mark.timeout(1800), PICKS_OWN_PORTS]
 
@@ -137,3 +139,24 @@ def test_without_extras_the_client_works_on_its_floors_and_a_service_says_what_t
     for command, extra in [("demo", "all"), ("worker", "worker"), ("gateway", "gateway")]:
         result = call("venv/bin/prefixgate", command, cwd=tmp_path, check=False)
         assert result.returncode == 1 and f"pip install '.[{extra}]'" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_plugins_extra_changes_no_package_of_vllms_and_gives_the_launcher(tmp_path, wheel):
+    if not releases.INSTALLED.exists():
+        missing("vLLM is not installed: run make install-vllm")
+    home, report = releases.HOME / "env", tmp_path / "report.json"
+    wanted = f"prefixgate[vllm-plugin] @ {wheel.as_uri()}"
+    venvs.pip(home, "install", "--dry-run", "--report", report, wanted)
+    planned = json.loads(report.read_text())["install"]
+    added = {canonicalize_name(each["metadata"]["name"]) for each in planned}
+    found = distributions(path=[*map(str, home.glob("lib/python*/site-packages"))])
+    present = {canonicalize_name(each.name) for each in found}
+    assert "torch" in present and not added & present
+    assert added == {"prefixgate", "ruamel-yaml"}
+
+    venvs.pip(home, "install", "--no-deps", "--no-compile", "--target", tmp_path / "site", wheel)
+    path = os.pathsep.join(map(str, [tmp_path / "site", releases.HOME / releases.NEWEST, ROOT]))
+    variables = releases.environment() | {"PYTHONPATH": path}
+    usage = call(tmp_path / "site/bin/prefixgate-vllm", "serve", "--help=port", **variables).stdout
+    assert "--port" in usage

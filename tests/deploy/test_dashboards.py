@@ -9,10 +9,12 @@ from collections import Counter
 import httpx
 import pytest
 
+from docs.generator.metrics import metrics_in
 from prefixgate import Error
 from tests.deploy.chart import DASHBOARDS, RULES, load_yaml, run
 from tests.deploy.cluster import wait_until
 from tests.deploy.prometheus import Prometheus
+from tests.support.needs import ROOT
 from tests.support.stores import PROMPT, WHOLE, Files, written
 from tests.support.system import GREEDY, B, tokens
 
@@ -69,6 +71,17 @@ def test_panels_do_not_overlap_and_use_only_declared_variables(dashboard):
         for name, selector in re.findall(r"prefixgate_(\w+)({[^}]*})?", expression):
             unused = {"datasource", "model"} if name in OF_ALL_MODELS else {"datasource"}
             assert set(re.findall(r"\$(\w+)", selector)) == declared - unused, name
+
+
+def test_no_panel_or_rule_needs_a_metric_that_the_plugin_or_the_native_engine_lacks():
+    one_sided = {
+        metric.name
+        for metric in metrics_in(ROOT)
+        if metric.folder.startswith(("worker/engine", "worker/vllm"))
+    }
+    assert {"prefixgate_worker_exact", "prefixgate_worker_vllm_budget_tokens"} <= one_sided
+    text = " ".join([*queries(FLEET), *queries(TENANT), RULES.read_text()])
+    assert not one_sided & set(re.findall(r"prefixgate_\w+", text))
 
 
 async def send_traffic(system):
