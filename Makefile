@@ -33,10 +33,10 @@ demo: install  ## Show cold, warm and other-tenant requests on a real model
 test: install  ## The quick tests, which need only Python and gcc
 	$(BIN)/pytest $(PARALLEL) $(JOBS)
 
-test-slow: install  ## The rest of CI: real models, faults, Redis topologies, PostgreSQL, S3, Helm, packaging
+test-slow: install  ## The rest of CI: real models, faults, Redis topologies, PostgreSQL, S3, vLLM, Helm, packaging
 	$(BIN)/pytest $(PARALLEL) $(SLOW_JOBS) -m 'slow and not long'
 
-test-all: install  ## Every test that needs no GPU, also those that CI leaves out; TESTS=FOLDER runs a part
+test-all: install install-vllm  ## Every test that needs no GPU, also those that CI leaves out; TESTS=FOLDER runs a part
 	$(BIN)/pytest $(PARALLEL) $(SLOW_JOBS) -m 'not gpu' $(TESTS)
 
 test-faults: install  ## Each fault on each Redis topology and kind of store, five times over, in a seeded order

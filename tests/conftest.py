@@ -29,7 +29,9 @@ from tests.support.s3 import Minio, S3Proxy, reaching
 from tests.support.stores import Files
 from tests.support.system import System
 from tests.support.templates import THINKS
-from tests.support.vllm.stand_in import StandIn
+from tests.support.vllm.proxy import Proxy
+from tests.support.vllm.real import Vllm
+from tests.support.vllm.variants import EACH_RELEASE
 
 sys.dont_write_bytecode = False
 
@@ -190,17 +192,42 @@ def real_tokenizer(real_model):
     return Tokenizer(Checkpoint(real_model))
 
 
+@pytest.fixture(scope="session", params=EACH_RELEASE)
+def release(request):
+    """Each supported release of vLLM in turn. CI runs only the newest."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+async def stock_vllm(tmp_path_factory, tiny_model, release):
+    """One server for each test process, with the tiny model and 128 blocks. Do not stop it.
+
+    It binds its events to a path, so that any number of workers can follow them.
+    """
+    flags = ("--num-gpu-blocks-override", "129", "--max-model-len", "1024")
+    events = f"ipc://{tmp_path_factory.mktemp('vllm')}/events"
+    vllm = Vllm(tiny_model, *flags, plugin=False, release=release, events=events)
+    async with vllm.running():
+        yield vllm
+
+
 @pytest.fixture
-async def stand_in(tiny_model):
-    """`await stand_in(...)` returns a running stand-in for a vLLM with the tiny model."""
+async def vllm_proxy(stock_vllm):
+    """`await vllm_proxy()` returns a new, running proxy before `stock_vllm`."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda: stack.enter_async_context(Proxy(stock_vllm).running())
+
+
+@pytest.fixture
+async def start_vllm(tiny_model, release):
+    """`await start_vllm(*flags, plugin=False)` returns a running `Vllm` of the test's own."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def stand_in(*, binds=False, **options):
-            server = StandIn(**options).serve(tiny_model)
-            server.binds |= binds
-            return await stack.enter_async_context(server.running())
+        async def start_vllm(*flags, model=tiny_model, **options):
+            vllm = Vllm(model, *flags, release=release, **options)
+            return await stack.enter_async_context(vllm.running())
 
-        yield stand_in
+        yield start_vllm
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from prefixgate_worker.api.metrics import EngineCollector
 from prefixgate_worker.policy.events import Cause, Dropped
 from tests.support.needs import ROOT
 from tests.support.system import GREEDY, B, cached, eventually, parse_metrics, tokens, write_tenants
-from tests.support.vllm.stand_in import BLOCK
 
 
 def total(samples, name):
@@ -110,9 +109,10 @@ async def test_unknown_keys_and_models_share_one_series_each(start):
     assert await system.gateway.metric("prefixgate_requests_total", code="NOT_FOUND") == 20
 
 
-async def test_the_manual_lists_exactly_the_metrics_that_are_served(stand_in, start, tmp_path):
+@pytest.mark.slow
+async def test_the_manual_lists_exactly_the_metrics_that_are_served(stock_vllm, start, tmp_path):
     system = await start(kv_store=str(tmp_path / "store"))
-    beside_vllm = await start(**(await stand_in()).settings, block_size=BLOCK)
+    beside_vllm = await start(**stock_vllm.settings)
     await eventually(lambda: system.cache_services[0].metric("prefixgate_store_limit_bytes"))
     served = set()
     async with httpx.AsyncClient(trust_env=False) as http:

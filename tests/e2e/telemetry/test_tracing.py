@@ -18,7 +18,6 @@ from tests.support.otlp import Receiver
 from tests.support.process_system import ProcessSystem
 from tests.support.stores import PROMPT, WHOLE, store_prompt
 from tests.support.system import GREEDY, auth, eventually, key_of
-from tests.support.vllm.stand_in import BLOCK
 
 PARENT = "00f067aa0ba902b7"
 TEXT = "a confidential question, long enough to fill a few blocks"
@@ -138,12 +137,12 @@ async def test_one_connected_trace_for_grpc_and_one_for_http(
 
 @pytest.mark.slow
 async def test_a_worker_in_front_of_vllm_has_the_same_stages(
-    start, stand_in, receiver, monkeypatch
+    start, stock_vllm, receiver, monkeypatch
 ):
     for name, value in receiver.variables("http/protobuf").items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("OTEL_SERVICE_NAME", "renamed")
-    system = await start(**(await stand_in()).settings, block_size=BLOCK)
+    system = await start(**stock_vllm.settings)
     trace_id, headers = traceparent()
     with tracing.exporting("all"):
         await generate(system, headers, token_ids=PROMPT[:40])

@@ -14,7 +14,6 @@ from tests.support.admin import Admin, client_with, fails, refusal, sign_up, tot
 from tests.support.redis_servers import Proxy
 from tests.support.stores import WHOLE, only_in_store, reuse, written
 from tests.support.system import GREEDY, B, cached, eventually, reaches, tokens
-from tests.support.vllm.stand_in import BLOCK
 
 PENDING = "prefixgate_pending_erasures"
 SHORT = tokens(3 * B + 1, 1)
@@ -136,10 +135,10 @@ async def test_a_gateway_that_has_not_heard_can_neither_go_on_nor_cache_again(se
 
 
 @slow
-async def test_through_vllm_it_stays_pending_unless_forgetting_is_accepted(serve, stand_in):
-    system = await serve(**(await stand_in()).settings, block_size=BLOCK)
+async def test_through_vllm_it_stays_pending_unless_forgetting_is_accepted(serve, stock_vllm):
+    system = await serve(**stock_vllm.settings)
     tenant, client = await sign_up(system)
-    await client.generate(token_ids=tokens(BLOCK + 1, 1), max_tokens=1)
+    await client.generate(token_ids=tokens(B + 1, 1), max_tokens=1)
     await eventually(lambda: tenant in system.outbox.holders())
     assert "--purge-without-erasing" in (await Admin(system).delete_tenant("acme")).problem
     await eventually(lambda: tenant not in system.outbox.holders())

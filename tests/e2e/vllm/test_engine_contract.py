@@ -1,13 +1,14 @@
 """What callers may count on, whichever engine serves them. SmolLM2-135M runs on each.
 
-A test skips only for a capability that the engine does not declare.
+`ENGINES` states the capabilities that each must declare. Where an engine need not have one, the
+test asserts its honest refusal. No test skips.
 """
 
 import asyncio
 import contextlib
 import json
-import os
 import random
+from typing import NamedTuple
 
 import grpc
 import httpx
@@ -17,14 +18,41 @@ import pytest
 from prefixgate import Error
 from prefixgate.internal.v1 import worker_pb2 as pb
 from tests.support.checkpoints import REAL_MODEL
-from tests.support.system import System, eventually, key_of, parse_metrics, write_tenants
+from tests.support.system import System, eventually, key_of, write_tenants
 from tests.support.templates import CALLS_IN_TAGS
-from tests.support.vllm.real import given_server
-from tests.support.vllm.recording import RESET, Recorder
-from tests.support.vllm.stand_in import BLOCK, StandIn
+from tests.support.vllm.real import Vllm
+from tests.support.vllm.releases import NEWEST, RELEASES
 
 pytestmark = pytest.mark.slow
 
+EVERYTHING = set(pb.Capability.values()) - {pb.CAPABILITY_UNSPECIFIED}
+# ERASE includes FORGET, and RESUME includes CONTINUE.
+WEAKER = {pb.CAPABILITY_FORGET, pb.CAPABILITY_CONTINUE}
+SAMPLING = {pb.CAPABILITY_PENALTIES, pb.CAPABILITY_TOP_LOGPROBS, pb.CAPABILITY_GRAMMARS}
+
+
+class Engine(NamedTuple):
+    capabilities: set
+    vllm: dict | None = None  # the options of `Vllm`
+
+
+def each_release(name, capabilities, **options):
+    for release in RELEASES:
+        engine = Engine(capabilities, options | {"release": release})
+        marks = () if release == NEWEST else pytest.mark.long
+        yield pytest.param(engine, id=f"{name} {release}", marks=marks)
+
+
+NATIVE = Engine(EVERYTHING - WEAKER)
+ENGINES = [
+    pytest.param(NATIVE, id="native"),
+    *each_release("stock", SAMPLING | WEAKER, plugin=False),
+]
+
+BLOCK, POOL = 32, 64
+VLLM_FLAGS = [
+    *("--block-size", BLOCK, "--num-gpu-blocks-override", POOL + 1, "--max-model-len", 1024)
+]
 TENANTS = {"a": {}, "b": {}, "capped": {"max_cached_tokens_per_worker": BLOCK}}
 POLICY = "You work for a travel agency. " * 10
 PUBLIC = [{"name": "policy", "messages": [{"role": "system", "content": POLICY}]}]
@@ -44,7 +72,7 @@ AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY
 
 
 @contextlib.asynccontextmanager
-async def serving(folder, redis_url, **settings):
+async def serving(engine, folder, redis_url, **settings):
     (template := folder / "chat.jinja").write_text(CALLS_IN_TAGS)  # Its own knows no tools.
     system = System(
         folder,
@@ -56,9 +84,10 @@ async def serving(folder, redis_url, **settings):
         model_free=False,
         block_size=BLOCK,
         redis_url=redis_url,
-        purge_without_erasing=True,
+        purge_without_erasing=pb.CAPABILITY_ERASE not in engine.capabilities,
         **settings,
     )
+    system.capabilities = engine.capabilities
     try:
         await system.start(1, 1, 1)
         yield system
@@ -68,24 +97,19 @@ async def serving(folder, redis_url, **settings):
 
 @pytest.fixture(scope="module")
 async def native(tmp_path_factory, redis_url):
-    async with serving(tmp_path_factory.mktemp("native"), redis_url, kv_blocks=64) as system:
+    folder = tmp_path_factory.mktemp("native")
+    async with serving(NATIVE, folder, redis_url, kv_blocks=POOL) as system:
         system.vllm = None
         yield system
 
 
-@pytest.fixture(scope="module", params=["native", "recorded vLLM", "real vLLM"])
+@pytest.fixture(scope="module", params=ENGINES)
 async def engine(request, native, tmp_path_factory, redis_url):
-    if request.param == "native":
+    if request.param is NATIVE:
         yield native
         return
-    async with contextlib.AsyncExitStack() as stack:
-        vllm = given_server() if request.param == "real vLLM" else StandIn(improvises=False)
-        if request.param == "real vLLM" and os.environ.get("PREFIXGATE_TEST_VLLM_RECORD"):
-            vllm = Recorder(vllm.url, vllm.events)
-        if hasattr(vllm, "running"):
-            await stack.enter_async_context(vllm.running())
-        folder = tmp_path_factory.mktemp("vllm")
-        system = await stack.enter_async_context(serving(folder, redis_url, **vllm.settings))
+    vllm, folder = Vllm(REAL_MODEL, *VLLM_FLAGS, **request.param.vllm), tmp_path_factory.mktemp("v")
+    async with vllm.running(), serving(request.param, folder, redis_url, **vllm.settings) as system:
         system.vllm = vllm
         yield system
 
@@ -93,17 +117,16 @@ async def engine(request, native, tmp_path_factory, redis_url):
 @pytest.fixture
 async def system(engine):
     """Its tenants have nothing cached, and the test leaves the index in step."""
-    if isinstance(engine.vllm, Recorder):
-        await engine.vllm.fetch(RESET, "POST")
     for tenant in TENANTS:
         await engine.client(tenant).purge()
     yield engine
     await engine.settled()
 
 
-def needs(system, capability):
-    if capability not in system.workers[0].inner.engine.capabilities():
-        pytest.skip(f"it does not declare {pb.Capability.Name(capability)}")
+async def refused(call, cause):
+    with pytest.raises(Error, match=cause) as caught:
+        await call
+    assert caught.value.code == grpc.StatusCode.FAILED_PRECONDITION
 
 
 def ids(count, seed):
@@ -126,9 +149,13 @@ async def activity(system):
     """How many requests the model is answering, and how many tokens it has ever generated."""
     if not system.vllm:
         return system.engine.queues.num_running, system.engine.stats.generated_tokens
-    samples = parse_metrics(await system.vllm.fetch("/metrics"))
     names = ("vllm:num_requests_running", "vllm:generation_tokens_total")
-    return tuple(sum(s.value for s in samples if s.name == name) for name in names)
+    return [await system.vllm.metric(name) for name in names]
+
+
+def test_it_declares_its_capabilities(system):
+    missing = system.capabilities - set(system.workers[0].inner.engine.capabilities())
+    assert not [pb.Capability.Name(each) for each in missing]
 
 
 async def test_a_tenant_hits_and_another_misses(system):
@@ -289,7 +316,6 @@ async def test_an_answer_that_a_stop_string_ends_still_counts_its_hit(system):
 
 @pytest.mark.parametrize("min_tokens", [0, 30])
 async def test_a_schema_is_obeyed(system, min_tokens):
-    needs(system, pb.CAPABILITY_GRAMMARS)
     answer = await system.client().generate(
         messages=CHAT, response_format=AS_CITY, max_tokens=40, min_tokens=min_tokens, temperature=0
     )
@@ -298,7 +324,6 @@ async def test_a_schema_is_obeyed(system, min_tokens):
 
 
 async def test_a_stop_token_cuts_no_schema_short(system):
-    needs(system, pb.CAPABILITY_GRAMMARS)
     options = {"response_format": AS_CITY, "max_tokens": 40, "temperature": 0}
     try:
         answer = await system.client().generate(messages=CHAT, stop_token_ids=[28], **options)
@@ -309,7 +334,6 @@ async def test_a_stop_token_cuts_no_schema_short(system):
 
 
 async def test_a_schema_that_would_overflow_the_stack_is_refused(system):
-    needs(system, pb.CAPABILITY_GRAMMARS)
     chain = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(20_000)}
     schema = {"$defs": chain | {"d20000": {}}, "$ref": "#/$defs/d0"}
     form = {"type": "json_schema", "json_schema": {"name": "deep", "schema": schema}}
@@ -318,7 +342,6 @@ async def test_a_schema_that_would_overflow_the_stack_is_refused(system):
 
 
 async def test_a_required_call_comes_through_the_openai_route(system):
-    needs(system, pb.CAPABILITY_GRAMMARS)
     body = {
         "messages": [{"role": "user", "content": "Book a trip to Rome."}],
         "tools": [{"type": "function", "function": {"name": "book", "parameters": CITY}}],
@@ -355,16 +378,35 @@ async def test_a_request_that_is_ended_stops_computing(system, how):
     assert (await activity(system))[1] - before < 450
 
 
-async def test_a_pin_is_kept(system):
-    needs(system, pb.CAPABILITY_PIN)
-    await system.client().warm(token_ids=ids(BLOCK, 8), pin_seconds=60)
+async def test_a_purge_erases_or_says_that_it_cannot(system):
+    await system.add("gateways", purge_without_erasing=False)
+    try:
+        await system.serving(1)
+        client = system.client(gateway=1)
+        await cached(client, ids(BLOCK + 1, 10))
+        if pb.CAPABILITY_ERASE in system.capabilities:
+            assert await client.purge() == BLOCK
+        else:
+            await refused(client.purge(), "cannot erase")
+    finally:
+        await system.gateways.pop().stop()
+
+
+async def test_a_pin_is_kept_or_refused(system):
+    pinning = system.client().warm(token_ids=ids(BLOCK, 8), pin_seconds=60)
+    if pb.CAPABILITY_PIN not in system.capabilities:
+        await refused(pinning, "pin_seconds")
+        return
+    await pinning
     assert (await system.client().cache_status()).pinned_tokens == BLOCK
     await system.client().purge()
 
 
-async def test_a_ceiling_is_kept(system):
-    needs(system, pb.CAPABILITY_QUOTAS)
+async def test_a_ceiling_is_kept_or_refused(system):
     client = system.client("capped")
+    if pb.CAPABILITY_QUOTAS not in system.capabilities:
+        await refused(cached(client, ids(3 * BLOCK, 9)), "reservation, ceiling or idle TTL")
+        return
     await cached(client, ids(3 * BLOCK, 9))
 
     async def is_at_its_ceiling():
@@ -373,8 +415,9 @@ async def test_a_ceiling_is_kept(system):
     await eventually(is_at_its_ceiling)
 
 
-async def test_a_public_prefix_hits_at_once(system):
-    needs(system, pb.CAPABILITY_PUBLIC_PREFIXES)
+async def test_a_public_prefix_hits_at_once_or_is_reported_as_empty(system):
+    is_shared = pb.CAPABILITY_PUBLIC_PREFIXES in system.capabilities
     messages = [*PUBLIC[0]["messages"], CHAT[1]]
     answer = await system.client("b").generate(messages=messages, max_tokens=1)
-    assert answer.usage.cached_tokens == 2 * BLOCK
+    assert answer.usage.cached_tokens == (2 * BLOCK if is_shared else 0)
+    assert await system.gateway.metric("prefixgate_empty_public_prefixes") == (not is_shared)

@@ -1,4 +1,4 @@
-"""What is particular to serving through vLLM: its limits, its events and its queue."""
+"""What is particular to serving through a stock vLLM: its limits, its events and its queue."""
 
 import asyncio
 import json
@@ -10,36 +10,37 @@ from structlog.testing import capture_logs
 from prefixgate import Error
 from prefixgate_gateway.fleet import attempt, dispatch
 from prefixgate_worker.vllm.stock import relay
-from tests.support.checkpoints import REAL_MODEL
 from tests.support.cli import run_against
 from tests.support.readers import grpc_reader
-from tests.support.system import eventually, key_of, reaches, tokens
-from tests.support.vllm.real import given_server
-from tests.support.vllm.recording import RESET
-from tests.support.vllm.stand_in import BLOCK, TOKEN
+from tests.support.system import GREEDY, B, eventually, key_of, reaches, tokens
+
+pytestmark = pytest.mark.slow
 
 Code = grpc.StatusCode
-PROMPT = tokens(3 * BLOCK + 1, 0)
+PROMPT = tokens(3 * B + 1, 0)
 RESETS = "prefixgate_worker_vllm_resets_total"
+GENERATED = "vllm:generation_tokens_total"
 
 
 @pytest.fixture
-async def vllm(stand_in):
-    return await stand_in()
+async def vllm(vllm_proxy):
+    return await vllm_proxy()
 
 
 @pytest.fixture
 def serve(vllm, start):
-    return lambda **settings: start(**vllm.settings | {"block_size": BLOCK} | settings)
+    return lambda **settings: start(**vllm.settings | settings)
 
 
 async def ask(client, token_ids=PROMPT, **options):
-    return await client.generate(token_ids=token_ids, **{"max_tokens": 1} | options)
+    return await client.generate(
+        token_ids=token_ids, **{"max_tokens": 1, "temperature": 0} | options
+    )
 
 
 async def held(system):
     await system.settled()
-    return (await system.client().cache_status()).held_tokens // BLOCK
+    return (await system.client().cache_status()).held_tokens // B
 
 
 async def refused(call, code, cause):
@@ -48,12 +49,12 @@ async def refused(call, code, cause):
     assert caught.value.code == code
 
 
-async def test_what_vllm_cannot_do_is_refused_by_name(serve, vllm):
-    vllm.takes_grammars = False
+async def test_what_vllm_cannot_do_is_refused_by_name(start_vllm, start):
+    vllm = await start_vllm("--structured-outputs-config", '{"backend": "outlines"}', plugin=False)
     public = [{"name": "brief", "messages": [{"role": "system", "content": "Be brief. " * 9}]}]
     with capture_logs() as logs:
         tenants = {"a": {}, "b": {"idle_ttl_seconds": 60}}
-        system = await serve(tenants=tenants, public_prefixes=public)
+        system = await start(**vllm.settings, tenants=tenants, public_prefixes=public)
     said = " ".join(log.get("error", "") for log in logs)
     assert "--structured-outputs-config" in said and "'brief': no serving worker can share" in said
     assert await system.gateway.metric("prefixgate_empty_public_prefixes") == 1
@@ -90,7 +91,7 @@ async def test_an_error_of_one_request_is_neither_tried_again_nor_metered(
 
 async def test_the_operator_may_accept_a_tenant_whose_quotas_are_not_kept(serve):
     system = await serve(tenants={"a": {"idle_ttl_seconds": 60}}, route_without_quotas=True)
-    assert (await ask(system.client())).token_ids == [TOKEN]
+    assert (await ask(system.client())).usage.completion_tokens == 1
 
 
 async def test_a_schema_reaches_vllm_as_a_grammar(serve, vllm):
@@ -111,18 +112,18 @@ async def test_after_a_gap_it_forgets_and_then_learns_what_vllm_still_holds(serv
     client = system.client()
     await ask(client)
     vllm.loses_events = True
-    await ask(system.client("b"), tokens(BLOCK, 1))
+    await ask(system.client("b"), tokens(B, 1))
     vllm.loses_events = False
-    await ask(system.client("b"), tokens(BLOCK, 2))
+    await ask(system.client("b"), tokens(B, 2))
     assert await system.workers[0].metric(RESETS, cause="gap") == 1
     assert await held(system) == 0
 
     answer = await ask(client)  # It expects a miss, and vLLM's count corrects that.
-    assert (answer.usage.cached_tokens, answer.miss_reason) == (3 * BLOCK, "none")
+    assert (answer.usage.cached_tokens, answer.miss_reason) == (3 * B, "none")
     assert await held(system) == 3
-    await reaches(system.gateway, 3 * BLOCK, "prefixgate_cached_tokens_total", tenant="a")
+    await reaches(system.gateway, 3 * B, "prefixgate_cached_tokens_total", tenant="a")
     for seed in range(3):  # The blocks that it has learnt of leave when vLLM drops them.
-        await ask(system.client("b"), tokens(30 * BLOCK, seed))
+        await ask(system.client("b"), tokens(60 * B, seed))
     assert await held(system) == 0
 
 
@@ -136,11 +137,12 @@ async def test_an_unreadable_message_counts_as_a_gap(serve, vllm):
 
 
 @pytest.mark.parametrize("cause", ["cleared", "away"])
-async def test_a_cleared_cache_and_a_restart_empty_the_index(serve, vllm, cause):
-    system = await serve()
+async def test_a_cleared_cache_and_a_restart_empty_the_index(start_vllm, start, cause):
+    vllm = await start_vllm(plugin=False)
+    system = await start(**vllm.settings)
     await ask(system.client())
     if cause == "cleared":
-        await vllm.fetch(RESET, "POST")
+        await vllm.clear_cache()
         await ask(system.client("b"))  # vLLM says so with its next step.
     else:
         await vllm.kill()
@@ -156,8 +158,8 @@ async def test_a_cleared_cache_and_a_restart_empty_the_index(serve, vllm, cause)
 
 async def test_without_events_it_guesses_and_vllms_count_has_the_last_word(serve, vllm):
     system = await serve(vllm_events=None)
-    await ask(system.client(), max_tokens=BLOCK)
-    await vllm.fetch(RESET, "POST")
+    await ask(system.client(), max_tokens=B, **GREEDY)
+    await vllm.clear_cache()
     assert await held(system) == 4
     answer = await ask(system.client())
     assert (answer.usage.cached_tokens, answer.miss_reason) == (0, "evicted")
@@ -193,17 +195,19 @@ async def test_a_prompt_that_is_cancelled_in_vllm_is_still_counted(serve, vllm):
 
 @pytest.mark.parametrize("penalty", [0, 1])
 async def test_a_begun_answer_goes_on_elsewhere_unless_that_would_change_its_rules(
-    stand_in, start, monkeypatch, penalty
+    vllm_proxy, start, monkeypatch, penalty
 ):
     monkeypatch.setattr(dispatch, "_REPLACEMENT_WAIT_SECONDS", 0)
-    servers = [await stand_in(), await stand_in()]
-    system = await start(**servers[0].settings, block_size=BLOCK, gateways=0)
+    servers = [await vllm_proxy(), await vllm_proxy()]
+    system = await start(**servers[0].settings, gateways=0)
     await system.add("workers", **servers[1].settings)
     await system.add("gateways", worker_addresses=",".join(w.address for w in system.workers))
     await system.serving(2)
-    for each in servers:
-        each.token_seconds = 0.01
     options = {"max_tokens": 100, "min_tokens": 99, "presence_penalty": penalty}
+    options |= {"temperature": 1, "top_k": 1, "seed": 1}
+    whole = await ask(system.client(), **options)
+    for each in servers:
+        each.chunk_seconds = 0.02
     asking = asyncio.create_task(ask(system.client(), **options))
     jobs = system.gateway.inner.admission.jobs
     await eventually(lambda: any(answer.generated for job in jobs for answer in job.answers))
@@ -212,17 +216,15 @@ async def test_a_begun_answer_goes_on_elsewhere_unless_that_would_change_its_rul
     if penalty:
         await refused(asking, Code.FAILED_PRECONDITION, "can resume another worker's answer")
         return
-    assert (await asking).token_ids == [TOKEN] * 100
+    assert (await asking).token_ids == whole.token_ids
     body = survivor.bodies[-1]
     num_said = len(body["prompt"]) - len(PROMPT)
     assert (body["max_tokens"], body["min_tokens"]) == (100 - num_said, 99 - num_said)
     assert body["seed"] != victim.bodies[-1]["seed"]
 
 
-@pytest.mark.slow
-async def test_the_audit_finds_no_signal_across_tenants_in_a_real_vllm(start):
-    settings = given_server().settings | {"model": REAL_MODEL, "model_name": None}
-    system = await start(**settings, block_size=BLOCK)
+async def test_the_audit_finds_no_signal_across_tenants(start_vllm, start):
+    system = await start(**(await start_vllm(plugin=False)).settings)
     options = ("audit", "--other-api-key", key_of("b"), "--json")
     result = await run_against(system, key_of("a"), *options)
     report = json.loads(result.stdout)
@@ -236,12 +238,19 @@ async def test_a_paused_answer_leaves_vllm_and_comes_back_when_its_caller_reads(
 ):
     monkeypatch.setattr(relay, "PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(attempt, "MAX_WINDOW_TOKENS", 16)
-    system, before = await serve(), vllm.num_generated
-    call = grpc_reader(system, token_ids=PROMPT, max_tokens=300, ignore_eos=True)
-    await eventually(lambda: vllm.num_generated > before and not vllm.num_running)
-    assert vllm.num_generated - before < 200
+    system, options = await serve(), {"token_ids": PROMPT, "max_tokens": 300, **GREEDY}
+    whole = await system.client("b").generate(**options)
+    before = await vllm.metric(GENERATED)
+
+    async def has_left():
+        is_running = await vllm.metric("vllm:num_requests_running")
+        return not is_running and await vllm.metric(GENERATED) > before
+
+    call = grpc_reader(system, **options)
+    await eventually(has_left)
+    assert await vllm.metric(GENERATED) - before < 200
     messages = [message async for message in call]
-    assert [token for each in messages for token in each.token_ids] == [TOKEN] * 300
+    assert [token for each in messages for token in each.token_ids] == whole.token_ids
     usage, last = messages[-1].usage, vllm.bodies[-1]
     assert (usage.prompt_tokens, usage.cached_tokens) == (len(PROMPT), 0)
     assert len(PROMPT) < len(last["prompt"]) == len(PROMPT) + 300 - last["max_tokens"]

@@ -1,7 +1,6 @@
 """What a worker demands of vLLM, at its start and when vLLM comes back."""
 
 import asyncio
-import json
 
 import psutil
 import pytest
@@ -12,58 +11,59 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_cli.local.system import LocalOptions, LocalSystem
 from prefixgate_cli.tenants.editor import add_tenant
 from prefixgate_worker.vllm.stock import tracking
+from tests.support.checkpoints import make_checkpoint
 from tests.support.cli import run_process
 from tests.support.ports import PICKS_OWN_PORTS, free_port
-from tests.support.system import eventually, tokens
-from tests.support.vllm.stand_in import BLOCK
+from tests.support.system import B, eventually, tokens
 
 pytestmark = pytest.mark.slow
 
-PROMPT = tokens(2 * BLOCK + 1, 0)
+PROMPT = tokens(4 * B + 1, 0)
+LARGE_BLOCKS = ("--block-size", "32")
+ALONE = {"gateways": 0, "cache_services": 0}
 
-
-def page(path, change):
-    return lambda vllm: vllm.pages.update({path: change(vllm.pages[path])})
-
-
-def attribute(name, value):
-    return lambda vllm: setattr(vllm, name, value)
-
-
-FAULTS = {
-    "serves other, not /": page(
-        "/v1/models", lambda _: json.dumps({"data": [{"id": "alias", "root": "other"}]})
-    ),
-    "answers /v1/models in an unknown form": page("/v1/models", lambda _: "<html>"),
-    "answers /metrics with status 404": lambda vllm: vllm.pages.pop("/metrics"),
-    "without --disable-log-stats": page("/metrics", lambda _: ""),
-    "--data-parallel-size": page(
-        "/metrics", lambda text: text + "\n" + text.replace('engine="0"', 'engine="1"')
-    ),
-    "with --enable-prefix-caching": page(
-        "/metrics", lambda text: text.replace('caching="True"', 'caching="False"')
-    ),
-    "with --enable-prompt-tokens-details": attribute("counts_cached", False),
-    "ignores cache_salt": attribute("takes_salts", False),
-    "has another tokenizer": page("/tokenize", lambda _: '{"tokens": [100, 101]}'),
-    "give that as --vllm-api-key": attribute("api_key", "its-key"),
-    "with --kv-events-config": attribute("loses_events", True),
+WRONG_FLAGS = {
+    "without --disable-log-stats": ["--disable-log-stats"],
+    "with --enable-prefix-caching": ["--no-enable-prefix-caching"],
+    "with --enable-prompt-tokens-details": ["--no-enable-prompt-tokens-details"],
+    "with --kv-events-config": ["--kv-events-config", '{"enable_kv_cache_events": false}'],
+}
+# No flag gives these on one CPU.
+WRONG_PAGES = {
+    "answers /v1/models in an unknown form": ("/v1/models", lambda _: "<html>"),
+    "answers /metrics with status 404": ("/metrics", lambda _: None),
+    "--data-parallel-size": ("/metrics", lambda text: text + text.replace('e="0"', 'e="1"')),
+    "has another tokenizer": ("/tokenize", lambda _: '{"tokens": [100, 101]}'),
 }
 
 
-@pytest.mark.parametrize("cause", FAULTS)
-async def test_a_server_that_could_not_serve_rightly_is_refused_by_name(
-    stand_in, start, monkeypatch, cause
-):
+@pytest.mark.parametrize("cause", WRONG_FLAGS)
+async def test_a_server_with_a_wrong_flag_is_refused_by_name(start_vllm, start, monkeypatch, cause):
     monkeypatch.setattr(tracking, "PROBE_SECONDS", 0.01)
-    FAULTS[cause](vllm := await stand_in())
+    vllm = await start_vllm(*WRONG_FLAGS[cause], plugin=False)
     with pytest.raises(ConfigError, match=cause):
-        await start(**vllm.settings, block_size=BLOCK, gateways=0, cache_services=0)
+        await start(**vllm.settings, **ALONE)
 
 
-async def test_the_worker_takes_vllms_sizes_and_a_gateway_with_another_says_so(stand_in, start):
-    vllm = await stand_in(num_gpu_blocks=101)
-    vllm.api_key = "its-key"
+@pytest.mark.parametrize("cause", WRONG_PAGES)
+async def test_a_server_with_a_wrong_answer_is_refused_by_name(vllm_proxy, start, cause):
+    vllm = await vllm_proxy()
+    vllm.pages.update([WRONG_PAGES[cause]])
+    with pytest.raises(ConfigError, match=cause):
+        await start(**vllm.settings, **ALONE)
+
+
+async def test_a_server_with_another_model_is_refused(stock_vllm, start, tmp_path):
+    other = make_checkpoint(tmp_path)
+    with pytest.raises(ConfigError, match=f"serves {stock_vllm.model}, not {other}"):
+        await start(**stock_vllm.settings, model=other, **ALONE)
+
+
+async def test_the_worker_takes_vllms_sizes_and_a_gateway_with_another_says_so(start_vllm, start):
+    flags = ("--num-gpu-blocks-override", "101", "--max-model-len", "1024", "--api-key", "its-key")
+    vllm = await start_vllm(*LARGE_BLOCKS, *flags, plugin=False)
+    with pytest.raises(ConfigError, match="give that as --vllm-api-key"):
+        await start(**vllm.settings, **ALONE)
     system = await start(**vllm.settings, vllm_api_key="its-key", gateways=0)
     await system.add("gateways")
 
@@ -78,25 +78,26 @@ async def test_the_worker_takes_vllms_sizes_and_a_gateway_with_another_says_so(s
         await system.add("workers", block_size=64)
 
 
-@pytest.mark.parametrize("how", ["path", "every interface", "a port that vLLM has"])
-async def test_events_arrive_when_vllm_is_the_one_that_binds(
-    stand_in, start, tmp_path_factory, how
-):
-    port = free_port()
-    path = f"ipc://{tmp_path_factory.mktemp('e')}/s"
-    vllm = await stand_in(events=path if how == "path" else f"tcp://127.0.0.1:{port}", binds=True)
-    endpoint = f"tcp://*:{port}" if how == "every interface" else vllm.events
+@pytest.mark.parametrize("how", ["path", "every interface", "a port that is taken"])
+async def test_events_arrive_when_vllm_is_the_one_that_binds(stock_vllm, vllm_proxy, start, how):
+    """The proxy binds a port in vLLM's place, since vLLM would do so only on every interface."""
+    vllm = stock_vllm
+    if how != "path":
+        vllm = await vllm_proxy()
+        vllm.publisher.disconnect(vllm.events)
+        vllm.publisher.bind(vllm.events)
+    endpoint = vllm.events.replace("127.0.0.1", "*") if how == "every interface" else vllm.events
     with capture_logs() as logs:
-        system = await start(vllm_url=vllm.url, vllm_events=endpoint, block_size=BLOCK)
+        system = await start(vllm_url=vllm.url, vllm_events=endpoint)
     await system.client().generate(token_ids=PROMPT, max_tokens=1)
-    assert (await system.client().cache_status()).held_tokens == 2 * BLOCK
+    assert (await system.client().cache_status()).held_tokens == 4 * B
     assert any("not on loopback" in log["event"] for log in logs) == ("*" in endpoint)
 
 
-async def test_it_waits_for_vllm_and_checks_the_one_that_comes_back(stand_in, start):
-    vllm = await stand_in()
+async def test_it_waits_for_vllm_and_checks_the_one_that_comes_back(vllm_proxy, start):
+    vllm = await vllm_proxy()
     await vllm.kill()
-    starting = asyncio.create_task(start(**vllm.settings, block_size=BLOCK))
+    starting = asyncio.create_task(start(**vllm.settings))
     await asyncio.sleep(0.5)
     assert not starting.done()
     await vllm.start()
@@ -106,7 +107,7 @@ async def test_it_waits_for_vllm_and_checks_the_one_that_comes_back(stand_in, st
     await system.serving(0)
     with pytest.raises(Error, match="vLLM is away"):
         await system.client().generate(token_ids=PROMPT)
-    vllm.takes_salts = False
+    vllm.drops_salts = True
     await vllm.start()
     worker = system.workers.pop()
     await asyncio.wait([worker._task], timeout=10)
@@ -116,9 +117,9 @@ async def test_it_waits_for_vllm_and_checks_the_one_that_comes_back(stand_in, st
 
 @PICKS_OWN_PORTS
 async def test_up_takes_the_block_size_from_vllm_and_its_workers_have_no_torch(
-    stand_in, tiny_model
+    start_vllm, tiny_model
 ):
-    servers = [await stand_in(), await stand_in()]
+    servers = [await start_vllm(*LARGE_BLOCKS, plugin=False) for _ in range(2)]
     options = LocalOptions(
         model=tiny_model,
         vllm_url=[each.url for each in servers],
@@ -131,14 +132,14 @@ async def test_up_takes_the_block_size_from_vllm_and_its_workers_have_no_torch(
         await asyncio.to_thread(system.start)
         async with AsyncClient(system.address, key) as client:
             answers = [await client.generate(token_ids=PROMPT, max_tokens=1) for _ in range(2)]
-            assert [each.usage.cached_tokens for each in answers] == [0, 2 * BLOCK]
-            assert await client.purge() == 2 * BLOCK
+            assert [each.usage.cached_tokens for each in answers] == [0, 4 * B]
+            assert await client.purge() == 4 * B
         worker = psutil.Process(system.group.children["worker-2"].process.pid)
         assert not [each for each in worker.memory_maps() if "torch" in each.path]
 
 
-async def test_up_ends_at_once_with_what_is_wrong(stand_in, tiny_model):
-    vllm, other = await stand_in(), await stand_in(block_size=64)
+async def test_up_ends_at_once_with_what_is_wrong(stock_vllm, start_vllm, tiny_model):
+    vllm, other = await start_vllm(*LARGE_BLOCKS, plugin=False), stock_vllm
     for arguments, cause in [
         (["--block-size", 16], "has blocks of 32 tokens, not 16; leave out --block-size"),
         (["--vllm-url", other.url], "differ in --block-size: 32 at"),

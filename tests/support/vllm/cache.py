@@ -1,13 +1,11 @@
-"""vLLM's prefix cache, as far as its counts and events show it. The recording keeps it honest."""
+"""vLLM's prefix cache, as far as its counts and events show it. The quick tests use it.
+
+tests/e2e/vllm/test_rig.py checks it against a real server.
+"""
 
 from collections import OrderedDict
 
-from tests.support.vllm import recording
-
-
-def _recorded(kind):
-    events = (event for each in recording.exchanges() for event in each["events"])
-    return next(event for event in events if event["type"] == kind)
+_SOURCE = {"medium": "GPU", "group_idx": 0}
 
 
 class Cache:
@@ -45,7 +43,7 @@ class Cache:
             table.append(block)
             if block in self._hashes:
                 hashes = {"block_hashes": [self._hashes.pop(block)]}
-                self.events.append(_recorded("BlockRemoved") | hashes)
+                self.events.append({"type": "BlockRemoved"} | _SOURCE | hashes)
         start, hashes = sum(block in self._hashes for block in table), self.hashes(tokens, salt)
         self._hashes.update(zip(table[start:], hashes[start:], strict=False))
         self._stored(tokens, salt, start, len(hashes))
@@ -59,15 +57,16 @@ class Cache:
 
     def clear(self):
         self._hashes.clear()
-        self.events.append(_recorded("AllBlocksCleared"))
+        self.events.append({"type": "AllBlocksCleared"})
 
     def _stored(self, tokens, salt, start, end):
         if start < end:
             hashes, size = self.hashes(tokens, salt), self.block_size
             own = {
+                "kv_cache_spec_kind": "full_attention",
                 "block_hashes": hashes[start:end],
                 "parent_block_hash": hashes[start - 1] if start else None,
                 "token_ids": tokens[start * size : end * size],
                 "extra_keys": [None if depth else [salt] for depth in range(start, end)],
             }
-            self.events.append(_recorded("BlockStored") | own)
+            self.events.append({"type": "BlockStored"} | _SOURCE | own)

@@ -4,11 +4,9 @@
 """
 
 import hashlib
-import io
 import shutil
 import subprocess
 import sys
-import tarfile
 import tomllib
 import urllib.request
 
@@ -50,11 +48,10 @@ def _unpack(release):
         data = response.read()
     if hashlib.sha256(data).hexdigest() != source["hashes"]["sha256"]:
         sys.exit(f"the archive of vLLM {release} does not match its hash")
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-        for member in archive:
-            name = member.name.partition("/")[2]
-            if name.partition("/")[0] in _UNPACKED:
-                archive.extract(member.replace(name=name), HOME / release, filter="data")
+    (HOME / release).mkdir()
+    parts = [f"vllm-{release}/{name}" for name in _UNPACKED]
+    tar = ["tar", "-xzf", "-", "--strip-components=1", "--no-same-owner"]
+    _run(*tar, *parts, input=data, cwd=HOME / release)
 
 
 def _find_source_archive(release):

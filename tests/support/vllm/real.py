@@ -8,14 +8,13 @@ import tempfile
 from pathlib import Path
 
 import httpx
-import pytest
 
 from tests.support.needs import missing
 from tests.support.ports import free_port
 from tests.support.vllm.forks import Process
 from tests.support.vllm.memory import Memory
 from tests.support.vllm.releases import INSTALLED, NEWEST
-from tests.support.vllm.server import Remote
+from tests.support.vllm.remote import Remote
 
 _PLUGIN = "prefixgate_worker.vllm_plugin.launcher:main"
 _STOCK = "vllm.entrypoints.cli.main:main"
@@ -47,9 +46,11 @@ class Vllm(Remote):
     as it does with `variables={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}`.
     """
 
-    def __init__(self, model, *flags, plugin=True, release=NEWEST, variables=(), port=None):
+    def __init__(
+        self, model, *flags, plugin=True, release=NEWEST, variables=(), port=None, events=None
+    ):
         port = port or free_port()
-        events = None if plugin else f"tcp://127.0.0.1:{free_port()}"
+        events = None if plugin else events or f"tcp://127.0.0.1:{free_port()}"
         super().__init__(f"http://127.0.0.1:{port}", events)
         self.model, self.release, self.process = model, release, None
         self.flags = [*_FLAGS, "--port", port]
@@ -104,16 +105,9 @@ class Vllm(Remote):
             self.process = None
             await process.kill()
 
+    def send_signal(self, number):
+        """Signals all of its processes."""
+        os.killpg(self.process.pid, number)
+
     def log_tail(self):
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])
-
-
-def variable(name):
-    if not (value := os.environ.get(name)):
-        pytest.skip(f"{name} is not set")
-    return value
-
-
-def given_server():
-    url = variable("PREFIXGATE_TEST_VLLM_URL")
-    return Remote(url, os.environ.get("PREFIXGATE_TEST_VLLM_EVENTS"))
