@@ -68,4 +68,6 @@ class UsageRow:
     cached_tokens: int
     completion_tokens: int
     warm_tokens: int
-    """The input of `warm` calls that was not cached yet. Those calls count in no other field."""
+    """The input of `warm` calls that was not cached yet. Those calls count in no field above."""
+    estimated_requests: int = 0
+    """Calls whose cached tokens are an estimate, as a stock vLLM had not yet given its count."""

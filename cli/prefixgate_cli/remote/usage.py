@@ -84,5 +84,5 @@ def _print_table(rows: Iterable[UsageRow]) -> None:
     ]
     totals = [sum(line[column] for line in lines) for column in range(-len(_COUNTS), 0)]
     header = ["hour (UTC)", "tenant", "id", "key", "model"]
-    header += [column.removesuffix("_tokens") for column in _COUNTS]
+    header += [column.partition("_")[0] for column in _COUNTS]
     print_table(header, [*lines, ["total", "", "", "", "", *totals]], "Requests and tokens")

@@ -569,6 +569,7 @@ class UsageRow(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     WARM_TOKENS_FIELD_NUMBER: builtins.int
+    ESTIMATED_REQUESTS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     tenant_id: builtins.str
@@ -586,7 +587,11 @@ class UsageRow(google.protobuf.message.Message):
     completion_tokens: builtins.int
     """Their output."""
     warm_tokens: builtins.int
-    """The input of Warm calls that was not cached yet. Those calls count in no other field."""
+    """The input of Warm calls that was not cached yet. Those calls count in no field above."""
+    estimated_requests: builtins.int
+    """Generations and Warm calls whose cached tokens are an estimate. That happens only through a vLLM
+    without the plug-in, for a call that was cut off before vLLM gave its count.
+    """
     @property
     def hour(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the hour begins."""
@@ -604,9 +609,10 @@ class UsageRow(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
         warm_tokens: builtins.int = ...,
+        estimated_requests: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hour", b"hour"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "hour", b"hour", "key_id", b"key_id", "model", b"model", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "tenant_id", b"tenant_id", "warm_tokens", b"warm_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "estimated_requests", b"estimated_requests", "hour", b"hour", "key_id", b"key_id", "model", b"model", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "tenant_id", b"tenant_id", "warm_tokens", b"warm_tokens"]) -> None: ...
 
 global___UsageRow = UsageRow
 

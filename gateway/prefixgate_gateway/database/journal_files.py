@@ -3,10 +3,11 @@
 Each start of a gateway is a writer with a random id. It holds `WRITER.lock` while it lives, and
 has a file `WRITER.NUMBER.jsonl` for each batch that is not yet known to be in the ledger:
 
-    {"prefixgate_usage_journal": 1}
-    [1796115600,"acme.t646f701a1902a399","live","tiny",1,49,32,5,0]
+    {"prefixgate_usage_journal": 2}
+    [1796115600,"acme.t646f701a1902a399","live","tiny",1,49,32,5,0,0]
 
-After the header, each record is a `UsageKey` and the `UsageCounts` to add to it.
+After the header, each record is a `UsageKey` and the `UsageCounts` to add to it. Version 1 lacks
+the last count.
 """
 
 import fcntl
@@ -22,12 +23,13 @@ from typing import Any, NamedTuple
 from prefixgate.internal.store.paths import is_owner
 from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, add_counts
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "prefixgate_usage_journal"
 HEADER = f"{json.dumps({_FORMAT: VERSION})}\n".encode()
 
 _NAME = re.compile(r"([0-9a-f]{32})\.(?:lock|[0-9]{1,18}\.jsonl)")
-_RECORD_TYPES = [int, str, str, str, int, int, int, int, int]
+_KEY_TYPES = [int, str, str, str]
+_NUM_COUNTS = {1: 5, 2: 6}  # by version
 _MAX_HOUR = 2**37  # in the year 6325
 _MAX_COUNT = 2**53
 
@@ -42,7 +44,7 @@ class Content(NamedTuple):
 
 
 def encode(rows: Mapping[UsageKey, UsageCounts]) -> bytes:
-    return b"".join([_start(key) + b",%d,%d,%d,%d,%d]\n" % n for key, n in rows.items()])
+    return b"".join([_start(key) + b",%d,%d,%d,%d,%d,%d]\n" % n for key, n in rows.items()])
 
 
 @lru_cache(4096)
@@ -57,31 +59,31 @@ def read(path: Path) -> Content:
     A last record without its newline is left out, and is not damage: its append was cut short.
     """
     rows: dict[UsageKey, UsageCounts] = {}
-    num_damaged = 0
+    num_damaged, version = 0, VERSION
     for text in path.read_bytes().split(b"\n")[:-1]:
         try:
             record = json.loads(text)
         except (ValueError, RecursionError):
             record = None
         if isinstance(record, dict) and _FORMAT in record:
-            if record[_FORMAT] != VERSION:
+            if (version := record[_FORMAT]) not in [*_NUM_COUNTS]:
                 raise OtherVersion(
-                    f"its format is version {record[_FORMAT]}, and this release reads {VERSION}"
+                    f"its format is version {version}, and this release reads up to {VERSION}"
                 )
-        elif isinstance(record, list) and _is_valid(record):
-            add_counts(rows, UsageKey._make(record[:4]), UsageCounts._make(record[4:]))
+        elif isinstance(record, list) and _is_valid(record, version):
+            add_counts(rows, UsageKey._make(record[:4]), UsageCounts(*record[4:]))
         else:
             num_damaged += 1
     return Content(rows, num_damaged)
 
 
-def _is_valid(record: list[Any]) -> bool:
+def _is_valid(record: list[Any], version: int) -> bool:
     """Tells whether the database would accept the record.
 
     A record that the database refuses would hold up its whole journal.
     """
     return (
-        [*map(type, record)] == _RECORD_TYPES
+        [*map(type, record)] == _KEY_TYPES + [int] * _NUM_COUNTS[version]
         and is_owner(record[1])
         and 0 <= record[0] < _MAX_HOUR
         and max(map(abs, record[4:])) < _MAX_COUNT

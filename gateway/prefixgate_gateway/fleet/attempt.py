@@ -124,7 +124,7 @@ class Attempt:
             answer.miss_reason = miss_reason(
                 message.miss_reason, cached, self._route.elsewhere, self._num_workers
             )
-            self._sets_cached = message.is_estimate
+            self._sets_cached = answer.is_estimate = message.is_estimate
         # What any worker had to compute was not cached.
         answer.cached_tokens = min(answer.cached_tokens, cached)
         answer.loaded_tokens = min(answer.loaded_tokens, answer.cached_tokens)

@@ -18,6 +18,7 @@ class Answer:
     input_tokens: int = 0  # how much of the input was cached or has been computed
     cached_tokens: int = 0
     loaded_tokens: int = 0  # the part of the cached tokens that came from the store
+    is_estimate: bool = False  # The worker expects that many cached tokens, and does not know yet.
     generated_tokens: int = 0  # more than `generated`, while tokens wait for the caller
     extra_tokens: int = 0  # computed again after a pause, or by a worker that refused to pin them
     miss_reason: "pb.MissReason.ValueType" = pb.MISS_REASON_UNSPECIFIED

@@ -64,7 +64,9 @@ class Meter:
 
 def _counts(job: Job, warms: bool) -> UsageCounts:
     usage = job.usage()
+    estimated = int(any(answer.is_estimate for answer in job.answers))
     if warms:
-        return UsageCounts(warm_tokens=usage.prompt_tokens - usage.cached_tokens)
-    requests = int(job.has_reached_a_worker)
-    return UsageCounts(requests, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        computed = usage.prompt_tokens - usage.cached_tokens
+        return UsageCounts(warm_tokens=computed, estimated_requests=estimated)
+    tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+    return UsageCounts(int(job.has_reached_a_worker), *tokens, estimated_requests=estimated)

@@ -23,6 +23,7 @@ class UsageCounts(NamedTuple):
     cached_tokens: int = 0
     completion_tokens: int = 0
     warm_tokens: int = 0
+    estimated_requests: int = 0
 
 
 class UsageQuery(NamedTuple):

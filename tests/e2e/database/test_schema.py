@@ -62,6 +62,7 @@ async def test_a_released_database_opens_whole(serve, database, version):
     database.restore((RELEASED / f"{database.engine().name}-{version}.sql").read_text())
     before = rows_by_table()
     migrate(database.url)
+    before["prefixgate_usage"] = {(*row, 0) for row in before["prefixgate_usage"]}  # a new count
     assert rows_by_table() == before and all(before.values())
     assert differences_from_the_schema(database) == []
 
@@ -87,7 +88,7 @@ def test_processes_that_start_together_migrate_once(database):
         assert process.stdout.readline() == "waiting\n"
     for process in processes:
         process.stdin.close()
-    assert sorted(each.stdout.read().strip() for each in processes) == ["2", "None", "None", "None"]
+    assert sorted(each.stdout.read().strip() for each in processes) == ["3", "None", "None", "None"]
     assert [each.wait() for each in processes] == [0] * 4
 
 

@@ -85,13 +85,13 @@ async def test_a_released_journal_is_written_whole_and_once(new_writer, sqlite):
         shutil.copytree(RELEASED, writer.folder, dirs_exist_ok=True)
         await writer.billed()
         assert sqlite.execute("SELECT * FROM prefixgate_usage ORDER BY hour, tenant") == [
-            ("2026-12-01 09:00:00.000000", "a", "", "キー\n1", "tiny", 0, 0, 0, 0, 48),
+            ("2026-12-01 09:00:00.000000", "a", "", "キー\n1", "tiny", 0, 0, 0, 0, 48, 0),
             (
                 "2026-12-01 09:00:00.000000",
                 *("acme", "t646f701a1902a399", "live", "tiny"),
-                *(2, 98, 16, 12, 0),
+                *(2, 98, 16, 12, 0, 0),
             ),
-            ("2026-12-01 10:00:00.000000", "a", "", "k1", "org/large", 1, 20, 0, 3, 0),
+            ("2026-12-01 10:00:00.000000", "a", "", "k1", "org/large", 1, 20, 0, 3, 0, 0),
         ]
         assert [*writer.folder.iterdir()] == [writer.journal.files.lock_path]
 
@@ -162,7 +162,7 @@ def test_a_record_that_is_cut_anywhere_is_left_out(tmp_path):
         path.write_bytes(whole[:size])
         count = max(0, whole[:size].count(b"\n") - 1)
         assert journal_files.read(path) == (
-            {LINE: (count, count * 123456, 0, 0, 0)} if count else {},
+            {LINE: UsageCounts(count, count * 123456)} if count else {},
             0,
         )
 
@@ -171,8 +171,8 @@ async def test_damage_costs_only_its_records_and_the_file_is_kept(new_writer):
     dead = await new_writer()
     dead.use(5)
     dead.close()
-    damage = [b"\0" * 40, b"\xff", b"[1]", b"[" * 10**5, b'[0,"\\ud800","k","m",1,0,0,0,0]']
-    damage += [b'[%d,"a","k","m",%d,0,0,0,0]' % pair for pair in [(10**18, 1), (0, 10**19)]]
+    damage = [b"\0" * 40, b"\xff", b"[1]", b"[" * 10**5, b'[0,"\\ud800","k","m",1,0,0,0,0,0]']
+    damage += [b'[%d,"a","k","m",%d,0,0,0,0,0]' % pair for pair in [(10**18, 1), (0, 10**19)]]
     with dead.journal.files.batch_path(1).open("ab") as file:
         file.write(b"\n".join([*damage, journal_files.encode({LINE: UsageCounts(2)})]))
     with capture_logs() as lines:
@@ -183,13 +183,13 @@ async def test_damage_costs_only_its_records_and_the_file_is_kept(new_writer):
 
 async def test_a_later_releases_journal_is_kept_and_reported_as_unwritten(new_writer):
     writer = await new_writer()
-    path, content = writer.folder / f"{'0' * 32}.1.jsonl", '{"prefixgate_usage_journal": 2}\n[]\n'
+    path, content = writer.folder / f"{'0' * 32}.1.jsonl", '{"prefixgate_usage_journal": 3}\n[]\n'
     path.write_text(content)
     writer.use()
     with capture_logs() as lines:
         assert [await writer.billed() for _ in range(2)] == [1, 1]
     [report] = logged(lines, "journal unreadable")
-    assert "version 2" in report["error"] and path.read_text() == content
+    assert "version 3" in report["error"] and path.read_text() == content
     assert writer.ledger.unwritten_seconds() > 0
 
 
