@@ -33,6 +33,7 @@ class AnswerStream:
             continues=not request.messages or request.continue_final_message,
             marker_ids=parser.marker_ids if parser else frozenset(),
         )
+        self.may_end_early = bool(request.stop) or (self._ends_at_call and parser is not None)
 
     @property
     def stopped(self) -> bool:

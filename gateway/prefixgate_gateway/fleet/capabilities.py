@@ -58,6 +58,8 @@ def refusal(needs: set[Capability], declared: Iterable[frozenset[Capability]]) -
     missing = needs.difference(*declared) or needs
     what = " and ".join(_DESCRIPTIONS[capability] for capability in sorted(missing))
     advice = f". {PLUGIN_ADVICE}" if missing & _NEED_THE_PLUGIN else ""
+    if pb.CAPABILITY_GRAMMARS in missing:
+        what += "; a vLLM needs the --structured-outputs-config that its worker logs"
     return Refusal(
         Kind.UNSUPPORTED, f"no serving worker can {what}{advice}", top_logprobs=("top_logprobs",)
     )

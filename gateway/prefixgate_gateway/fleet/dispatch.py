@@ -42,6 +42,7 @@ class Work:
     sampling: pb.Sampling = field(default_factory=pb.Sampling)
     pin_seconds: int = 0
     logprobs: bool = False
+    may_end_early: bool = False  # The gateway may end the answer before the worker does.
 
 
 @dataclass(slots=True)
@@ -173,6 +174,7 @@ class Dispatcher:
             max_tokens=work.max_tokens - len(answer.generated),
             sampling=work.sampling,
             pin_seconds=work.pin_seconds,
+            may_end_early=work.may_end_early,
             omit_logprobs=not work.logprobs,
             resumed=bool(answer.worker_id or answer.leader),
             trace=tracing.carrier(),

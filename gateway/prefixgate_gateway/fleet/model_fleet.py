@@ -1,6 +1,5 @@
 """One model's workers, and which of them may get traffic."""
 
-from collections import Counter
 from collections.abc import Callable
 
 from prefixgate.internal.config.models import ModelSpec
@@ -8,6 +7,7 @@ from prefixgate.internal.rpc.protocol import describe_mismatch
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.fleet.capabilities import Capability
+from prefixgate_gateway.fleet.weights import Weights, commonest, difference, weights_of
 from prefixgate_gateway.fleet.worker import Problem, Worker, incompatible
 
 
@@ -26,7 +26,7 @@ class ModelFleet:
         self.public_prefixes: list[bytes] = []  # those held by every serving worker that can
         # Called when the first worker starts serving, and when the last one stops.
         self.on_serving_changed: list[Callable[[], None]] = []
-        self._weights = ""
+        self._weights = Weights()
 
     @property
     def num_serving(self) -> int:
@@ -65,11 +65,11 @@ class ModelFleet:
     def _set_problems(self) -> None:
         problems = {worker: self._own_problem(worker) for worker in self.workers.values()}
         # Every worker must give the same answer. During a rollout, the commoner weights serve.
-        votes = Counter(w.status.weights_fingerprint for w, why in problems.items() if not why)
-        self._weights = max(votes, key=lambda w: (votes[w], w == self._weights), default="")
+        weights = {w: weights_of(w.status) for w, problem in problems.items() if not problem}
+        self._weights = commonest(weights.values(), self._weights)
         for worker, problem in problems.items():
-            if not problem and (weights := worker.status.weights_fingerprint) != self._weights:
-                problem = incompatible(f"weights and dtype {weights}, others have {self._weights}")
+            if not problem and (how := difference(weights[worker], self._weights)):
+                problem = incompatible(how)
             worker.set_problem(problem)
 
     def _review_public_prefixes(self) -> None:

@@ -18,13 +18,14 @@ async def run_answer(
 ) -> pb.GenerateResponse:
     """Generates the answer `index`. It sends all messages but the last, which it returns."""
     which, choice = divmod(index, prepared.request.n or 1)
+    relay = _TokenRelay(caller, prepared, metrics, index, send)
     work = Work(
         prepared.prompts[which],
         prepared.max_tokens[which],
         for_choice(prepared.sampling, choice),
         logprobs=prepared.request.logprobs,
+        may_end_early=relay.may_end_early,
     )
-    relay = _TokenRelay(caller, prepared, metrics, index, send)
     await prepared.model.dispatcher.run(caller, caller.job.answers[index], work, relay.receive)
     return relay.last_message()
 
@@ -53,6 +54,7 @@ class _TokenRelay:
             prepared.sampling,
             prepared.form,
         )
+        self.may_end_early = self._stream.may_end_early
         self._unsent = self._new_message()
 
     async def receive(self, message: RunResponse) -> bool:

@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from prefixgate.internal.cache.hashing import chain, pack_tokens
-from prefixgate_worker.vllm.mirror import Mirror
+from prefixgate_worker.vllm.mirror import Mirror, resumable_prefix
 from prefixgate_worker.vllm.salts import Namespace, Salts
-from prefixgate_worker.vllm.stock.events import Event
+from prefixgate_worker.vllm.stock.events import REPORT_REUSED, Event
 from prefixgate_worker.vllm.stock.tracking import Following
 from tests.support.vllm.cache import Cache
 from tests.worker.helpers import B
@@ -35,14 +35,17 @@ class Pair:
         self.cache.compute(table, tokens, salt)
         self.cache.free(table)
         events, self.cache.events = self.cache.events, []
-        for event in events:
-            for variant in self.variants:
-                self.tracker.apply(msgspec.convert(event | variant, Event))
+        common = {"block_size": B, "session_id": REPORT_REUSED["session_id"] if reports else None}
+        step = [event | common | variant for event in events for variant in self.variants]
+        self.tracker.apply(msgspec.convert(step, list[Event]))
         return num_reused
 
-    def expected(self, namespace, tokens):
+    def cached(self, namespace, tokens):
         hashes = chain(namespace.key, pack_tokens(tokens[:-1]), B)
-        return len(self.mirror.match(namespace.tenant, hashes))
+        return self.mirror.match(namespace.tenant, hashes)
+
+    def expected(self, namespace, tokens):
+        return len(resumable_prefix(self.cached(namespace, tokens)))
 
 
 @pytest.mark.parametrize("reports", [False, True])
@@ -59,15 +62,16 @@ async def test_it_foretells_each_hit_through_evictions_and_duplicates(seed, repo
     assert 300 < num_hits < 950
 
 
-async def test_only_the_layers_that_keep_the_whole_prompt_are_followed():
+async def test_full_attention_decides_what_is_cached_and_windows_what_is_resumable():
     pair, tokens = Pair(8), [1] * (2 * B + 1)
     windowed = {"group_idx": 0, "kv_cache_spec_kind": "sliding_window"}
     pair.variants = [windowed, {"group_idx": 1}]
     await pair.tune_in()
     pair.run(tokens, pair.salts.salt(A))
+    assert pair.expected(A, tokens) == 2
     pair.variants = [windowed, {"group_idx": 1, "medium": "CPU"}]
     pair.run([2] * 8 * B, "a stranger's")
-    assert pair.expected(A, tokens) == 2
+    assert (len(pair.cached(A, tokens)), pair.expected(A, tokens)) == (2, 0)
     assert [*pair.mirror.pool.holdings] == ["a"]
 
 

@@ -81,8 +81,13 @@ class Client:
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
 
-    async def fetch(self, path: str, body: Mapping[str, object] | None = None) -> bytes:
-        async with self._call(path, body, ANSWER_SECONDS) as response:
+    async def fetch(
+        self,
+        path: str,
+        body: Mapping[str, object] | None = None,
+        seconds: float | None = ANSWER_SECONDS,
+    ) -> bytes:
+        async with self._call(path, body, seconds) as response:
             return await response.read()
 
     @contextlib.asynccontextmanager

@@ -11,6 +11,9 @@ from prefixgate_worker.vllm.client import Choice, Refused
 _MAX_BIASED_TOKENS = 1024
 _MAX_STOP_TOKENS = 120  # of 128, to which vLLM adds the model's own
 _MAX_CAUSE_CHARS = 300
+_SPECULATION_ADVICE = (
+    ' (tool_choice "none" is sent as a logit_bias); upgrade vLLM, or drop its --speculative-config'
+)
 
 Body = dict[str, object]
 
@@ -54,19 +57,22 @@ def greedy(model: str, prompt: Sequence[int], salt: str, max_tokens: int = 1) ->
     }
 
 
-def body_for(request: Request, model: str, salt: str, context_tokens: int) -> Body:
+def body_for(request: Request, model: str, salt: str, context_tokens: int, limit: int = 0) -> Body:
+    """Returns the completion for the rest of an answer, or for its next `limit` tokens if set."""
     spec, sampling = request.spec, request.sampling
     if not spec.max_tokens:
         # vLLM computes a prompt's last token even if it has it, and generates at least one.
         return greedy(model, [*request.tokens, 0][: context_tokens - 1], salt)
     num_said = len(request.tokens) - request.num_prompt
     num_left = spec.max_tokens - len(request.logprobs)
+    num_left = min(num_left, limit or num_left)
     body = greedy(model, request.tokens, salt, num_left) | {
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,
         "min_p": sampling.min_p,
-        # -1 would mean no seed. An answer that goes on here must not repeat its first draws.
-        "seed": (sampling.seed + num_said) % 2**63,
+        # -1 would mean no seed. A draw depends on the seed and the token's position alone, so an
+        # answer is the same in several completions as in one.
+        "seed": sampling.seed % 2**63,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "min_tokens": min(max(0, sampling.min_tokens - num_said), num_left),
@@ -100,6 +106,8 @@ def tokens_of(choice: Choice, num_top: int) -> Iterator[Sampled]:
 def refusal_for(error: Refused, salt: str) -> Refusal:
     if error.status in (400, 422):
         cause = error.said.replace(salt, "...")[:_MAX_CAUSE_CHARS]
+        if "speculative" in cause:
+            cause += _SPECULATION_ADVICE
         return Refusal(Kind.INVALID, f"vLLM refuses the request: {cause}")
     if error.status == 429:
         return Refusal(Kind.WORKER_FULL, "vLLM's queue is full", retry_seconds=1)

@@ -93,11 +93,11 @@ async def _check(
         )
     follows = vocabulary and await survey.follows_grammars(client, server, vocabulary)
     if vocabulary and not follows:
-        advice = """start vLLM with --structured-outputs-config '{"backend": "guidance"}'"""
-        problem = f"schemas and required calls will be refused; {advice}"
+        problem = f"schemas and required calls will be refused; {survey.GRAMMAR_ADVICE}"
         log.warning(LogEvent.SCHEMAS_REFUSED, model=settings.served_name, error=problem)
     relay.server, engine.follows_grammars = server, bool(follows)
     engine.eos_ids = frozenset(vocabulary.eos_tokens if vocabulary else ())
+    relay.tracker.resumes_anywhere = survey.resumes_anywhere(server, checkpoint)
     relay.mirror.resize(server.num_blocks)
     # vLLM does not tell its weights. This keeps its answers apart from a native worker's, at least.
     told = repr((checkpoint.read_json("config.json"), settings.revision, server.kv_dtype))
@@ -106,6 +106,7 @@ async def _check(
         context_tokens=server.context_tokens,
         tokenizer_fingerprint=await asyncio.to_thread(checkpoint.tokenizer_fingerprint),
         weights_fingerprint=f"vllm-{blake2b(told.encode(), digest_size=6).hexdigest()}",
+        weights_probe=await survey.weights_probe(client, server),
     )
     log.info("vLLM found", url=client.url, **server._asdict())
 

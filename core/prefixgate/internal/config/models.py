@@ -12,7 +12,7 @@ from prefixgate.internal.config.per_model import ModelList
 
 DEFAULT_BLOCK_SIZE = 16
 
-BlockSize = Annotated[int, Field(ge=1, le=4096)]
+BlockSize = Annotated[int, Field(ge=1, le=2**20)]
 Repeated = Mapping[str, Sequence[str]]  # options, by the name of their field
 
 

@@ -146,6 +146,7 @@ class RunRequest(google.protobuf.message.Message):
     OMIT_LOGPROBS_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
+    MAY_END_EARLY_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """For logs."""
     gateway_id: builtins.str
@@ -182,6 +183,10 @@ class RunRequest(google.protobuf.message.Message):
     """The worker pauses the answer after this many tokens, until a RunUpdate allows more. 0 sets no
     limit, and the call then takes no updates.
     """
+    may_end_early: builtins.bool
+    """The gateway may end the answer itself, at a stop string or after its one tool call. So the first
+    token must come with the true cached_tokens.
+    """
     @property
     def plan(self) -> prefixgate.internal.v1.cache_pb2.Plan:
         """Unset when the index was unavailable."""
@@ -216,9 +221,10 @@ class RunRequest(google.protobuf.message.Message):
         omit_logprobs: builtins.bool = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         allowed_tokens: builtins.int = ...,
+        may_end_early: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest
@@ -448,6 +454,7 @@ class WatchResponse(google.protobuf.message.Message):
     PUBLIC_STATE_FIELD_NUMBER: builtins.int
     DECLARATION_FIELD_NUMBER: builtins.int
     STORE_FIELD_NUMBER: builtins.int
+    WEIGHTS_PROBE_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start. It names the pool."""
     problem: builtins.str
@@ -472,6 +479,12 @@ class WatchResponse(google.protobuf.message.Message):
     def store(self) -> global___Store:
         """Set from the first message on, if the worker has a store."""
 
+    @property
+    def weights_probe(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The log-probabilities of a fixed text's tokens, from a worker that cannot read its weights. They
+        vary with rounding, so they are compared with a tolerance.
+        """
+
     def __init__(
         self,
         *,
@@ -485,9 +498,10 @@ class WatchResponse(google.protobuf.message.Message):
         public_state: global___PublicState.ValueType = ...,
         declaration: global___Declaration | None = ...,
         store: global___Store | None = ...,
+        weights_probe: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["declaration", b"declaration", "store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "problem", b"problem", "public_state", b"public_state", "store", b"store", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "problem", b"problem", "public_state", b"public_state", "store", b"store", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "weights_probe", b"weights_probe", "worker_id", b"worker_id"]) -> None: ...
 
 global___WatchResponse = WatchResponse
 

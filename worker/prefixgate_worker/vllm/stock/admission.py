@@ -72,7 +72,9 @@ class Admission:
         return admitted
 
     def prefilled(self, request: Request) -> None:
-        """Its first token has come."""
+        """Notes that a completion of the request has given its first token."""
+        if request not in self._prefills:  # It has kept its slot from an earlier completion.
+            return
         _, num_ahead, started, _ = self._prefills[request]
         if self._adapts and num_ahead >= self.budget:  # Less would time vLLM's overhead.
             fitting = num_ahead * _BUDGET_SECONDS / max(self._clock() - started, 1e-6)

@@ -13,6 +13,10 @@ from prefixgate.internal.config.errors import ConfigError
 
 STORED, REMOVED, CLEARED = "BlockStored", "BlockRemoved", "AllBlocksCleared"
 GAP = "gap"  # Our own, in the place of those that were lost or could not be read.
+# These fields of a request have vLLM report the blocks that it reuses. A report looks like an event
+# of new blocks, so the session id is there to show which events may be one.
+_REPORT_SESSION = "report"
+REPORT_REUSED = {"vllm_xargs": {"kv_cache_report_mode": "full"}, "session_id": _REPORT_SESSION}
 _EVERY_INTERFACE = ("*", "0.0.0.0", "::")
 
 TheirHash = int | bytes
@@ -23,10 +27,22 @@ class Event(msgspec.Struct):
     block_hashes: list[TheirHash] = []
     parent_block_hash: TheirHash | None = None
     token_ids: list[int] = []
+    block_size: int = 0
     extra_keys: list[list[object] | None] | None = None  # for each block
     medium: str | None = None
     group_idx: int | None = None  # Layers of different kinds have blocks of their own.
     kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
+    session_id: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has a hash for each block of its tokens."""
+        return len(self.token_ids) == len(self.block_hashes) * self.block_size
+
+    @property
+    def may_be_a_report(self) -> bool:
+        return self.parent_block_hash is None and self.session_id == _REPORT_SESSION
 
     @property
     def salt(self) -> str:

@@ -1,9 +1,9 @@
-"""The two steps of sampling that vLLM's runner does not have in torch already."""
+"""The steps of sampling that vLLM's runner does not have in torch already."""
 
 import numpy as np
 import torch
 
-from tests.support.vllm.cpu.kernels import kernel
+from tests.support.vllm.cpu.kernels import kernel, spans
 
 
 @kernel
@@ -35,3 +35,13 @@ def apply_logit_bias_cpu(
             without_stops = scores.index_fill(0, stops[row, : num_stops[row]].long(), -torch.inf)
             if not (restores and may_restore[row] and without_stops.isneginf().all()):
                 scores.copy_(without_stops)
+
+
+@kernel
+def get_prompt_logprobs_token_ids_cpu(num_tokens, starts, rows, num_computed, all_tokens):
+    """Returns the token that follows each of the step's tokens."""
+    following = torch.zeros(num_tokens, dtype=torch.int64)
+    for row, own in spans(rows, starts):
+        found = all_tokens[row, num_computed[row] + 1 :][: own.stop - own.start]
+        following[own][: len(found)] = found
+    return following
