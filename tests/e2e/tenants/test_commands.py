@@ -120,10 +120,10 @@ async def test_usage_as_a_table_as_csv_and_as_json(serve):
     header, *lines = (await usage("--csv")).splitlines()
     assert header.split(",") == [*rows[0]]
     assert [*csv.reader(lines, quoting=csv.QUOTE_NONNUMERIC)] == [
-        [rows[0]["hour"], "007", "", "k1", f"'{model}", 1, 33, 0, 5, 0],
-        [rows[1]["hour"], "b", rows[1]["tenant_id"], "'@x", f"'{model}", 1, 33, 0, 5, 0],
+        [rows[0]["hour"], "007", "", "k1", f"'{model}", 1, 33, 0, 5, 0, 0],
+        [rows[1]["hour"], "b", rows[1]["tenant_id"], "'@x", f"'{model}", 1, 33, 0, 5, 0, 0],
     ]
-    assert (await usage()).split()[-6:] == ["total", "2", "66", "0", "10", "0"]
+    assert (await usage()).split()[-7:] == ["total", "2", "66", "0", "10", "0", "0"]
     assert json.loads(await usage("--json", key=key.secret)) == rows[1:]
     assert (
         json.loads(await usage("--json", "--tenant", "007", "--since", rows[0]["hour"])) == rows[:1]

@@ -220,7 +220,7 @@ async def test_a_begun_answer_goes_on_elsewhere_unless_that_would_change_its_rul
     body = survivor.bodies[-1]
     num_said = len(body["prompt"]) - len(PROMPT)
     assert (body["max_tokens"], body["min_tokens"]) == (100 - num_said, 99 - num_said)
-    assert body["seed"] != victim.bodies[-1]["seed"]
+    assert body["seed"] == victim.bodies[-1]["seed"]
 
 
 async def test_the_audit_finds_no_signal_across_tenants(start_vllm, start):
