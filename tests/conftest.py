@@ -30,7 +30,7 @@ from tests.support.stores import Files
 from tests.support.system import System
 from tests.support.templates import THINKS
 from tests.support.vllm.proxy import Proxy
-from tests.support.vllm.real import Vllm
+from tests.support.vllm.real import RUNNING, Vllm
 from tests.support.vllm.variants import EACH_RELEASE
 
 sys.dont_write_bytecode = False
@@ -47,13 +47,13 @@ settings.load_profile("seeded")
 
 # Parallel runs start with these files, so that none of them is left to run alone at the end.
 LONGEST = [
+    "tests/e2e/vllm/test_engine_contract.py",
     "tests/e2e/fleet/test_faults.py",
     "tests/worker/model/backends/cuda/test_triton.py",
     "tests/deploy/test_image.py",
     "tests/test_packaging.py",
     "tests/e2e/database/test_two_gateways.py",
     "tests/e2e/agents/test_granite.py",
-    "tests/e2e/vllm/test_engine_contract.py",
     "tests/e2e/store/test_faults.py",
     "tests/test_families.py",
     "tests/gateway/openai/test_load_generator.py",
@@ -85,6 +85,14 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(files[item]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [(f"Log of vLLM at {each.url}", each.log_tail()) for each in RUNNING]
+    return report
 
 
 def pytest_collection_finish():

@@ -34,6 +34,8 @@ _VARIABLES = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_SERVER_DEV_MODE": "1
 _START_SECONDS = 300
 _SHOWN_LINES = 200
 
+RUNNING = []
+
 
 class Vllm(Remote):
     """`async with Vllm(model, "--max-num-seqs", "4").running() as vllm` serves that model.
@@ -62,7 +64,7 @@ class Vllm(Remote):
         self.memory = Memory(self.url)
         self.main = _PLUGIN if plugin else _STOCK
         self.variables = _VARIABLES | dict(variables)
-        self.log = None  # a path, from the first start on
+        self.log = None  # a path, within `running`
 
     @property
     def argv(self):
@@ -70,26 +72,27 @@ class Vllm(Remote):
 
     @contextlib.asynccontextmanager
     async def running(self):
-        """Prints the end of the log on leaving, which pytest shows if the test has failed."""
-        try:
-            await self.start()
-            yield self
-        finally:
-            await self.kill()
-            if self.log:
+        """A test that fails meanwhile shows the end of the log."""
+        with tempfile.TemporaryDirectory(prefix="vllm-") as folder:
+            self.log = Path(folder, "log")
+            self.log.touch()
+            RUNNING.append(self)
+            try:
+                await self.start()
+                yield self
+            except BaseException:
                 print(self.log_tail())
-                self.log.unlink()
-                self.log = None
+                raise
+            finally:
+                RUNNING.remove(self)
+                await self.kill()
 
     async def start(self):
         """Returns once it serves. If it ends first, raises `ChildProcessError` with its log."""
         if not INSTALLED.exists():
             missing("vLLM is not installed: run make install-vllm")
-        if not self.log:
-            descriptor, name = tempfile.mkstemp(prefix="vllm-", suffix=".log")
-            os.close(descriptor)
-            self.log = Path(name)
-        order = {"main": self.main, "argv": self.argv, "variables": self.variables}
+        variables = {"VLLM_RPC_BASE_PATH": str(self.log.parent)} | self.variables
+        order = {"main": self.main, "argv": self.argv, "variables": variables}
         self.process = Process(self.release, self.triton, log=str(self.log), **order)
         async with asyncio.timeout(_START_SECONDS), httpx.AsyncClient(trust_env=False) as http:
             while not self.process.has_ended:
@@ -110,4 +113,5 @@ class Vllm(Remote):
         os.killpg(self.process.pid, number)
 
     def log_tail(self):
-        return "\n".join(self.log.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])
+        lines = self.log.read_text(errors="replace").splitlines()
+        return "\n".join([line for line in lines if " Route: /" not in line][-_SHOWN_LINES:])

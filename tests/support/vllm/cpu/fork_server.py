@@ -16,6 +16,7 @@ import select
 import signal
 import socket
 import sys
+from multiprocessing import resource_tracker
 
 from tests.support.vllm.cpu import adjustments
 
@@ -34,7 +35,10 @@ def wait_for_order():
                 break
             os.close(descriptors[0])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 2)
+    resource_tracker.ensure_running()  # It outlives a kill, and removes the ranks' shared memory.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if pid := os.fork():
         _supervise(pid, descriptors[0])

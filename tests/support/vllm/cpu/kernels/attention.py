@@ -59,5 +59,5 @@ def cpu_attention_with_kv_cache(
 def _read(cache, table, first, end):
     """Returns the positions from `first` up to `end`, as (1, heads, positions, head size)."""
     size = cache.shape[2]
-    blocks = cache.transpose(0, 1).index_select(1, table[first // size : -(-end // size)])
+    blocks = cache[table[first // size : -(-end // size)]].transpose(0, 1)
     return blocks.flatten(1, 2).narrow(1, first % size, end - first)[None]
