@@ -10,7 +10,7 @@ from prefixgate_worker.vllm.mirror import Mirror
 from tests.support.checkpoints import make_checkpoint, make_tiny
 from tests.support.system import GREEDY, tokens
 from tests.support.vllm.real import Vllm
-from tests.support.vllm.variants import EACH_RELEASE, VARIANTS
+from tests.support.vllm.variants import VARIANTS, tiny_vllm
 
 pytestmark = pytest.mark.slow
 
@@ -35,11 +35,6 @@ LAYOUTS = {
     "windows-32": (32, 200, _gemma("gemma4_text", **_GEMMA4, head_dim=32, global_head_dim=64)),
     "mamba": (16, 160, VARIANTS["mamba"][0]),
 }
-
-
-@pytest.fixture(scope="module", params=EACH_RELEASE)
-def release(request):
-    return request.param
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
@@ -139,3 +134,41 @@ async def test_a_model_with_windows_alone_is_guessed_although_it_sends_events(ch
         results = [each async for each in chats.converse(0, 25)]
     assert all(promised <= reused for promised, reused, _ in results)
     assert sum(promised for promised, _, _ in results) > sum(n for _, n, _ in results) / 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("variant", ["windows", "mamba"])
+async def test_without_events_no_more_is_promised_than_vllm_reuses(chats, tmp_path, variant):
+    async with tiny_vllm(
+        variant, tmp_path, "--num-gpu-blocks-override", 2000, plugin=False
+    ).running() as vllm:
+        vllm.block_size = 16
+        await chats.serve(vllm, vllm_events=None)
+        results = [each async for each in chats.converse(1, 40)]
+    assert all(promised <= reused for promised, reused, _ in results)
+    assert sum(promised for promised, _, _ in results) > sum(n for _, n, _ in results) / 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("interval", ["None", "64"])
+async def test_a_vllm_that_keeps_more_windows_is_followed_too(chats, tmp_path, interval):
+    flags = ("--prefix-cache-retention-interval", interval, "--max-model-len", 800)
+    flags += ("--num-gpu-blocks-override", 160)
+    async with tiny_vllm("windows", tmp_path, *flags, plugin=False).running() as vllm:
+        vllm.block_size = 16
+        await chats.serve(vllm)
+        await chats.ask(tokens(320, 0) + tokens(170, 1))
+        assert await chats.ask(tokens(320, 0) + tokens(170, 2)) == (320, 320, "new_content")
+        results = [each async for each in chats.converse(1, 60)]
+    assert not [(n, each) for n, each in enumerate(results) if each[0] != each[1]]
+
+
+@pytest.mark.long
+async def test_a_block_may_have_more_than_4096_tokens(chats, tmp_path):
+    size, model = 4224, make_checkpoint(tmp_path, max_position_embeddings=4300)
+    flags = ("--block-size", size, "--num-gpu-blocks-override", 9)
+    async with Vllm(model, *flags, plugin=False).running() as vllm:
+        vllm.block_size = size
+        await chats.serve(vllm)
+        await chats.ask(prompt := tokens(size + 1, 0))
+        assert await chats.ask(prompt) == (size, size, "none")

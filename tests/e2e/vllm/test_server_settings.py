@@ -10,7 +10,7 @@ from prefixgate import Error
 from tests.support.checkpoints import make_checkpoint
 from tests.support.system import GREEDY, eventually, parse_metrics
 from tests.support.vllm.real import Vllm
-from tests.support.vllm.variants import EACH_RELEASE, VARIANTS
+from tests.support.vllm.variants import VARIANTS
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +76,6 @@ async def test_with_the_advised_flag_a_schema_holds_beside_a_reasoning_parser(st
     assert json.loads(answer.text) == [1, 2]
 
 
-@pytest.mark.parametrize("release", EACH_RELEASE)
 async def test_what_shifts_logits_works_with_speculative_decoding(start, tiny_model, release):
     _, flags = VARIANTS["ngram"]
     async with Vllm(tiny_model, *flags, plugin=False, release=release).running() as vllm:

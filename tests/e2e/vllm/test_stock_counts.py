@@ -6,10 +6,11 @@ import pytest
 
 from prefixgate_gateway.fleet import attempt
 from prefixgate_worker.vllm.stock import relay
+from tests.gateway.call_formats import DIALECTS
 from tests.support.admin import Admin
 from tests.support.readers import grpc_reader
+from tests.support.scripted import scripted
 from tests.support.system import GREEDY, B, eventually, tokens
-from tests.support.vllm.real import Vllm
 
 pytestmark = pytest.mark.slow
 
@@ -17,17 +18,11 @@ PROMPT = tokens(3 * B + 1, 0)
 SAMPLED = {"temperature": 1, "seed": 5, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-async def vllm(tiny_model):
-    async with Vllm(tiny_model, plugin=False).running() as server:
-        yield server
-
-
 @pytest.fixture
-async def system(vllm, start, tmp_path):
+async def system(stock_vllm, start, tmp_path):
     """vLLM has PROMPT cached, and the worker has forgotten that."""
     database = f"sqlite:///{tmp_path}/usage.db"
-    system = await start(vllm_url=vllm.url, database_url=database)
+    system = await start(vllm_url=stock_vllm.url, database_url=database)
     await system.client().warm(token_ids=PROMPT)
     forget(system)
     return system
@@ -96,3 +91,17 @@ async def test_a_cancelled_answer_is_an_estimate_and_its_row_says_so(system):
     await eventually(lambda: any(job.has_token for job in jobs))
     asking.cancel()
     assert await billed(system, 1) == (0, 1)
+
+
+async def test_an_answer_that_ends_at_its_one_call_has_the_true_count(stock_vllm, start, tmp_path):
+    dialect = DIALECTS["xml"]  # No grammar can forbid a second call in this form.
+    (template := tmp_path / "template.jinja").write_text(dialect.template)
+    system = await start(vllm_url=stock_vllm.url, chat_template=str(template))
+    tools = [{"type": "function", "function": {"name": name}} for name in ("tide", "clock")]
+    chat = {"messages": [{"role": "user", "content": "The tide?"}], "tools": tools, **GREEDY}
+    await system.client().generate(**chat, max_tokens=1)
+    forget(system)
+    with scripted(system, dialect.two_calls):
+        answer = await system.client().generate(**chat, parallel_tool_calls=False, max_tokens=200)
+    assert (answer.finish_reason, len(answer.tool_calls)) == ("tool_calls", 1)
+    assert answer.usage.cached_tokens == (answer.usage.prompt_tokens - 1) // B * B > 0
