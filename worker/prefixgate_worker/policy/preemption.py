@@ -1,6 +1,6 @@
 """Chooses what gives up its blocks when a sequence needs more than ordinary eviction can free."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 
 from prefixgate.internal.cache.hashing import PUBLIC
@@ -41,7 +41,7 @@ def make_room(
     is_within_share = need.tenant not in over_share
     borrowers = [each for each in running if each.tenant in over_share]
     oldest = {each.tenant: each for each in reversed(running)}
-    if len(cache.pool.holdings) > num_slots and oldest.get(sequence.tenant, sequence) is sequence:
+    if _is_crowded(cache, num_slots) and oldest.get(sequence.tenant, sequence) is sequence:
         # With more tenants than slots, a share may be too small for even one sequence. Tenants
         # would then preempt each other in a pool full of idle blocks. So here idle blocks go
         # before any tenant's oldest sequence does.
@@ -68,6 +68,22 @@ def make_room(
     return Verdict.NEVER_FITS
 
 
+def make_room_ahead(cache: PrefixCache, batches: Iterable[list[Seq]], num_slots: int) -> Seq | None:
+    """Frees the watermark when unprotected blocks are not enough, or returns a sequence to preempt.
+
+    The order is that of `make_room`, which then has little left to do. `batches` has each tenant's
+    running sequences, oldest first.
+    """
+    quotas = cache.quotas
+    newest = [batch[-1] for batch in batches if len(batch) > 1]
+    usages = {each: quotas.usage(each.tenant) for each in newest if each.tenant != PUBLIC}
+    if borrowers := [each for each, usage in usages.items() if usage.total > usage.share]:
+        return max(borrowers, key=lambda each: usages[each].total - usages[each].share)
+    if _is_crowded(cache, num_slots):
+        cache.restore_watermark(Protect.RESERVATIONS)
+    return None
+
+
 def choose_victim(sequence: Seq, borrowers: list[Seq], excess: Mapping[str, float]) -> Seq | None:
     """Returns the newest sequence among `borrowers` of the tenant with the largest `excess`.
 
@@ -76,6 +92,10 @@ def choose_victim(sequence: Seq, borrowers: list[Seq], excess: Mapping[str, floa
     is_alone = sum(each.tenant == sequence.tenant for each in borrowers) == 1
     candidates = [each for each in borrowers if not (each is sequence and is_alone)]
     return max(reversed(candidates), key=lambda each: excess[each.tenant], default=None)
+
+
+def _is_crowded(cache: PrefixCache, num_slots: int) -> bool:
+    return len(cache.pool.holdings) > num_slots
 
 
 def _evict_from_shares(cache: PrefixCache, need: Need) -> bool:

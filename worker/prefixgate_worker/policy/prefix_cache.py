@@ -152,9 +152,10 @@ class PrefixCache:
         """
         return self._evict(max(0, need.num_blocks - self.pool.num_free), need, protect)
 
-    def restore_watermark(self) -> None:
-        """Evicts unprotected blocks ahead of need, for an engine that no index evicts for."""
-        self._evict(max(0, self.quotas.watermark - self.pool.num_free), NO_NEED, Protect.SHARES)
+    def restore_watermark(self, protect: Protect = Protect.SHARES) -> bool:
+        """Evicts ahead of need, where no index does. Returns whether enough is free."""
+        self._evict(max(0, self.quotas.watermark - self.pool.num_free), NO_NEED, protect)
+        return self.pool.num_free >= self.quotas.watermark
 
     def expire(self, limit: int) -> None:
         """Evicts the blocks that have been idle for their tenant's TTL, up to `limit` a tenant."""

@@ -131,7 +131,7 @@ class FairScheduler(ABC, Generic[Seq]):
         if self._slots.is_held_by(queue):
             yield from list(queue.running)
         for sequence in list(queue.waiting):
-            if queue in self._deferred:
+            if not self._may_admit(queue):
                 return
             if not sequence.may_start or sequence.tenant in self.blocked:
                 continue
@@ -145,6 +145,9 @@ class FairScheduler(ABC, Generic[Seq]):
             if victim is not queue and self._queues.num_running > num_slots:
                 self._take_slot_from(victim)
             yield sequence
+
+    def _may_admit(self, queue: TenantQueue[Seq]) -> bool:
+        return queue not in self._deferred
 
     def _must_fit_share(self, sequence: Seq) -> bool:
         """While a tenant waits for blocks, the others start only what fits in their own shares."""

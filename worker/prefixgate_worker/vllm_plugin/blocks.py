@@ -107,7 +107,7 @@ class Blocks:
         """Sets aside `count` free blocks for a request."""
         request.spare += self.pool.allocate(request.tenant, request.scope_id, count)
         self.quotas.recount(request.tenant)
-        self.has_room = self.pool.num_free >= self._decode_blocks
+        self.update_room()
 
     def return_spare(self, request: HostedRequest) -> None:
         if request.spare:
@@ -121,10 +121,7 @@ class Blocks:
         request.borrowed = []
         self.return_spare(request)
 
-    def evict_ahead(self) -> None:
-        """Frees blocks for the coming steps. One large eviction costs less than many small ones."""
-        if self.pool.num_free < self.quotas.watermark // 2:
-            self.cache.restore_watermark()
+    def update_room(self) -> None:
         self.has_room = self.pool.num_free >= self._decode_blocks
 
     def pin_refusal(self, request: HostedRequest) -> OverLimit | None:

@@ -188,6 +188,7 @@ class Core:
         self.blocks.pins.refresh()
         self.blocks.cache.expire(SLICE_BLOCKS)
         self.blocks.cache.evict(NO_NEED)
+        self.scheduler.tick()
 
     def _purge(self, tenant: str, scope_id: bytes, call: int) -> None:
         for request in [*self._requests.values()]:
@@ -240,7 +241,7 @@ class Core:
 
 
 def _quota(given: p.CacheQuota | None) -> Quota | None:
-    return given and Quota.model_construct(**msgspec.structs.asdict(given))
+    return Quota.model_construct(**msgspec.structs.asdict(given)) if given else None
 
 
 def _pin_refusal(over: OverLimit) -> p.PinRefusal:

@@ -161,7 +161,7 @@ def _digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     digest = blake2b(digest_size=16)
     for name, tensor in weights:
         data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        words = data.view(torch.int16) if not (len(data) | data.storage_offset()) % 2 else data
+        words = data.view(torch.int16) if not (len(data) | int(data.storage_offset())) % 2 else data
         total = sum(int(piece.sum()) for piece in words.split(_PIECE_BYTES // 8))
         digest.update(f"{name} {tensor.shape} {tensor.dtype} {total}".encode())
         digest.update(data[:: len(data) // _SAMPLED_BYTES | 1].cpu().numpy().tobytes())

@@ -22,7 +22,8 @@ class Reports:
 
     def connect(self, address: str) -> None:
         self._socket = zmq.Context.instance().socket(zmq.PUSH)
-        self._socket.sndhwm = self._socket.linger = 0  # Neither a send nor an exit waits.
+        for option in (zmq.SNDHWM, zmq.LINGER):  # Neither a send nor an exit waits.
+            self._socket.setsockopt(option, 0)
         self._socket.connect(address)
 
     def add(self, report: Report) -> None:

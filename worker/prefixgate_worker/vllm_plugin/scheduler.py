@@ -7,6 +7,8 @@ of a plan follows the prompts, and not the size of the batch.
 
 from collections.abc import Callable, Iterable
 
+from prefixgate.internal.cache.hashing import PUBLIC
+from prefixgate_worker.policy.preemption import make_room_ahead
 from prefixgate_worker.policy.queues import Queues, TenantQueue
 from prefixgate_worker.policy.quotas import Need
 from prefixgate_worker.policy.scheduling import MIN_CHUNK_TOKENS, FairScheduler, StepPlan
@@ -39,6 +41,11 @@ class Scheduler(FairScheduler[HostedRequest]):
         self._num_prefilling = 0
         self._paused_running: dict[HostedRequest, None] = {}
         self._starved: dict[HostedRequest, int] = {}  # with the blocks that they lack
+        # Tenants over their shares, whose next request waits for one of their own to end, or for
+        # blocks that nobody else has a right to. Asking for each in every step would cost too much.
+        self._parked: dict[_Queue, None] = {}
+        self._may_lend = True  # It is worth asking for one of those again.
+        self._active: list[_Queue] = []  # the tenants that the current plan divides a step among
         self._step_is_full = False
 
     def add(self, request: HostedRequest) -> None:
@@ -48,7 +55,12 @@ class Scheduler(FairScheduler[HostedRequest]):
     def remove(self, request: HostedRequest) -> None:
         self._end_prompt(request)
         self._stop(request)
+        self._parked.pop(self.queues.of(request), None)
         self.queues.remove(request)
+
+    def tick(self) -> None:
+        """Notes that time has passed, in which quotas change and protections lapse."""
+        self._may_lend = True
 
     def pause(self, request: HostedRequest, is_paused: bool) -> None:
         request.is_paused = is_paused
@@ -65,19 +77,28 @@ class Scheduler(FairScheduler[HostedRequest]):
     def plan(self) -> StepPlan[HostedRequest]:
         """Returns the next step's plan. Its `num_tokens` has only the prompts."""
         self._begin_step(StepPlan())
-        self._blocks.evict_ahead()
+        self._evict_ahead()
         while self._starved:
             request, count = self._starved.popitem()
             if self._fit_pool(request, count):
                 self._blocks.reserve(request, count)
-        if self._prompts:
+        if self._parked and self._may_lend:
+            del self._parked[next(iter(self._parked))]
+        parked = self._parked
+        self._active = [
+            queue
+            for queue, prompts in self._prompts.items()
+            if queue not in parked or len(prompts) > len(queue.waiting)
+        ]
+        if self._active:
             num_decoding = self.queues.num_running - self._num_prefilling
             self._step_is_full = not self._schedule_prefills(
-                self._prompts,
+                self._active,
                 self.step_tokens,
                 num_decoding * self._limits.decode_tokens,
                 max(MIN_CHUNK_TOKENS, self._limits.min_chunk),
             )
+        self._blocks.update_room()
         return self._plan
 
     def cap(self, request: HostedRequest, start: int, count: int) -> int:
@@ -107,11 +128,11 @@ class Scheduler(FairScheduler[HostedRequest]):
 
     def charge(self, scheduled: dict[HostedRequest, int]) -> None:
         """Charges the prompt tokens that vLLM has scheduled, and their tenants' decoding."""
-        if not self._prompts:
+        if not self._active:
             return
-        decoding = (each for queue in self._prompts for each in queue.running if each.runs_freely)
+        decoding = (each for queue in self._active for each in queue.running if each.runs_freely)
         self._plan.num_tokens = dict.fromkeys(decoding, 1) | scheduled
-        self._charge_tokens(self._prompts, step_is_full=self._step_is_full)
+        self._charge_tokens(self._active, step_is_full=self._step_is_full)
 
     def start_decoding(self, request: HostedRequest) -> None:
         """Notes that all of a running request's tokens have been scheduled."""
@@ -119,6 +140,20 @@ class Scheduler(FairScheduler[HostedRequest]):
         self._num_prefilling -= 1
         request.is_decoding, request.runs_freely = True, not request.is_paused
         self._blocks.return_spare(request)
+
+    def _evict_ahead(self) -> None:
+        """Frees blocks for the coming steps. One large eviction costs less than many small ones."""
+        cache = self._cache
+        while cache.pool.num_free < cache.quotas.watermark // 2:
+            self._may_lend = cache.restore_watermark()
+            if self._may_lend or self._preempt_one_paused(over_share=True):
+                continue
+            batches = (queue.running for queue in self.queues)
+            if not (victim := make_room_ahead(cache, batches, self._slots.num_slots)):
+                return
+            self._parked[self.queues.of(victim)] = None
+            self._preempt(victim)
+            self._deferred.clear()  # That tenant is parked, and holds nobody else back.
 
     def _schedule_tokens(self, request: HostedRequest, count: int) -> bool:
         is_stalled = request.is_paused or request.awaits_kv
@@ -133,8 +168,7 @@ class Scheduler(FairScheduler[HostedRequest]):
     def _admit(self, request: HostedRequest, queue: _Queue) -> bool:
         request.hold_prefix()
         missing = request.blocks_for_prompt()
-        may_take = not self._must_fit_share(request) or self._fits_share(request, missing)
-        if not (may_take and self._fit_pool(request, missing)):
+        if not (self._may_take(request, queue, missing) and self._fit_pool(request, missing)):
             request.release_prefix()
             return False
         self._blocks.reserve(request, missing)
@@ -144,10 +178,31 @@ class Scheduler(FairScheduler[HostedRequest]):
         self._on_admitted(request)
         return True
 
+    def _may_take(self, request: HostedRequest, queue: _Queue, missing: int) -> bool:
+        """Returns whether a request may try to start, on `missing` new blocks."""
+        must_fit, cache = self._must_fit_share(request), self._cache
+        may_borrow = bool(queue.running) and request.tenant != PUBLIC and not self._paused_running
+        if not (must_fit or may_borrow) or self._fits_share(request, missing):
+            return True
+        if must_fit:
+            return False
+        # A borrower leaves the watermark alone, or the next decoding request would preempt it.
+        wanted = missing + cache.quotas.watermark
+        if wanted > cache.pool.num_free:
+            cache.evict(Need(request.tenant, wanted))
+        if wanted > cache.pool.num_free:
+            self._parked[queue], self._may_lend = None, False
+        return queue not in self._parked
+
+    def _may_admit(self, queue: _Queue) -> bool:
+        return super()._may_admit(queue) and queue not in self._parked
+
     def _release(self, request: HostedRequest, *, was_paused: bool) -> None:
         if request.is_started:
             request.preempt()
         self._stop(request)
+        if not self.queues.of(request).running:
+            self._parked.pop(self.queues.of(request), None)
         self._prompts.setdefault(self.queues.of(request), set()).add(request)
         self._on_preempted(request)
 

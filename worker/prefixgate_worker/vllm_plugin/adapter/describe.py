@@ -21,9 +21,8 @@ def check(scheduler: Scheduler) -> None:
     model = scheduler.vllm_config.model_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
         raise Unsupported("it is not a decoder that generates one token after another")
-    if scheduler.connector or any(
-        t.host_resident for t in scheduler.kv_cache_config.kv_cache_tensors
-    ):
+    groups = scheduler.kv_cache_config.kv_cache_groups
+    if scheduler.connector or any(group.host_resident for group in groups):
         raise Unsupported("it keeps copies of the KV that a purge could not reach")
     if not scheduler.cache_config.enable_prefix_caching:
         raise Unsupported("vLLM has turned prefix caching off")

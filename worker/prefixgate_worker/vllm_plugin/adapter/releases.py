@@ -1,9 +1,10 @@
 """The releases of vLLM that the plug-in is tested on, and how it refuses one that fails."""
 
-from vllm.version import __version__ as VERSION
+from vllm.version import __version__
 
 from prefixgate_worker.vllm_plugin.host import Unsupported
 
+VERSION: str = __version__
 TESTED = ("0.35", "0.36")
 
 
