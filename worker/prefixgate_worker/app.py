@@ -88,20 +88,21 @@ async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
 
 def _engine(settings: WorkerSettings, link: Link) -> tuple[Opening, pb.WatchResponse]:
     """Also returns what to tell gateways until it is open. Each kind has its own libraries."""
+    store = pb.Store() if settings.kv_store else None
     if settings.vllm_url:
         from prefixgate_worker.vllm.engine import CAPABILITIES as VLLM_CAPABILITIES
         from prefixgate_worker.vllm.start import open_vllm
 
         declared = pb.Declaration(capabilities=VLLM_CAPABILITIES)
-        status = pb.WatchResponse(problem="waiting for vLLM", declaration=declared)
-        return open_vllm(settings), status
+        status = pb.WatchResponse(problem="waiting for vLLM", declaration=declared, store=store)
+        return open_vllm(settings, link, status.declaration), status
 
     from prefixgate_worker.engine.native import CAPABILITIES, open_engine
 
     return open_engine(settings, link), pb.WatchResponse(
         problem="loading the model",
         declaration=pb.Declaration(capabilities=CAPABILITIES),
-        store=pb.Store() if settings.kv_store else None,
+        store=store,
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Sequence
 
 import structlog
@@ -18,6 +19,7 @@ from prefixgate_worker.serving import ServingEngine
 # a gateway's restart. It also keeps an old prefix while the one that replaces it is computed.
 _PIN_SECONDS = 60
 _RENEW_SECONDS = 10
+_POLL_SECONDS = 0.1
 
 log = structlog.get_logger()
 
@@ -43,12 +45,17 @@ class PublicPrefixes:
 
     async def hold(self) -> None:
         """Keeps the prefixes pinned and `state` current, until cancelled."""
+        engine, renew_at = self._engine, 0.0
         while self._prefixes:
-            problem = await self._pin_all()
-            if problem and self.state != pb.PUBLIC_STATE_REFUSED:
-                log.error("public prefixes refused", error=problem)
-            self.state = pb.PUBLIC_STATE_REFUSED if problem else pb.PUBLIC_STATE_HELD
-            await asyncio.sleep(_RENEW_SECONDS)
+            if engine.problem:  # An engine that comes back has lost its pins.
+                self.state, renew_at = pb.PUBLIC_STATE_UNSPECIFIED, 0.0
+            elif time.monotonic() >= renew_at:
+                problem = await self._pin_all()
+                if problem and not engine.problem and self.state != pb.PUBLIC_STATE_REFUSED:
+                    log.error("public prefixes refused", error=problem)
+                self.state = pb.PUBLIC_STATE_REFUSED if problem else pb.PUBLIC_STATE_HELD
+                renew_at = time.monotonic() + _RENEW_SECONDS
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _pin_all(self) -> str:
         """Computes and pins each prefix. Returns what went wrong, or an empty string."""

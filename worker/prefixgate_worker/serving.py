@@ -83,6 +83,9 @@ class ServingEngine(Protocol):
     def is_saving(self) -> bool:
         """Returns whether a stop would lose writes to the store."""
 
+    async def refresh(self, tenants: Sequence[str], *, counts_leaks: bool = False) -> None:
+        """Brings `occupancy` and these tenants' `cache_status` up to date, and `num_leaked` too."""
+
     def occupancy(self) -> Occupancy: ...
 
     def cache_status(self, tenant: str) -> CacheStatus: ...

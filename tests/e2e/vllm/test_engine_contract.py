@@ -46,6 +46,7 @@ def each_release(name, capabilities, **options):
 NATIVE = Engine(EVERYTHING - WEAKER)
 ENGINES = [
     pytest.param(NATIVE, id="native"),
+    *each_release("plug-in", EVERYTHING - {pb.CAPABILITY_RESUME}, plugin=True),
     *each_release("stock", SAMPLING | WEAKER, plugin=False),
 ]
 

@@ -1,7 +1,7 @@
 """What the worker tells operators: each tenant's part of the pool, and how the index compares."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
@@ -13,7 +13,8 @@ _FLUSH_SECONDS = 1.0
 _COMPARED_AT_ONCE = 8
 
 
-def report(engine: ServingEngine, tenants: Iterable[str]) -> pb.ReportResponse:
+async def report(engine: ServingEngine, tenants: Sequence[str]) -> pb.ReportResponse:
+    await engine.refresh(tenants)
     occupancy = engine.occupancy()
     return pb.ReportResponse(
         total_blocks=occupancy.total_blocks,
@@ -28,6 +29,7 @@ async def compare(
     engine: ServingEngine, outbox: Outbox, link: Link, tenants: Iterable[str]
 ) -> pb.CompareResponse:
     """Raises Refusal if the index cannot be read."""
+    await engine.refresh([], counts_leaks=True)
     response = pb.CompareResponse(leaked_blocks=engine.num_leaked())
     left = {*tenants, *outbox.holders()}
 

@@ -125,7 +125,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         if not self._loading.done():
             return pb.ReportResponse()
-        return reports.report(self._loading.result().engine, request.tenants)
+        return await reports.report(self._loading.result().engine, request.tenants)
 
     async def Compare(self, request: pb.CompareRequest, context: Context) -> pb.CompareResponse:
         if not self._loading.done():

@@ -8,7 +8,6 @@ import structlog
 from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc import refusals
-from prefixgate.internal.store.errors import StoreUnavailable
 from prefixgate_worker.engine.engine import Engine
 from prefixgate_worker.policy.quotas import NO_NEED
 
@@ -25,15 +24,8 @@ async def purge(engine: Engine, tenant: str, scope_id: bytes = b"") -> int:
     and the store's secrets are deleted. If the store is unavailable, the call raises Refusal, but
     the blocks are still zero.
     """
-    if not engine.store:
-        return await _purge_pool(engine, tenant, scope_id)
-    with engine.store.purging(tenant, scope_id):
-        num_blocks = await _purge_pool(engine, tenant, scope_id)
-        try:
-            await engine.store.erase_secrets(tenant, scope_id)
-        except StoreUnavailable as error:
-            raise refusals.store_unavailable(error) from None
-    return num_blocks
+    erasing = _purge_pool(engine, tenant, scope_id)
+    return await (engine.store.erase(tenant, scope_id, erasing) if engine.store else erasing)
 
 
 async def _purge_pool(engine: Engine, tenant: str, scope_id: bytes) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 
@@ -14,7 +14,6 @@ from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.settings.worker import WorkerSettings
-from prefixgate.internal.store.guarded import GuardedStore
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker import public_prefixes
@@ -26,7 +25,7 @@ from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Runner
 from prefixgate_worker.serving import HeldPrefixes, Occupancy
-from prefixgate_worker.store.tier import Storage
+from prefixgate_worker.store.tier import open_storage
 
 CAPABILITIES = [
     pb.CAPABILITY_ERASE,
@@ -90,6 +89,9 @@ class NativeEngine:
     def is_saving(self) -> bool:
         return bool(self.engine.store and self.engine.store.writer.num_pending)
 
+    async def refresh(self, tenants: Sequence[str], *, counts_leaks: bool = False) -> None:
+        """The pool is in this process, so every report is current."""
+
     def occupancy(self) -> Occupancy:
         return status.occupancy(self.engine)
 
@@ -106,10 +108,7 @@ class NativeEngine:
 @contextlib.asynccontextmanager
 async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[NativeEngine]:
     """Loads the model, and runs the engine until the `async with` statement ends."""
-    storage = None
-    if settings.kv_store:
-        await (store := GuardedStore(settings)).check_at_start()
-        storage = Storage(store, link.record, settings)
+    storage = await open_storage(settings, link.record)
     async with contextlib.AsyncExitStack() as stack:
         # The model has one thread to itself, so its kernels' thread pool is made once.
         model_thread = ThreadPoolExecutor(1, "model")

@@ -56,7 +56,10 @@ class Buffers:
         self._line = asyncio.Lock()  # Or a load that has just had one would take the next too.
         self._tenants_lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         for _ in range(count):
-            self._free.put_nowait(new_buffer(num_bytes))
+            self.add(new_buffer(num_bytes))
+
+    def add(self, buffer: memoryview) -> None:
+        self._free.put_nowait(buffer)
 
     @property
     def num_free(self) -> int:

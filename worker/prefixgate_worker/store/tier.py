@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from prefixgate.internal.cache.runs import Run, run_blocks
+from prefixgate.internal.rpc import refusals
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.settings.store import WorkerStoreOptions
+from prefixgate.internal.settings.worker import WorkerSettings
 from prefixgate.internal.store.errors import StoreUnavailable
+from prefixgate.internal.store.guarded import GuardedStore
 from prefixgate.internal.store.paths import SecretPath
 from prefixgate.internal.store.store import Store
 from prefixgate_worker.policy.protocols import BlockFormat
@@ -33,6 +36,14 @@ class Storage(NamedTuple):
     store: Store
     record: Record
     options: WorkerStoreOptions
+
+
+async def open_storage(options: WorkerSettings, record: Record) -> Storage | None:
+    """Returns the store that the options name, if any. Raises ConfigError if it is unusable."""
+    if not options.kv_store:
+        return None
+    await (store := GuardedStore(options)).check_at_start()
+    return Storage(store, record, options)
 
 
 class StoreTier:
@@ -103,17 +114,24 @@ class StoreTier:
         finally:
             self._purging -= Counter([purged])
 
-    async def erase_secrets(self, tenant: str, scope_id: bytes) -> None:
-        """While `purging`, with its requests ended. Raises StoreUnavailable.
+    async def erase(self, tenant: str, scope_id: bytes, from_pool: Awaitable[int]) -> int:
+        """Awaits a scope's erasure from the pool, deletes its secrets, and returns the result.
 
-        What is under way ends first, since a write may make a secret, and a load may hold one.
+        `from_pool` must end the scope's requests. If the store is unavailable, the call raises
+        Refusal after that.
         """
-        try:
-            async with asyncio.timeout(ERASE_SECONDS):
-                await self._tasks.outlast(SecretPath(tenant, scope_id))
-                await self._store.erase_secrets(tenant, scope_id)
-        except TimeoutError:
-            raise StoreUnavailable(f"no answer in {ERASE_SECONDS:g} s") from None
+        with self.purging(tenant, scope_id):
+            num_blocks = await from_pool
+            try:
+                async with asyncio.timeout(ERASE_SECONDS):
+                    # A write that is under way may make a secret, and a load may hold one.
+                    await self._tasks.outlast(SecretPath(tenant, scope_id))
+                    await self._store.erase_secrets(tenant, scope_id)
+            except TimeoutError:
+                raise refusals.store_unavailable(f"no answer in {ERASE_SECONDS:g} s") from None
+            except StoreUnavailable as error:
+                raise refusals.store_unavailable(error) from None
+        return num_blocks
 
     def _loadable(self, request: Request, depth: int) -> list[Run]:
         chain = self._chain(request)

@@ -1,6 +1,8 @@
 """vLLM's HTTP API, as far as the worker uses it."""
 
+import asyncio
 import contextlib
+import errno
 from collections.abc import AsyncIterator, Mapping
 from typing import Self
 
@@ -9,11 +11,16 @@ import msgspec
 
 ANSWER_SECONDS = 10.0  # for all but completions, which take as long as they take
 _KEEPALIVE_SECONDS = 2.0  # vLLM closes an idle connection after 5.
+_CLOSE_SECONDS = 1.0
 _MAX_LINE_BYTES = 16 << 20  # A stream's first line repeats the prompt's token ids.
 
 
 class Unavailable(Exception):
     """vLLM cannot be reached, or has failed. The message quotes nothing of a request."""
+
+
+class Absent(Unavailable):
+    """Nothing listens at vLLM's address."""
 
 
 class Failed(Unavailable):
@@ -97,6 +104,19 @@ class Client:
             yield _read_chunks(response.content)
 
     @contextlib.asynccontextmanager
+    async def socket(self, path: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """Opens a WebSocket, whose messages may have any size."""
+        closing = aiohttp.ClientWSTimeout(ws_close=_CLOSE_SECONDS)
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                url = self.url + path
+                socket = await self._session.ws_connect(url, timeout=closing, max_msg_size=0)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _unavailable(error) from None
+        async with socket:
+            yield socket
+
+    @contextlib.asynccontextmanager
     async def _call(
         self, path: str, body: Mapping[str, object] | None, seconds: float | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -112,10 +132,14 @@ class Client:
                 if response.status != 200:
                     raise _error(response.status, _message(await response.read()))
                 yield response
-        except aiohttp.ClientConnectorError as error:
-            raise Unavailable(str(error)) from None
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-            raise Unavailable(type(error).__name__) from None
+            raise _unavailable(error) from None
+
+
+def _unavailable(error: Exception) -> Unavailable:
+    if not isinstance(error, aiohttp.ClientConnectorError):
+        return Unavailable(type(error).__name__)
+    return (Absent if error.errno == errno.ECONNREFUSED else Unavailable)(str(error))
 
 
 async def _read_chunks(lines: aiohttp.StreamReader) -> AsyncIterator[Chunk]:

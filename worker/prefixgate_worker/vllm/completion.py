@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Sampled
 from prefixgate_worker.vllm.client import Choice, Refused
+from prefixgate_worker.vllm_plugin.protocol import MAX_BIASED_TOKENS, MAX_STOP_TOKENS, Sampling
 
-# Past these, vLLM's GPU sampler raises an error in the engine's loop, which every request shares.
-_MAX_BIASED_TOKENS = 1024
-_MAX_STOP_TOKENS = 120  # of 128, to which vLLM adds the model's own
 _MAX_CAUSE_CHARS = 300
+_MAX_TOP_K = 2**31 - 1  # vLLM keeps it in an int32.
 _SPECULATION_ADVICE = (
     ' (tool_choice "none" is sent as a logit_bias); upgrade vLLM, or drop its --speculative-config'
 )
@@ -24,8 +25,8 @@ def check(request: Request, eos_ids: frozenset[int]) -> None:
         problem = ": vLLM would stop at one inside a schema or a call; leave them out"
         raise Refusal(Kind.INVALID, problem, field=("stop_token_ids",))
     for name, count, limit in [
-        ("logit_bias", len(request.sampling.logit_bias), _MAX_BIASED_TOKENS),
-        ("stop_token_ids", len(request.stop_token_ids), _MAX_STOP_TOKENS),
+        ("logit_bias", len(request.sampling.logit_bias), MAX_BIASED_TOKENS),
+        ("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKENS),
     ]:
         if count > limit:
             problem = f"names {count} tokens, and vLLM takes at most {limit}"
@@ -57,37 +58,48 @@ def greedy(model: str, prompt: Sequence[int], salt: str, max_tokens: int = 1) ->
     }
 
 
-def body_for(request: Request, model: str, salt: str, context_tokens: int, limit: int = 0) -> Body:
-    """Returns the completion for the rest of an answer, or for its next `limit` tokens if set."""
+def sampling_for(request: Request, limit: int = 0) -> Sampling:
+    """Returns how to choose the rest of an answer, or its next `limit` tokens if that is set."""
     spec, sampling = request.spec, request.sampling
-    if not spec.max_tokens:
-        # vLLM computes a prompt's last token even if it has it, and generates at least one.
-        return greedy(model, [*request.tokens, 0][: context_tokens - 1], salt)
     num_said = len(request.tokens) - request.num_prompt
     num_left = spec.max_tokens - len(request.logprobs)
     num_left = min(num_left, limit or num_left)
-    body = greedy(model, request.tokens, salt, num_left) | {
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k,
-        "min_p": sampling.min_p,
+    top_p = sampling.top_p if sampling.HasField("top_p") else 1.0
+    has_penalty = sampling.HasField("repetition_penalty")
+    return Sampling(
+        max_tokens=num_left,
+        min_tokens=min(max(0, sampling.min_tokens - num_said), num_left),
+        temperature=sampling.temperature,
+        top_p=top_p or 1.0,  # vLLM refuses 0, which keeps one token.
+        top_k=min(sampling.top_k, _MAX_TOP_K) if top_p else 1,
+        min_p=sampling.min_p,
         # -1 would mean no seed. A draw depends on the seed and the token's position alone, so an
         # answer is the same in several completions as in one.
-        "seed": sampling.seed % 2**63,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "min_tokens": min(max(0, sampling.min_tokens - num_said), num_left),
-        "stop_token_ids": sorted(request.stop_token_ids),
-    }
-    if sampling.HasField("top_p"):
-        body |= {"top_p": sampling.top_p} if sampling.top_p else {"top_k": 1}  # vLLM refuses 0.
-    if sampling.HasField("repetition_penalty"):
-        body["repetition_penalty"] = sampling.repetition_penalty
-    if sampling.logit_bias:
-        body["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
-    if sampling.grammar:
-        body["structured_outputs"] = {"grammar": sampling.grammar}
-    if not spec.omit_logprobs:
-        body |= {"logprobs": sampling.top_logprobs, "return_tokens_as_token_ids": True}
+        seed=sampling.seed % 2**63,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty if has_penalty else 1.0,
+        logit_bias=dict(sampling.logit_bias),
+        stop_token_ids=sorted(request.stop_token_ids),
+        grammar=sampling.grammar,
+        top_logprobs=None if spec.omit_logprobs else sampling.top_logprobs,
+    )
+
+
+def body_for(request: Request, model: str, salt: str, context_tokens: int, limit: int = 0) -> Body:
+    """Returns the completion for the rest of an answer, or for its next `limit` tokens if set."""
+    if not request.spec.max_tokens:
+        # vLLM computes a prompt's last token even if it has it, and generates at least one.
+        return greedy(model, [*request.tokens, 0][: context_tokens - 1], salt)
+    sampling = msgspec.structs.asdict(sampling_for(request, limit))
+    grammar, bias, top = map(sampling.pop, ("grammar", "logit_bias", "top_logprobs"))
+    body = greedy(model, request.tokens, salt) | sampling
+    if bias:
+        body["logit_bias"] = {str(token): value for token, value in bias.items()}
+    if grammar:
+        body["structured_outputs"] = {"grammar": grammar}
+    if top is not None:
+        body |= {"logprobs": top, "return_tokens_as_token_ids": True}
     return body
 
 
@@ -105,10 +117,17 @@ def tokens_of(choice: Choice, num_top: int) -> Iterator[Sampled]:
 
 def refusal_for(error: Refused, salt: str) -> Refusal:
     if error.status in (400, 422):
-        cause = error.said.replace(salt, "...")[:_MAX_CAUSE_CHARS]
-        if "speculative" in cause:
-            cause += _SPECULATION_ADVICE
-        return Refusal(Kind.INVALID, f"vLLM refuses the request: {cause}")
+        return invalid(error.said.replace(salt, "..."))
     if error.status == 429:
-        return Refusal(Kind.WORKER_FULL, "vLLM's queue is full", retry_seconds=1)
+        return queue_is_full()
     return Refusal(Kind.UNAVAILABLE, f"vLLM answered with {error}")
+
+
+def invalid(said: str) -> Refusal:
+    cause = said[:_MAX_CAUSE_CHARS]
+    advice = _SPECULATION_ADVICE if "speculative" in cause else ""
+    return Refusal(Kind.INVALID, f"vLLM refuses the request: {cause}{advice}")
+
+
+def queue_is_full() -> Refusal:
+    return Refusal(Kind.WORKER_FULL, "vLLM's queue is full", retry_seconds=1)

@@ -1,15 +1,19 @@
-"""Takes each request through its grammar's trial, admission and vLLM, in a task of its own."""
+"""What the worker's engine does beside any vLLM, with the plug-in or without.
+
+Each request has a task of its own, which tries its grammar and then serves it.
+"""
 
 import asyncio
-import contextlib
 import math
-from collections.abc import AsyncIterator, Iterator
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import NamedTuple
 
 import structlog
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily
 
 from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.config.quotas import QuotaChanges
@@ -22,9 +26,12 @@ from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker import serving
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.request import Request, State
+from prefixgate_worker.stats import Stats
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.client import Unavailable
-from prefixgate_worker.vllm.stock.relay import Relay
+from prefixgate_worker.vllm.history import History
+from prefixgate_worker.vllm.mirror import Mirror
+from prefixgate_worker.vllm.survey import Server
 
 CAPABILITIES = [
     pb.CAPABILITY_FORGET,
@@ -37,26 +44,63 @@ _SWEEP_SECONDS = 0.25
 log = structlog.get_logger()
 
 
-class _Unheld(NamedTuple):
-    state: "pb.PublicState.ValueType" = pb.PUBLIC_STATE_REFUSED
+class VllmEngine(ABC):
+    """A `ServingEngine`, while it is inside `connected`."""
 
-
-class VllmEngine:
     def __init__(
-        self, relay: Relay, grammars: Grammars, vocab_size: int, settings: WorkerSettings
+        self, server: Server, grammars: Grammars, vocab_size: int, settings: WorkerSettings
     ) -> None:
-        self.relay = relay
-        self.cache, self.stats = relay.mirror, relay.stats
-        self.block_size = relay.server.block_size
-        self.problem = ""
-        self.described = pb.WatchResponse()  # These three are set each time that vLLM is found.
+        self.cache = Mirror(server.num_blocks)
+        self.stats = Stats(settings.max_tenant_labels)
+        self.history = History(self.cache, self.stats)
+        self.block_size = server.block_size
+        self.problem = "waiting for vLLM"
+        self.server = server  # These four are set each time that vLLM is found.
+        self.described = pb.WatchResponse()
         self.follows_grammars = False
         self.eos_ids: frozenset[int] = frozenset()
         self.suspects = asyncio.Event()  # A request has found vLLM unavailable.
+        self.resets = Counter(dict.fromkeys(("away", "cleared", "gap"), 0))
         self._grammars = grammars
         self._vocab_size = vocab_size
         self._max_waiting = settings.max_waiting_requests
         self._tasks: dict[str, dict[Request, asyncio.Task[None]]] = {}  # by tenant
+
+    @abstractmethod
+    def connected(self) -> AbstractAsyncContextManager[None]:
+        """Serves through a vLLM that has passed the checks. Raises Unavailable or ConfigError."""
+
+    @abstractmethod
+    def resume(self, request: Request) -> None: ...
+
+    @abstractmethod
+    async def update_tenants(self, changes: QuotaChanges) -> None: ...
+
+    @abstractmethod
+    def holding(
+        self, watch: pb.WatchRequest
+    ) -> AbstractAsyncContextManager[serving.HeldPrefixes]: ...
+
+    @abstractmethod
+    def is_saving(self) -> bool: ...
+
+    @abstractmethod
+    async def refresh(self, tenants: Sequence[str], *, counts_leaks: bool = False) -> None: ...
+
+    @abstractmethod
+    def occupancy(self) -> serving.Occupancy: ...
+
+    @abstractmethod
+    async def _serve(self, request: Request) -> None:
+        """Takes a request through vLLM. Raises Refusal or Unavailable."""
+
+    @abstractmethod
+    def _release(self, request: Request) -> None:
+        """Forgets a request in any state, and stops it in vLLM."""
+
+    @abstractmethod
+    async def _erase(self, tenant: str, scope_id: bytes) -> None:
+        """Does to a scope's blocks in vLLM what the engine's capabilities promise."""
 
     def status(self) -> pb.WatchResponse:
         status = pb.WatchResponse()
@@ -71,10 +115,10 @@ class VllmEngine:
 
     def submit(self, request: Request) -> None:
         self.cache.lease(request)
-        serving.check(request, self.relay.server.context_tokens, self._vocab_size)
+        serving.check(request, self.server.context_tokens, self._vocab_size)
         completion.check(request, self.eos_ids)
         own = self._tasks.get(request.tenant, {})
-        if sum(each.state is not State.RUNNING for each in own) >= self._max_waiting:
+        if sum(not each.is_running for each in own) >= self._max_waiting:
             raise serving.queue_is_full(self._max_waiting)
         own[request] = asyncio.create_task(self._run(request))
         self._tasks[request.tenant] = own
@@ -87,45 +131,25 @@ class VllmEngine:
             task.cancel()
             if not own:
                 del self._tasks[request.tenant]
-        self.relay.end(request)
+        self._release(request)
         request.state, request.refusal = State.DONE, refusal
         request.changed.set()
 
-    def resume(self, request: Request) -> None:
-        self.relay.resume(request)
+    def lose_vllm(self) -> None:
+        """Hands every request back, so that gateways send it to another worker."""
+        self.problem = "vLLM is away"
+        for request in self.requests():
+            self.end(request, Refusal(Kind.UNAVAILABLE, self.problem))
 
     async def purge(self, tenant: str, scope_id: bytes) -> int:
         for request in [*self._tasks.get(tenant, ())]:
             if purge_covers(scope_id, request.scope_id):
                 self.end(request, refusals.purged())
         self._grammars.purge(tenant, scope_id)
-        num_blocks = self.relay.purge(tenant, scope_id)
+        num_blocks = self.history.purge(tenant, scope_id)
+        await self._erase(tenant, scope_id)
         log.info("purged", tenant=tenant, blocks=num_blocks)
         return num_blocks
-
-    async def update_tenants(self, changes: QuotaChanges) -> None:
-        weights = self.relay.weights
-        weights |= {tenant: quota.weight for tenant, quota in changes.items() if quota}
-        self.stats.add_tenants(weights)
-        for tenant in (tenant for tenant, quota in changes.items() if not quota):
-            weights.pop(tenant, None)
-            await self.purge(tenant, b"")
-            self._grammars.forget(tenant)
-            self.stats.tenant_removed(tenant)
-
-    @contextlib.asynccontextmanager
-    async def holding(self, watch: pb.WatchRequest) -> AsyncIterator[_Unheld]:
-        """One salt covers a whole prompt, so no part of it can be shared."""
-        yield _Unheld()
-
-    def is_saving(self) -> bool:
-        return False
-
-    def occupancy(self) -> serving.Occupancy:
-        pool, num_running = self.cache.pool, self.relay.admission.num_running
-        num_used = sum(holding.num_referenced for holding in pool.holdings.values())
-        num_waiting = len(self.requests()) - num_running
-        return serving.Occupancy(pool.num_blocks, pool.num_free, num_used, num_running, num_waiting)
 
     def cache_status(self, tenant: str) -> CacheStatus:
         return CacheStatus(
@@ -146,26 +170,30 @@ class VllmEngine:
                 "Times that the worker forgot vLLM's blocks: `gap`, `cleared` or `away`.",
                 labels=["cause"],
             ),
-            self.relay.tracker.resets,
-        )
-        yield GaugeMetricFamily(
-            "prefixgate_worker_vllm_budget_tokens",
-            "Uncomputed prompt tokens at which requests stop going into vLLM.",
-            self.relay.admission.budget,
+            self.resets,
         )
 
-    async def sweep_periodically(self) -> None:
+    async def do_chores(self) -> None:
+        """Runs for the worker's whole life, also while vLLM is unavailable."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            self.relay.note_drops()
-            self._grammars.cache.expire(lambda tenant: math.inf)
+            self.history.catch_up()
+            self._grammars.cache.expire(self._ttl)
+
+    def _ttl(self, tenant: str) -> float:
+        return math.inf
+
+    def _forget(self, tenant: str) -> None:
+        """Drops what is left of a removed tenant after its purge."""
+        self._grammars.forget(tenant)
+        self.stats.tenant_removed(tenant)
 
     async def _run(self, request: Request) -> None:
         refusal = None
         try:
             if request.sampling.grammar:
                 await self._try_grammar(request)
-            await self.relay.run(request)
+            await self._serve(request)
         except Refusal as error:
             refusal = error
         except Unavailable as error:

@@ -40,6 +40,10 @@ class Mirror:
             prefix.append(block)
         return prefix
 
+    def match_own(self, request: Request) -> list[Block]:
+        """Returns the chain that a request could reuse, from the end of its public prefix on."""
+        return self.match(request.tenant, request.hashes[request.num_public : request.num_reusable])
+
     def extend(
         self,
         namespace: Namespace,
@@ -73,7 +77,8 @@ class Mirror:
 
     def lease(self, request: Request) -> None:
         """Takes over the lease that the gateway made, so that `free` ends it."""
-        if 0 < (depth := request.spec.plan.num_blocks) <= len(request.hashes):
+        depth = request.num_public + request.spec.plan.num_blocks
+        if request.num_public < depth <= len(request.hashes):
             block_hash = request.hashes[depth - 1]
             self.events.emit(Leased(request.tenant, request.lease_id, block_hash))
 

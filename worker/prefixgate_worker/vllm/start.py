@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from hashlib import blake2b
-from typing import TypeVar
 
 import structlog
 
@@ -13,31 +12,34 @@ from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE
 from prefixgate.internal.config.vllm import is_local
-from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime.log_events import LogEvent
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import background, wait_for
 from prefixgate.internal.settings.worker import WorkerSettings
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_worker.grammars.grammars import Grammars
+from prefixgate_worker.index_sync.link import Link
+from prefixgate_worker.store.tier import open_storage
 from prefixgate_worker.vllm import survey
-from prefixgate_worker.vllm.client import Client, Refused, Unavailable
+from prefixgate_worker.vllm.client import Absent, Client, Refused, Unavailable
 from prefixgate_worker.vllm.engine import VllmEngine
-from prefixgate_worker.vllm.stock import events
-from prefixgate_worker.vllm.stock.relay import Relay
-from prefixgate_worker.vllm.stock.tracking import Following
+from prefixgate_worker.vllm.session.engine import SessionEngine
+from prefixgate_worker.vllm.stock.engine import StockEngine
 
 HEALTH_SECONDS = 1.0
 _RETRY_SECONDS = 0.25
-
-Result = TypeVar("Result")
 
 log = structlog.get_logger()
 
 
 @contextlib.asynccontextmanager
-async def open_vllm(settings: WorkerSettings) -> AsyncIterator[VllmEngine]:
-    """Raises ConfigError, then or later, for a vLLM that must be started otherwise."""
+async def open_vllm(
+    settings: WorkerSettings, link: Link, declared: pb.Declaration
+) -> AsyncIterator[VllmEngine]:
+    """Raises ConfigError, then or later, for a vLLM that must be started otherwise.
+
+    `declared` is what gateways are told until the engine is open.
+    """
     url, endpoint = settings.vllm_url or "", settings.vllm_events
     for address in filter(None, (url, endpoint)):
         if not is_local(address):
@@ -54,20 +56,35 @@ async def open_vllm(settings: WorkerSettings) -> AsyncIterator[VllmEngine]:
         client = await stack.enter_async_context(Client(url, settings.vllm_api_key))
         grammars = Grammars(checkpoint, vocab_size)
         stack.callback(grammars.close)
-        server = await _patiently(
-            partial(survey.describe, client, settings.model, settings.model_name)
-        )
+        server = await _find(client, settings, declared)
         if settings.block_size not in (DEFAULT_BLOCK_SIZE, server.block_size):
             raise survey.other_block_size(url, server.block_size, settings.block_size)
-        relay = Relay(client, server, settings)
-        if endpoint and isinstance(relay.tracker, Following):
-            socket = stack.enter_context(events.subscribe(endpoint, url))
-            await stack.enter_async_context(background(relay.tracker.run(events.read(socket))))
-        engine = VllmEngine(relay, grammars, vocab_size, settings)
+        engine: VllmEngine
+        if server.has_plugin:
+            storage = await open_storage(settings, link.record)
+            engine = SessionEngine(client, server, grammars, vocab_size, settings, storage)
+        else:
+            engine = StockEngine(client, server, checkpoint, grammars, vocab_size, settings)
         check = partial(_check, engine, client, settings, checkpoint, grammars)
-        await _patiently(check)
-        async with background(engine.sweep_periodically(), _watch(engine, client, check)):
+        is_ready = asyncio.Event()
+        async with background(engine.do_chores(), _supervise(engine, client, check, is_ready)):
+            await is_ready.wait()
             yield engine
+
+
+async def _find(
+    client: Client, settings: WorkerSettings, declared: pb.Declaration
+) -> survey.Server:
+    """Waits for vLLM's first answer. A large model takes many minutes to load."""
+    outage = Outage()
+    while True:
+        try:
+            return await survey.describe(client, settings.model, settings.model_name)
+        except Unavailable as error:
+            if isinstance(error, Absent) and pb.CAPABILITY_ERASE not in declared.capabilities:
+                # No server holds an earlier worker's KV, so a purge has nothing to erase.
+                declared.capabilities.append(pb.CAPABILITY_ERASE)
+            await _wait(outage, error)
 
 
 async def _check(
@@ -77,28 +94,21 @@ async def _check(
     checkpoint: Checkpoint,
     grammars: Grammars,
 ) -> None:
-    relay = engine.relay
     server = await survey.describe(client, settings.model, settings.model_name)
     if server.block_size != engine.block_size:
         raise ConfigError(f"vLLM at {client.url} is back with blocks of {server.block_size} tokens")
+    if server.has_plugin != engine.server.has_plugin:
+        change = "with" if server.has_plugin else "without"
+        raise ConfigError(f"vLLM at {client.url} is back {change} the plug-in")
     if vocabulary := await grammars.preload():
         await survey.check_tokenizer(client, server, vocabulary)
-    await survey.check_caching(client, server)
-    probe = partial(survey.probe, client, server)
-    if isinstance(relay.tracker, Following) and not await relay.tracker.tune_in(probe):
-        config = f'"enable_kv_cache_events": true, "endpoint": "{settings.vllm_events}"'
-        raise ConfigError(
-            f"vLLM at {client.url} sends no events of {server.block_size}-token blocks to this "
-            f"worker; start it with --kv-events-config '{{{config}}}', or leave out --vllm-events"
-        )
     follows = vocabulary and await survey.follows_grammars(client, server, vocabulary)
     if vocabulary and not follows:
         problem = f"schemas and required calls will be refused; {survey.GRAMMAR_ADVICE}"
         log.warning(LogEvent.SCHEMAS_REFUSED, model=settings.served_name, error=problem)
-    relay.server, engine.follows_grammars = server, bool(follows)
+    engine.server, engine.follows_grammars = server, bool(follows)
     engine.eos_ids = frozenset(vocabulary.eos_tokens if vocabulary else ())
-    relay.tracker.resumes_anywhere = survey.resumes_anywhere(server, checkpoint)
-    relay.mirror.resize(server.num_blocks)
+    engine.cache.resize(server.num_blocks)
     # vLLM does not tell its weights. This keeps its answers apart from a native worker's, at least.
     told = repr((checkpoint.read_json("config.json"), settings.revision, server.kv_dtype))
     engine.described = pb.WatchResponse(
@@ -111,29 +121,44 @@ async def _check(
     log.info("vLLM found", url=client.url, **server._asdict())
 
 
-async def _watch(engine: VllmEngine, client: Client, check: Callable[[], Awaitable[None]]) -> None:
+async def _supervise(
+    engine: VllmEngine,
+    client: Client,
+    check: Callable[[], Awaitable[None]],
+    is_ready: asyncio.Event,
+) -> None:
+    """Keeps the engine connected whenever vLLM is available and passes `check`."""
+    outage = Outage()
+    while True:
+        was_serving = False
+        try:
+            await check()
+            async with engine.connected():
+                engine.problem, was_serving = "", True
+                is_ready.set()
+                outage.end()
+                try:
+                    await _watch(engine, client)
+                finally:
+                    engine.lose_vllm()
+        except Unavailable as error:
+            if was_serving:
+                log.warning("vLLM away", error=str(error))
+            await _wait(outage, error)
+
+
+async def _watch(engine: VllmEngine, client: Client) -> None:
+    """Raises Unavailable when vLLM fails its health check."""
     while True:
         await wait_for(engine.suspects, HEALTH_SECONDS)
         engine.suspects.clear()
         try:
             await client.fetch("/health")
-        except (Unavailable, Refused) as error:
-            log.warning("vLLM away", error=str(error))
-            engine.problem = "vLLM is away"
-            for request in engine.requests():  # Gateways send them to another worker.
-                engine.end(request, Refusal(Kind.UNAVAILABLE, engine.problem))
-            engine.relay.tracker.reset("away")
-            await _patiently(check)
-            engine.problem = ""
+        except Refused as error:
+            raise Unavailable(str(error)) from None
 
 
-async def _patiently(attempt: Callable[[], Awaitable[Result]]) -> Result:
-    """A large model takes many minutes to load."""
-    outage = Outage()
-    while True:
-        try:
-            return await attempt()
-        except Unavailable as error:
-            if outage.is_news(str(error)):
-                log.info("waiting for vLLM", error=str(error))
-            await asyncio.sleep(_RETRY_SECONDS)
+async def _wait(outage: Outage, error: Unavailable) -> None:
+    if outage.is_news(str(error)):
+        log.info("waiting for vLLM", error=str(error))
+    await asyncio.sleep(_RETRY_SECONDS)

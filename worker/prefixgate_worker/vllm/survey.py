@@ -19,9 +19,9 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.client import Client, Refused, Usage
 from prefixgate_worker.vllm.salts import random_salt
+from prefixgate_worker.vllm_plugin.protocol import PATH as _PLUGIN_PATH
 
 PROBE_TOKEN = 7
-_PLUGIN_PATH = "/v1/prefixgate"
 _CACHE_INFO = "vllm:cache_config_info"
 _TEXT = "the quick brown fox names three rivers in europe"
 _GRAMMAR = 'start: %json {"const": 7}'

@@ -15,14 +15,11 @@ from prefixgate.internal.cache.hashing import reusable_blocks
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.settings.worker import WorkerSettings
 from prefixgate.v1 import gateway_pb2 as public
-from prefixgate_worker.kv.miss_reasons import MissMemory
-from prefixgate_worker.policy.blocks import Block
-from prefixgate_worker.policy.events import Dropped
 from prefixgate_worker.request import Request, State
-from prefixgate_worker.stats import Stats
 from prefixgate_worker.vllm import completion
 from prefixgate_worker.vllm.client import Choice, Chunk, Client, Failed, Refused, Unavailable
-from prefixgate_worker.vllm.mirror import Mirror, resumable_prefix
+from prefixgate_worker.vllm.history import History
+from prefixgate_worker.vllm.mirror import resumable_prefix
 from prefixgate_worker.vllm.salts import Salts, namespace_of
 from prefixgate_worker.vllm.stock.admission import MIN_BUDGET, Admission
 from prefixgate_worker.vllm.stock.events import REPORT_REUSED
@@ -41,23 +38,23 @@ class _Expected(NamedTuple):
 
 
 class Relay:
-    def __init__(self, client: Client, server: Server, settings: WorkerSettings) -> None:
+    def __init__(
+        self, client: Client, server: Server, settings: WorkerSettings, history: History
+    ) -> None:
         self.server = server
         self.weights: dict[str, float] = {}  # by tenant
-        self.stats = Stats(settings.max_tenant_labels)
-        self.mirror = mirror = Mirror(server.num_blocks)
+        self.stats, self.mirror = history.stats, history.mirror
+        self.salts = Salts(server.num_blocks)  # No more scopes than that can have blocks.
         self.admission = Admission(
             settings.max_running_requests, settings.step_tokens, self._weight, self._uncached
         )
         self._client = client
-        self._salts = Salts(server.num_blocks)  # No more scopes than that can have blocks.
-        self._misses = MissMemory(mirror.clock)
-        self._events = mirror.events.subscribe()
+        self._history = history
         self._expected: dict[Request, _Expected] = {}  # for those that are sent, and not refused
         self._paused: dict[Request, asyncio.Event] = {}  # for those that have left it to wait
-        self.tracker = Guessing(mirror)
+        self.tracker = Guessing(self.mirror)
         if settings.vllm_events:
-            self.tracker = Following(mirror, self._salts, server.block_size)
+            self.tracker = Following(self.mirror, self.salts, server.block_size)
 
     async def run(self, request: Request) -> None:
         """Raises Refusal or Unavailable. Whatever happens, follow it with `end`.
@@ -67,10 +64,10 @@ class Relay:
         """
         await self.admission.join(request).wait()
         request.prefill_at = time.monotonic()
-        chain = self._match(request)
+        chain = self.mirror.match_own(request)
         self.mirror.use(request, resumable_prefix(chain))
         self._expected[request] = _Expected(request.blocks, len(chain))
-        salt = self._salts.salt(namespace_of(request))
+        salt = self.salts.salt(namespace_of(request))
         await self._start(request, salt)
         while not request.finish_reason:
             if request.is_paused and completion.can_pause(request):
@@ -176,22 +173,8 @@ class Relay:
             self.stats.computed_tokens += max(0, request.num_computed - request.cached_tokens)
         self.mirror.free(request)
 
-    def purge(self, tenant: str, scope_id: bytes) -> int:
-        """Its requests must have ended. Returns how many blocks are now out of reach."""
-        self._salts.purge(tenant, scope_id)
-        num_blocks = self.mirror.purge(tenant, scope_id)
-        self.note_drops()
-        self._misses.purged(tenant, scope_id, had_blocks=bool(num_blocks))
-        return num_blocks
-
-    def note_drops(self) -> None:
-        for event in self._events.take():
-            if isinstance(event, Dropped):
-                self._misses.dropped(event)
-                self.stats.dropped(event)
-
     def _expect(self, request: Request) -> None:
-        self.note_drops()
+        self._history.catch_up()
         request.cached_tokens = request.num_computed = len(request.blocks) * request.block_size
         request.miss_reason = self._explain(request, len(request.blocks))
         request.is_estimate = bool(request.num_reusable)
@@ -230,13 +213,10 @@ class Relay:
 
     def _explain(self, request: Request, num_reused: int) -> "public.MissReason.ValueType":
         num_cached = self._expected[request].num_cached
-        return self._misses.explain(request, num_reused, num_cached=num_cached)
-
-    def _match(self, request: Request) -> list[Block]:
-        return self.mirror.match(request.tenant, request.hashes[: request.num_reusable])
+        return self._history.misses.explain(request, num_reused, num_cached=num_cached)
 
     def _uncached(self, request: Request) -> int:
-        reused = resumable_prefix(self._match(request))
+        reused = resumable_prefix(self.mirror.match_own(request))
         return max(1, request.num_input - len(reused) * request.block_size)
 
     def _weight(self, tenant: str) -> float:
