@@ -1,0 +1,1 @@
+"""Benchmarks of the plug-in against a stock vLLM."""
