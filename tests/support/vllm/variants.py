@@ -12,7 +12,9 @@ from tests.support.vllm.real import Vllm
 from tests.support.vllm.releases import NEWEST, RELEASES
 
 # Parameters for a test or a fixture. CI runs only the newest release.
-EACH_RELEASE = [pytest.param(r, marks=() if r == NEWEST else pytest.mark.long) for r in RELEASES]
+EACH_RELEASE = [
+    pytest.param(r, marks=pytest.mark.slow if r == NEWEST else pytest.mark.long) for r in RELEASES
+]
 
 WINDOW = 40
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
