@@ -47,14 +47,12 @@ class Holding:
 
 
 class BlockPool:
-    def __init__(
-        self,
-        num_blocks: int,
-        clock: Callable[[], float],
-        events: Events,
-        on_free: Callable[[int], None] | None = None,
-    ) -> None:
-        """With `on_free`, each freed block's id goes there at once, and not to `take_unerased`."""
+    """A pool that an index follows by its events and digests, and whose engine zeroes in batches.
+
+    An engine that needs neither overrides `_on_cached`, `_on_dropped` and `_on_freed`.
+    """
+
+    def __init__(self, num_blocks: int, clock: Callable[[], float], events: Events) -> None:
         self.num_blocks = num_blocks
         self.holdings: dict[str, Holding] = {}  # only for tenants that hold a block
         self._clock = clock
@@ -63,7 +61,6 @@ class BlockPool:
         # A heap. Taking the lowest ids keeps block tables consecutive, so attention reads in order.
         self._free = list(range(num_blocks))
         self._unerased: list[int] = []
-        self._on_free = on_free or self._unerased.append
 
     @property
     def num_free(self) -> int:
@@ -91,8 +88,10 @@ class BlockPool:
             holding = self.holdings[tenant] = Holding()
         holding.num_held += count
         holding.num_referenced += count
-        ids = [heapq.heappop(self._free) for _ in range(count)]
-        self._held.update((each, Block(each, tenant, scope_id)) for each in ids)
+        ids = []
+        for _ in range(count):
+            ids.append(block_id := heapq.heappop(self._free))
+            self._held[block_id] = Block(block_id, tenant, scope_id)
         return ids
 
     def touch(self, blocks: Iterable[Block]) -> None:
@@ -127,11 +126,9 @@ class BlockPool:
         holding = self.holdings[block.tenant]
         block.hash, block.parent, block.last_used = block_hash, parent, self._clock()
         holding.cached[block_hash] = block
-        term = digest_term(block_hash, block.id, block.resumable)
-        holding.digest = (holding.digest + term) % DIGEST_MODULUS
         if parent:
             parent.children.append(block)
-        self._events.emit(block.cached_event())
+        self._on_cached(holding, block)
 
     def mark(self, block: Block, resumable: bool) -> None:
         """Sets whether a cached block is resumable. Does nothing for a block that is not cached."""
@@ -152,7 +149,8 @@ class BlockPool:
         for each in subtree:
             subtree.extend(each.children)
         for each in reversed(subtree):
-            self._drop_leaf(each, cause)
+            if leaf := self._drop_leaf(each, cause):
+                self._add_leaf(leaf)
 
     def oldest_leaf(self, tenant: str) -> Block | None:
         """Returns the tenant's least recently used block that has no children and no references."""
@@ -170,20 +168,23 @@ class BlockPool:
 
         The eviction stops at a block that was used after the time `not_after`.
         """
-        for count in range(limit):
-            block = self.oldest_leaf(tenant)
-            if block is None or block.last_used > not_after:
-                return count
-            self._drop_leaf(block, cause)
-        return limit
+        count = 0
+        while count < limit and (block := self.oldest_leaf(tenant)):
+            if (last_used := block.last_used) > not_after:
+                break
+            # A chain's blocks are mostly of one age, so they go without a visit to the heap.
+            while block and count < limit and block.last_used == last_used:
+                block, count = self._drop_leaf(block, cause), count + 1
+            if block:
+                self._add_leaf(block)
+        return count
 
     def take_unerased(self) -> list[int]:
         """Returns the blocks freed since the last call. The engine zeroes them before it computes.
 
         Since every freed block is zeroed, a purge only has to find the blocks that a tenant holds.
         """
-        blocks = self._unerased.copy()
-        self._unerased.clear()
+        blocks, self._unerased = self._unerased, []
         return blocks
 
     def count_leaked(self, in_tables: Iterable[int]) -> int:
@@ -195,20 +196,32 @@ class BlockPool:
         for holding in self.holdings.values():
             yield from holding.cached.values()
 
-    def _drop_leaf(self, block: Block, cause: Cause) -> None:
-        self._events.emit(Dropped(block.tenant, block.hash, cause))
-        holding = self.holdings[block.tenant]
-        del holding.cached[block.hash]
+    def _on_cached(self, holding: Holding, block: Block) -> None:
+        term = digest_term(block.hash, block.id, block.resumable)
+        holding.digest = (holding.digest + term) % DIGEST_MODULUS
+        self._events.emit(block.cached_event())
+
+    def _on_dropped(self, holding: Holding, block: Block, cause: Cause) -> None:
         term = digest_term(block.hash, block.id, block.resumable)
         holding.digest = (holding.digest - term) % DIGEST_MODULUS
+        self._events.emit(Dropped(block.tenant, block.hash, cause))
+
+    def _on_freed(self, block_id: int) -> None:
+        self._unerased.append(block_id)
+
+    def _drop_leaf(self, block: Block, cause: Cause) -> Block | None:
+        """Returns the block's parent if that can now be evicted. The caller adds it to the heap."""
+        holding = self.holdings[block.tenant]
+        self._on_dropped(holding, block, cause)
+        del holding.cached[block.hash]
         if parent := block.parent:
             parent.children.remove(block)
-            parent.last_used = max(parent.last_used, block.last_used)
-            if not parent.children and not parent.ref_count:
-                self._add_leaf(parent)
+            if parent.last_used < block.last_used:
+                parent.last_used = block.last_used
         block.hash, block.parent = b"", None
         if not block.ref_count:
             self._reclaim(block)
+        return parent if parent and not (parent.children or parent.ref_count) else None
 
     def _add_leaf(self, block: Block) -> None:
         holding = self.holdings[block.tenant]
@@ -226,4 +239,4 @@ class BlockPool:
             del self.holdings[block.tenant]
         del self._held[block.id]
         heapq.heappush(self._free, block.id)
-        self._on_free(block.id)
+        self._on_freed(block.id)

@@ -32,17 +32,14 @@ class PrefixCache:
         block_size: int,
         protection_seconds: float,
         clock: Callable[[], float],
-        on_free: Callable[[int], None] | None = None,
+        new_pool: Callable[[int, Callable[[], float], Events], BlockPool] = BlockPool,
     ) -> None:
-        """Creates an empty cache. A share protects a block for `protection_seconds` after a use.
-
-        `on_free` is as for `BlockPool`.
-        """
+        """Creates an empty cache. A share protects a block for `protection_seconds` after a use."""
         self.clock = clock
         self.block_size = block_size
         self.protection_seconds = protection_seconds
         self.events = Events()
-        self.pool = BlockPool(num_blocks, clock, self.events, on_free)
+        self.pool = new_pool(num_blocks, clock, self.events)
         self.quotas = Quotas(self.pool, block_size)
         # What is still to be allocated, for each sequence that has blocks for part of its prompt.
         self._later_needs: dict[TenantSequence, Need] = {}

@@ -8,16 +8,21 @@ Blocks of full-attention layers form a chain, as on a native worker. Any other b
 window's or a recurrent state, is cached alone.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from prefixgate_worker.policy.blocks import Block
+from prefixgate_worker.policy.blocks import Block, BlockPool, Holding
+from prefixgate_worker.policy.events import Cause, Events
 from prefixgate_worker.policy.pins import OverLimit, Pins
 from prefixgate_worker.policy.prefix_cache import PrefixCache
 from prefixgate_worker.policy.quotas import Need, Protect
 from prefixgate_worker.vllm_plugin.host import HostedRequest, Limits
 
 _DEFAULT_PROTECTION_SECONDS = 300
+
+Clock = Callable[[], float]
 
 
 @dataclass(eq=False)
@@ -31,24 +36,41 @@ class _Prefix:
     lease_id: bytes = b""
 
 
+class _Pool(BlockPool):
+    """Tells `Blocks` what leaves it. The worker keeps the index, so this needs no digests."""
+
+    def __init__(self, blocks: "Blocks", num_blocks: int, clock: Clock, events: Events) -> None:
+        super().__init__(num_blocks, clock, events)
+        self._owner = blocks
+
+    def _on_cached(self, holding: Holding, block: Block) -> None:
+        pass
+
+    def _on_dropped(self, holding: Holding, block: Block, cause: Cause) -> None:
+        self._owner.dropped[cause].append(block.hash)
+
+    def _on_freed(self, block_id: int) -> None:
+        self._owner.uncache(block_id)
+        self._owner.dirty.add(block_id)
+
+
 class Blocks:
-    def __init__(
-        self, limits: Limits, clock: Callable[[], float], uncache: Callable[[int], None]
-    ) -> None:
+    def __init__(self, limits: Limits, clock: Clock, uncache: Callable[[int], None]) -> None:
         """`uncache` removes a block from vLLM's cache, if it is there."""
         self.cache = PrefixCache(
             limits.num_blocks,
             limits.tokens_per_block,
             _DEFAULT_PROTECTION_SECONDS,
             clock,
-            self._on_free,
+            partial(_Pool, self),
         )
         self.pool, self.quotas = self.cache.pool, self.cache.quotas
         self.pins = Pins(self.cache)
         self.asking: HostedRequest | None = None  # the request that vLLM is scheduling
         self.has_room = True  # Any decoding request's next step fits in the free blocks.
         self.dirty: set[int] = set()  # freed, and not yet zeroed
-        self._uncache = uncache
+        self.dropped: defaultdict[Cause, list[bytes]] = defaultdict(list)  # keys yet to be reported
+        self.uncache = uncache
         self._decode_blocks = limits.decode_blocks
         self._uncached: set[int] = set()  # held for requests that bypass the cache
 
@@ -59,11 +81,11 @@ class Blocks:
         request = self.asking
         assert request, "vLLM allocates for a request that the plug-in has not seen"
         if (lacking := count - len(request.spare)) > 0:
-            for protect in Protect:  # The scheduler has made room, unless vLLM miscounted.
-                if lacking > self.pool.num_free:
+            if lacking > self.pool.num_free:  # The scheduler makes room, unless vLLM miscounts.
+                for protect in Protect:
                     self.cache.evict(Need(request.tenant, lacking), protect)
             self.reserve(request, lacking)
-        block_ids, request.spare[:count] = request.spare[:count], []
+        block_ids, request.spare = request.spare[:count], request.spare[count:]
         if not request.tag.caches:
             self._uncached.update(block_ids)
         return block_ids
@@ -79,27 +101,28 @@ class Blocks:
         pool = self.pool
         blocks = [*map(pool.block, block_ids)]
         for block, key in zip(blocks, keys, strict=True):
-            if key and not block.hash and self._may_cache(block, key):
+            if block.hash:
+                continue
+            if block.id in self._uncached:
+                self._uncached.remove(block.id)
+            elif key and key not in pool.cached(block.tenant):
                 pool.cache_block(block, key, None)
         self._free(blocks)
 
-    def cache_chain(
-        self, request: HostedRequest, parent_key: bytes, block_ids: list[int], keys: list[bytes]
+    def cache_link(
+        self, request: HostedRequest, block_id: int, key: bytes, parent_key: bytes
     ) -> None:
-        """Caches a request's next full-attention blocks, which follow the block `parent_key`."""
+        """Caches a request's next full-attention block, which follows the block `parent_key`."""
         pool = self.pool
-        assert pool.block(block_ids[0]).tenant == request.tenant, "a block has the wrong tenant"
-        cached = pool.cached(request.tenant)
-        parent = cached.get(parent_key)
-        for block_id, key in zip(block_ids, keys, strict=True):
-            if block := cached.get(key):
-                # The request's later blocks hang from the first copy, so that copy must stay.
-                pool.touch((block,))
-                request.borrowed.append(block.id)
-                self.quotas.recount(request.tenant)
-            else:
-                pool.cache_block(block := pool.block(block_id), key, parent)
-            parent = block
+        block, cached = pool.block(block_id), pool.cached(request.tenant)
+        assert block.tenant == request.tenant, "vLLM has given a request another tenant's block"
+        if original := cached.get(key):
+            # The request's later blocks hang from the first copy, so that copy must stay.
+            pool.touch((original,))
+            request.borrowed.append(original.id)
+            self.quotas.recount(request.tenant)
+        else:
+            pool.cache_block(block, key, cached.get(parent_key))
 
     # The scheduler calls the rest.
 
@@ -147,15 +170,7 @@ class Blocks:
         cached = self.pool.cached(tenant)
         return [cached[key].id for key in keys] if all(key in cached for key in keys) else None
 
-    def _may_cache(self, block: Block, key: bytes) -> bool:
-        return block.id not in self._uncached and key not in self.pool.cached(block.tenant)
-
     def _free(self, blocks: list[Block]) -> None:
         self.pool.free_blocks(blocks)
         for tenant in {block.tenant for block in blocks}:
             self.quotas.recount(tenant)
-
-    def _on_free(self, block_id: int) -> None:
-        self._uncache(block_id)
-        self._uncached.discard(block_id)
-        self.dirty.add(block_id)

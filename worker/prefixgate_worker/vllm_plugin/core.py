@@ -37,7 +37,7 @@ class Core:
         self.limits = limits
         self.blocks = blocks = Blocks(limits, clock, uncache)
         self.scheduler = Scheduler(blocks, limits, self._on_admitted, self._on_preempted)
-        self.reports = Reports(blocks.cache.events, is_dense=limits.is_dense)
+        self.reports = Reports(blocks.dropped, is_dense=limits.is_dense)
         self.work = RankWork(blocks)
         self._requests: dict[int, HostedRequest] = {}  # the session's, by number
         self.copies = Copies(blocks, limits.block_size, self.work, self.reports, self._requests.get)

@@ -4,7 +4,7 @@ from itertools import islice
 
 import zmq
 
-from prefixgate_worker.policy.events import Cause, Dropped, Events
+from prefixgate_worker.policy.events import Cause
 from prefixgate_worker.vllm_plugin.host import DIRECT, HostedRequest
 from prefixgate_worker.vllm_plugin.protocol import Chain, Evicted, Report, Snapshot, encode
 
@@ -13,9 +13,10 @@ _MAX_SNAPSHOTS = 4
 
 
 class Reports:
-    def __init__(self, events: Events, *, is_dense: bool) -> None:
+    def __init__(self, dropped: dict[Cause, list[bytes]], *, is_dense: bool) -> None:
+        """`dropped` fills with the keys that leave the cache. This class reports and empties it."""
         self.session = b""  # empty while there is none
-        self._events = events.subscribe()
+        self._dropped = dropped
         self._is_dense = is_dense
         self._queued: list[Report] = []
         self._socket: zmq.Socket[bytes] | None = None
@@ -51,8 +52,6 @@ class Reports:
         self._queued.clear()
 
     def _add_evictions(self) -> None:
-        by_cause: dict[Cause, list[bytes]] = {}
-        for event in self._events.take():
-            if type(event) is Dropped:
-                by_cause.setdefault(event.cause, []).append(event.hash)
-        self._queued += [Evicted(cause, keys) for cause, keys in by_cause.items()]
+        if self._dropped:
+            self._queued += [Evicted(cause, keys) for cause, keys in self._dropped.items()]
+            self._dropped.clear()

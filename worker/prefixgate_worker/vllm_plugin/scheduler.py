@@ -188,7 +188,7 @@ class Scheduler(FairScheduler[HostedRequest]):
             return False
         # A borrower leaves the watermark alone, or the next decoding request would preempt it.
         wanted = missing + cache.quotas.watermark
-        if wanted > cache.pool.num_free:
+        if wanted > cache.pool.num_free and self._may_lend:
             cache.evict(Need(request.tenant, wanted))
         if wanted > cache.pool.num_free:
             self._parked[queue], self._may_lend = None, False

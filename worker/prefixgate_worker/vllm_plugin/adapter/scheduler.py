@@ -174,35 +174,23 @@ class TenantScheduler(Scheduler):  # type: ignore[misc]
 
     def _hook_caching(self) -> None:
         layout, hosted, blocks = self._layout, self._hosted, self.plugin.blocks
-        cache = layout.pool.cache_full_blocks
+        cache, chained, is_dense = layout.pool.cache_full_blocks, layout.chained, layout.is_dense
 
-        def cache_full_blocks(
-            request: Request,
-            *,
-            num_cached_blocks: int,
-            num_full_blocks: int,
-            kv_cache_group_id: int,
-            **keywords: Any,
-        ) -> None:
-            first, end = num_cached_blocks, num_full_blocks
-            cache(
-                request,
-                num_cached_blocks=first,
-                num_full_blocks=end,
-                kv_cache_group_id=kv_cache_group_id,
-                **keywords,
-            )
-            each = hosted[request.request_id]
-            if first >= end or kv_cache_group_id not in layout.chained or not each.tag.caches:
+        def cache_full_blocks(**arguments: Any) -> None:
+            cache(**arguments)
+            each, table = hosted[arguments["request"].request_id], arguments["blocks"]
+            first, end = arguments["num_cached_blocks"], arguments["num_full_blocks"]
+            if first >= end or arguments["kv_cache_group_id"] not in chained or not each.tag.caches:
                 return
-            table = keywords["blocks"]
-            keys = [block.block_hash for block in table[first:end]]
-            block_ids = [block.block_id - pool.FIRST_ID for block in table[first:end]]
-            blocks.cache_chain(each, table[first - 1].block_hash if first else b"", block_ids, keys)
-            if layout.is_dense:
-                if not each.chain:
-                    each.chain_start = first
-                each.chain += keys
+            parent_key = table[first - 1].block_hash if first else b""
+            if is_dense and not each.chain:
+                each.chain_start = first
+            for block in table[first:end]:
+                key = block.block_hash
+                blocks.cache_link(each, block.block_id - pool.FIRST_ID, key, parent_key)
+                parent_key = key
+                if is_dense:
+                    each.chain.append(key)
 
         layout.pool.cache_full_blocks = cache_full_blocks
 
