@@ -113,15 +113,19 @@ class LocalOptions(
         servers = vllm.servers_by_model(models, self.vllm_url, self.vllm_events, self.vllm_api_key)
         return [*map(Group, self.served(), own, servers)]
 
-    def with_vllm_block_sizes(self) -> Self:
-        """Returns a copy with the block sizes that the vLLM servers report. Raises ConfigError."""
+    def ask_vllm(self) -> list[vllm.Found]:
+        """Returns what each model's vLLM servers say, in the order of --model. Raises ConfigError.
+
+        A native model has its own block size.
+        """
         given = self.block_size if "block_size" in self.model_fields_set else ()
         stated = model_list(dict(self)).spread("--block-size", given)
-        sizes = [
-            vllm.block_size_of(model, servers, is_given=bool(size)) if servers else model.block_size
+        return [
+            vllm.ask_servers(model, servers, is_given=bool(size))
+            if servers
+            else vllm.Found(model.block_size)
             for (model, _, servers), size in zip(self.groups(), stated, strict=True)
         ]
-        return self.model_copy(update={"block_size": tuple(map(str, sizes))})
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:

@@ -6,7 +6,7 @@ import os
 import ssl
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 from prefixgate.internal.config.addresses import join_address
@@ -17,7 +17,7 @@ from prefixgate.internal.runtime.log_events import LogEvent
 from prefixgate.internal.settings.gateway import RequestOptions, ServedModelOptions, WaiverOptions
 from prefixgate.internal.settings.service import ConnectionOptions
 from prefixgate.internal.settings.store import StoreLimitOptions, WorkerStoreOptions
-from prefixgate.internal.settings.worker import NATIVE_ONLY, SharedComputeOptions
+from prefixgate.internal.settings.worker import NATIVE_ONLY, NEED_THE_PLUGIN, SharedComputeOptions
 from prefixgate_cli.common.options import flag, variable
 from prefixgate_cli.local.options import LocalOptions
 from prefixgate_cli.local.private_redis import start_redis
@@ -71,7 +71,14 @@ def spawn_service(
     return group.spawn(name, argv, env, on_line)
 
 
-def _worker_settings(options: LocalOptions) -> list[dict[str, object]]:
+def _worker_settings(
+    options: LocalOptions, stock_urls: Collection[str] = ()
+) -> list[dict[str, object]]:
+    """Returns each worker's own settings.
+
+    An option that needs the plug-in goes only to the workers that can use it. If none can, all get
+    it, and so refuse it by name.
+    """
     groups = options.groups()
     shared = options.model_dump(
         include={*SharedComputeOptions.model_fields, *WorkerStoreOptions.model_fields}
@@ -84,6 +91,10 @@ def _worker_settings(options: LocalOptions) -> list[dict[str, object]]:
         named = {"model": model.source, "model_name": model.name, "revision": model.revision}
         for each in [for_vllm | server.model_dump() for server in servers] or native:
             settings.append(each | named | {"block_size": model.block_size})
+    stock = [each for each in settings if each.get("vllm_url") in stock_urls]
+    if len(stock) < len(settings):
+        for each in stock:
+            each.update(dict.fromkeys(NEED_THE_PLUGIN))
     return settings
 
 
@@ -92,7 +103,10 @@ class LocalSystem:
 
     def __init__(self, options: LocalOptions, on_line: OnLine | None = None) -> None:
         ports = {name: getattr(options, name) or free_port() for name in _GATEWAY_PORTS}
-        self.options = options.with_vllm_block_sizes().model_copy(update=ports)
+        found = options.ask_vllm()
+        block_sizes = tuple(str(each.block_size) for each in found)
+        self.options = options.model_copy(update={**ports, "block_size": block_sizes})
+        self._stock_urls = {url for each in found for url in each.stock_urls}
         if options.kv_store:
             check_store_folder(options.kv_store)
         self._secret = load_secret(options.state_dir) if options.state_dir else new_secret()
@@ -128,7 +142,7 @@ class LocalSystem:
         common |= {"cache_addresses": address}
         workers = [
             self._spawn_inner(f"worker-{number}", "worker", common | own)
-            for number, own in enumerate(_worker_settings(options), 1)
+            for number, own in enumerate(_worker_settings(options, self._stock_urls), 1)
         ]
         gateway = options.model_dump(include=_GATEWAY_FIELDS)
         gateway |= {"secret": self._secret, "worker_addresses": ",".join(workers)}

@@ -1,8 +1,9 @@
-"""Assigns the vLLM servers of `prefixgate up` to models, and asks them for their block size."""
+"""Assigns the vLLM servers of `prefixgate up` to models, and asks each what it is."""
 
 import asyncio
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -11,6 +12,13 @@ from prefixgate.internal.config.models import ModelSpec
 from prefixgate.internal.config.per_model import ModelList, problem_of
 from prefixgate.internal.settings.worker import VllmOptions
 from prefixgate_cli.common.options import flag
+
+
+class Found(NamedTuple):
+    """What a model's servers say of themselves."""
+
+    block_size: int
+    stock_urls: frozenset[str] = frozenset()  # of the servers without the plug-in
 
 
 def servers_by_model(
@@ -38,25 +46,26 @@ def servers_by_model(
     return found
 
 
-def block_size_of(model: ModelSpec, servers: Sequence[VllmOptions], *, is_given: bool) -> int:
-    """Returns the block size of a model's servers. Raises ConfigError unless they all agree."""
+def ask_servers(model: ModelSpec, servers: Sequence[VllmOptions], *, is_given: bool) -> Found:
+    """Asks a model's servers. Raises ConfigError unless they agree on the block size."""
     from prefixgate_worker.vllm import survey
     from prefixgate_worker.vllm.client import Client, Unavailable
 
-    async def ask(url: str, api_key: str | None) -> int:
+    async def ask(url: str, api_key: str | None) -> survey.Server:
         async with Client(url, api_key) as client:
             try:
-                return (await survey.describe(client, model.source, model.name)).block_size
+                return await survey.describe(client, model.source, model.name)
             except Unavailable as error:
                 message = f"vLLM at {url} does not answer ({error}); start it first"
                 raise ConfigError(message) from None
 
     urls = {each.vllm_url: each.vllm_api_key for each in servers if each.vllm_url}
-    sizes = {url: asyncio.run(ask(url, api_key)) for url, api_key in urls.items()}
+    answers = {url: asyncio.run(ask(url, api_key)) for url, api_key in urls.items()}
+    sizes = {url: each.block_size for url, each in answers.items()}
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"{size} at {url}" for url, size in sizes.items())
         raise ConfigError(f"the vLLM servers of {model.name} differ in --block-size: {listed}")
     url, size = sizes.popitem()
     if is_given and size != model.block_size:
         raise survey.other_block_size(url, size, model.block_size)
-    return size
+    return Found(size, frozenset(url for url, each in answers.items() if not each.has_plugin))

@@ -126,6 +126,8 @@ NATIVE_ONLY = (
     *DeviceOptions.model_fields,
     *("kv_memory_fraction", "exact", "threads", "scheduling", "model_free"),
 )
+# The options that a worker refuses once it finds that its vLLM lacks the plug-in.
+NEED_THE_PLUGIN = ("kv_store", "protection_seconds")
 
 
 def refuse_native_options(values: Mapping[str, object]) -> None:

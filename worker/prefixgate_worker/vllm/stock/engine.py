@@ -13,7 +13,7 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.per_model import flag_of
 from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.runtime.serving import background
-from prefixgate.internal.settings.worker import WorkerSettings
+from prefixgate.internal.settings.worker import NEED_THE_PLUGIN, WorkerSettings
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_worker import serving
 from prefixgate_worker.grammars.grammars import Grammars
@@ -24,8 +24,6 @@ from prefixgate_worker.vllm.engine import VllmEngine
 from prefixgate_worker.vllm.stock import events
 from prefixgate_worker.vllm.stock.relay import Relay
 from prefixgate_worker.vllm.stock.tracking import Following
-
-_NEED_THE_PLUGIN = ("kv_store", "protection_seconds")
 
 
 class _Unheld(NamedTuple):
@@ -43,7 +41,7 @@ class StockEngine(VllmEngine):
         settings: WorkerSettings,
     ) -> None:
         """Raises ConfigError for an option that needs the plug-in."""
-        for name in _NEED_THE_PLUGIN:
+        for name in NEED_THE_PLUGIN:
             if getattr(settings, name) != WorkerSettings.model_fields[name].default:
                 raise ConfigError(
                     f"{flag_of(name)} needs the plug-in, and vLLM at {client.url} does not have "
