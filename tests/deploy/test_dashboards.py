@@ -16,7 +16,7 @@ from tests.deploy.cluster import wait_until
 from tests.deploy.prometheus import Prometheus
 from tests.support.needs import ROOT
 from tests.support.stores import PROMPT, WHOLE, Files, written
-from tests.support.system import GREEDY, B, tokens
+from tests.support.system import GREEDY, B, eventually, tokens
 
 FLEET, TENANT = DASHBOARDS["prefixgate-fleet.json"], DASHBOARDS["prefixgate-tenant.json"]
 MODEL_OF = {"a": "small", "b": "large"}
@@ -73,15 +73,32 @@ def test_panels_do_not_overlap_and_use_only_declared_variables(dashboard):
             assert set(re.findall(r"\$(\w+)", selector)) == declared - unused, name
 
 
-def test_no_panel_or_rule_needs_a_metric_that_the_plugin_or_the_native_engine_lacks():
-    one_sided = {
-        metric.name
-        for metric in metrics_in(ROOT)
-        if metric.folder.startswith(("worker/engine", "worker/vllm"))
-    }
-    assert {"prefixgate_worker_exact", "prefixgate_worker_vllm_budget_tokens"} <= one_sided
+@pytest.mark.slow
+async def test_a_worker_beside_the_plugin_has_every_series_that_a_panel_or_rule_reads(
+    start_vllm, start, tmp_path
+):
     text = " ".join([*queries(FLEET), *queries(TENANT), RULES.read_text()])
-    assert not one_sided & set(re.findall(r"prefixgate_\w+", text))
+    of_workers = {each.name for each in metrics_in(ROOT) if each.folder.startswith("worker")}
+    read = of_workers & set(re.findall(r"prefixgate_\w+", text))
+    assert {"prefixgate_tenant_share_tokens", "prefixgate_store_writes_total"} <= read
+
+    vllm = await start_vllm()
+    system = await start(vllm_url=vllm.url, block_size=16, kv_store=str(tmp_path / "store"))
+    await system.client().generate(token_ids=PROMPT, max_tokens=1)
+
+    async def totals():
+        found = Counter()
+        for sample in await system.workers[0].samples():
+            found[sample.name] += sample.value
+        return found
+
+    async def has_reported():
+        found = await totals()
+        rising = ("worker_busy_seconds_total", "tenant_share_tokens", "tenant_tier_tokens")
+        return all(found[f"prefixgate_{name}"] > 0 for name in rising)
+
+    await eventually(has_reported, 30)
+    assert read <= (await totals()).keys()
 
 
 async def send_traffic(system):

@@ -13,6 +13,7 @@ import pytest
 from prefixgate import AsyncClient, Error
 from prefixgate_cli.common.options import variable
 from prefixgate_cli.local.private_redis import wait_until_listening
+from tests.deploy import vllm_pod
 from tests.deploy.chart import run
 from tests.deploy.cluster import wait_until
 from tests.support.needs import ROOT, program
@@ -160,8 +161,16 @@ async def test_its_gateway_and_cache_service_serve_a_hit(
 def test_the_vllm_worker_starts_without_torch_or_a_compiler(build, group, tiny_model, tmp_path):
     image = build("worker-vllm")
     installed = run(*image("list", entrypoint=["pip"]))
-    assert "llguidance" in installed and "torch" not in installed
+    assert all(name in installed for name in ("llguidance", "obstore", "cryptography"))
+    assert "torch" not in installed
     assert run(*image("-c", "id -u; command -v cc gcc; true", entrypoint=["sh"])) == "10001\n"
+
+    copier = vllm_pod.worker()["spec"]["initContainers"][0]
+    (plugin := tmp_path / "plugin").mkdir()
+    plugin.chmod(0o777)  # as an emptyDir is
+    volume = f"--volume={plugin}:{copier['volumeMounts'][0]['mountPath']}"
+    run(*image(*copier["args"], options=[volume], entrypoint=copier["command"]))
+    assert (plugin / "prefixgate_worker/vllm_plugin/launcher.py").exists()
 
     shutil.copytree(tiny_model, tmp_path / "model")
     write_tenants(tmp_path / "tenants.yaml", {"a": {}})
