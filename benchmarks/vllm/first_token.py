@@ -1,6 +1,7 @@
-"""What prefixgate costs in front of a vLLM server, and what a quiet tenant gains beside a flood.
+"""A first token through prefixgate and the plug-in, against one straight from a stock vLLM.
 
-Start the server as docs/vllm.md says, with a pool of at least 100,000 tokens.
+It measures what prefixgate costs on a warm prompt, and what a quiet tenant gains beside a flood.
+Both servers start here, unless their URLs are given. Each needs a pool of 80,000 tokens.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from benchmarks.lib.harness import (
 )
 from benchmarks.lib.pairs import Ratios
 from benchmarks.lib.turns import turns
+from benchmarks.vllm.servers import server
 from prefixgate import AsyncClient
 from prefixgate.internal.config.vllm import ServerUrl
 from prefixgate.internal.settings.fields import DEFAULT_MODEL
@@ -33,7 +35,7 @@ from prefixgate_worker.vllm import completion, survey
 from prefixgate_worker.vllm.client import Client
 
 _QUEUED = 32
-_STRAIGHT, _THROUGH = "straight to vLLM", "through prefixgate"
+_STRAIGHT, _THROUGH = "stock vLLM", "through prefixgate"
 
 # Takes a tenant and a prompt. Returns the seconds to the first token, and the cached tokens.
 Ask = Callable[[str, list[int]], Awaitable[tuple[float, int]]]
@@ -103,9 +105,9 @@ async def beside_a_flood(ask: Ask, prefix: list[int], count: int) -> list[float]
     return waits
 
 
-async def measure(address: str, arguments: argparse.Namespace) -> None:
+async def measure(stock_url: str, address: str, arguments: argparse.Namespace) -> None:
     prefix, ratios, targets = fresh_tokens(SHARED_TOKENS), Ratios(_STRAIGHT, _THROUGH), Targets()
-    async with straight(arguments.vllm_url, arguments.model) as direct, through(address) as ours:
+    async with straight(stock_url, arguments.model) as direct, through(address) as ours:
         sides = {_STRAIGHT: direct, _THROUGH: ours}
         for ask in sides.values():
             await ask("quiet", prefix + fresh_tokens(NEW_TOKENS))
@@ -127,21 +129,33 @@ async def measure(address: str, arguments: argparse.Namespace) -> None:
             }
             rows = [(n, *map(milliseconds, (statistics.median(waits[n]), p95[n]))) for n in sides]
             print_table(("beside a flood", "median", "p95"), rows)
-            targets.at_least("its p95, straight / through", p95[_STRAIGHT] / p95[_THROUGH], 5)
+            targets.at_least("its p95, straight / through", p95[_STRAIGHT] / p95[_THROUGH], 50)
     targets.conclude()
 
 
+async def run(arguments: argparse.Namespace) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(*, plugin: bool) -> str:
+            vllm = server("--max-num-batched-tokens", arguments.step_tokens, plugin=plugin)
+            return str((await stack.enter_async_context(vllm.running())).url)
+
+        stock_url = arguments.stock_url or await start(plugin=False)
+        options = {"vllm_url": arguments.vllm_url or await start(plugin=True)}
+        options |= {"model": arguments.model, "speculative_tokens": None}
+        system = stack.enter_context(serving({"quiet": {}, "loud": {}}, **options))
+        await measure(stock_url, system.address, arguments)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm-url", required=True, type=TypeAdapter(ServerUrl).validate_python)
-    parser.add_argument("--vllm-events")
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--probes", type=int, default=30, help="beside the flood; 0 skips it")
-    arguments = parser.parse_args()
-    options = {name: getattr(arguments, name) for name in ("model", "vllm_url", "vllm_events")}
-    with serving({"quiet": {}, "loud": {}}, speculative_tokens=None, **options) as system:
-        asyncio.run(measure(system.address, arguments))
+    parser, url = argparse.ArgumentParser(description=__doc__), TypeAdapter(ServerUrl)
+    parser.add_argument("--stock-url", type=url.validate_python)
+    parser.add_argument("--vllm-url", type=url.validate_python, help="the server behind prefixgate")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="that of the servers given")
+    parser.add_argument("--step-tokens", type=int, default=256, help="of the servers started here")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--probes", type=int, default=20, help="beside the flood; 0 skips it")
+    asyncio.run(run(parser.parse_args()))
 
 
 if __name__ == "__main__":
