@@ -58,7 +58,7 @@ class StoreTier:
         self.fingerprint = store_fingerprint(memory, block_size)
         self._store, options = storage.store, storage.options
         self._threads = ThreadPoolExecutor(1, "sealing")  # It seals several gigabytes a second.
-        self._tasks = tasks = ScopedTasks()
+        self.tasks = tasks = ScopedTasks()
         self._chains: dict[Request, Chain] = {}
         self._purging: Counter[SecretPath] = Counter()
 
@@ -74,7 +74,7 @@ class StoreTier:
     async def run(self) -> None:
         try:
             async with background(self.reader.trials.run()):
-                await self._tasks.supervise()
+                await self.tasks.supervise()
         finally:
             self._threads.shutdown(wait=False)
 
@@ -125,7 +125,7 @@ class StoreTier:
             try:
                 async with asyncio.timeout(ERASE_SECONDS):
                     # A write that is under way may make a secret, and a load may hold one.
-                    await self._tasks.outlast(SecretPath(tenant, scope_id))
+                    await self.tasks.outlast(SecretPath(tenant, scope_id))
                     await self._store.erase_secrets(tenant, scope_id)
             except TimeoutError:
                 raise refusals.store_unavailable(f"no answer in {ERASE_SECONDS:g} s") from None

@@ -74,8 +74,7 @@ class SessionEngine(VllmEngine):
             connection.send(p.Configure(settings.protection_seconds, settings.step_tokens or 0))
             if self.store and (kv_format := connection.server.kv_format):
                 run_bytes = run_blocks(self.block_size) * kv_format.block_bytes
-                attaching = staging.attach(connection, run_bytes, settings.kv_store_buffer_bytes)
-                slots = await stack.enter_async_context(attaching)
+                slots = await staging.attach(connection, run_bytes, settings.kv_store_buffer_bytes)
                 relay.storing = Storing(
                     self.store, slots, connection, relay.holdings, self._tenants
                 )

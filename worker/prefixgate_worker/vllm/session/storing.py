@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Coroutine
 
-from prefixgate.internal.runtime.serving import cancel
+from prefixgate.internal.store.paths import SecretPath
 from prefixgate_worker.request import Request
 from prefixgate_worker.store.reader import Piece
 from prefixgate_worker.store.tier import StoreTier
@@ -45,10 +45,16 @@ class Storing:
         for load in self._loads:
             load.set()
         for copy in self.tier.writer.take_copies(self._holdings.locate, sys.maxsize):
-            self._start(self._save(copy, self._holdings.keys_of(copy.transfer.physical_ids)))
+            keys = self._holdings.keys_of(copy.transfer.physical_ids)
+            self._start(copy.write.scope, self._save(copy, keys))
 
     def close(self) -> None:
-        cancel(*self._tasks)
+        """Closes the staging file after the copies, which fail as soon as the session has ended.
+
+        A copy is never cancelled, since a thread may be writing to its slot or its buffer.
+        """
+        copies = asyncio.gather(*self._tasks, return_exceptions=True)
+        copies.add_done_callback(lambda _: self._staging.close())
 
     async def load(self, request: Request, number: int, depth: int) -> None:
         """Sends a request's stored runs after its first `depth` blocks, and then lets it start."""
@@ -65,7 +71,8 @@ class Storing:
                         continue
                     piece, sent = load.take(), asyncio.Event()
                     blocks = range(depth, depth := min(piece.run.end, request.num_reusable))
-                    self._start(self._write(request.tenant, number, piece, blocks, sent))
+                    writing = self._write(request.tenant, number, piece, blocks, sent)
+                    self._start(load.chain.scope, writing)
                 await sent.wait()
             finally:
                 self._loads.remove(has_news)
@@ -104,10 +111,12 @@ class Storing:
         finally:
             self.tier.writer.copied(copy, has_failed=not is_whole)
 
-    def _start(self, job: Coroutine[None, None, None]) -> None:
+    def _start(self, scope: SecretPath, job: Coroutine[None, None, None]) -> None:
+        """Starts a copy. A purge of its scope waits for it, and so for its slot to be zeroed."""
+
         async def until_the_session_ends() -> None:
             with contextlib.suppress(Unavailable):
                 await job
 
-        self._tasks.add(task := asyncio.create_task(until_the_session_ends()))
+        self._tasks.add(task := self.tier.tasks.start(scope, until_the_session_ends()))
         task.add_done_callback(self._tasks.discard)
