@@ -121,6 +121,10 @@ class HostedRequest(ABC):
         """Counts the new blocks that vLLM takes for `count` tokens from the position `start`."""
 
     @abstractmethod
+    def release_passed_blocks(self) -> None:
+        """Releases the windows and states that a started request has left behind."""
+
+    @abstractmethod
     def block_ids(self) -> list[int]:
         """Returns the blocks in vLLM's tables for the request."""
 

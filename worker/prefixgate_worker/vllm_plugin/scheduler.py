@@ -119,6 +119,8 @@ class Scheduler(FairScheduler[HostedRequest]):
         lacking = count and request.blocks_for_step(start, count) - len(request.spare)
         if lacking > 0:
             if lacking > blocks.pool.num_free:
+                request.release_passed_blocks()  # vLLM would, but only once the request fits.
+            if lacking > blocks.pool.num_free:
                 blocks.cache.evict(Need(request.tenant, lacking))
             if lacking > blocks.pool.num_free:
                 self._starved[request] = lacking

@@ -133,6 +133,14 @@ class VllmRequest(HostedRequest):
         prefix = self._layout.manager.empty_kv_cache_blocks if self.is_started else self.found[0]
         return self._count(prefix.blocks, start, start + count, is_whole=False)
 
+    def release_passed_blocks(self) -> None:
+        request = self.request
+        if self.is_started and not self._layout.is_dense:
+            settled = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
+            self._layout.manager.remove_skipped_blocks(
+                request.request_id, settled, num_prompt_tokens=request.num_prompt_tokens
+            )
+
     def block_ids(self) -> list[int]:
         tables = self._layout.manager.get_block_ids(self.request.request_id)
         return [each - FIRST_ID for table in tables for each in table if each >= FIRST_ID]

@@ -30,6 +30,7 @@ def check_hooks() -> None:
     for owner, names in [
         (Scheduler, ("_mamba_block_aligned_split", "_preempt_request", "reset_prefix_cache")),
         (KVCacheManager, ("get_computed_blocks", "create_kv_cache_blocks")),
+        (KVCacheManager, ("new_step_starts", "remove_skipped_blocks")),
         (BlockPool, ("cache_full_blocks", "_maybe_evict_cached_block")),
         (EngineCoreProc, ("_send_abort_outputs",)),
     ]:
@@ -95,6 +96,9 @@ class TenantScheduler(Scheduler):  # type: ignore[misc]
         return not all(stalled) and bool(super().has_requests())
 
     def schedule(self, *arguments: Any, **keywords: Any) -> SchedulerOutput:
+        if not self._layout.is_dense:
+            # Until then, vLLM counts a hit on the last step's state as more blocks than the pool.
+            self._layout.manager.new_step_starts()
         granted: list[Any] = [*self.plugin.plan()]
         # For this step, vLLM's waiting queue has only the requests that the plan has admitted.
         starting = [each.request for each in granted if not each.is_started]
