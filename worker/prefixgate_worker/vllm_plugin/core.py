@@ -73,6 +73,8 @@ class Core:
         if is_complete and request.tag.pin_seconds and (over := self.blocks.pin(request)):
             ended.pin_refusal = _pin_refusal(over)
         self.scheduler.remove(request)
+        if self.blocks.quotas.is_over_ceiling(request.tenant):
+            self.blocks.cache.evict(NO_NEED)
         if self._requests.get(number) is request:
             del self._requests[number]
             self.reports.add(ended)
