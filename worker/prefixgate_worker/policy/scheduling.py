@@ -246,13 +246,16 @@ class FairScheduler(ABC, Generic[Seq]):
 def _is_being_computed(sequence: Seq, depth: int, queue: TenantQueue[Seq]) -> bool:
     """Returns whether a running sequence is about to cache the block that `sequence` needs next.
 
-    In a burst of requests with one new prefix, all but the first then wait, and hit.
+    In a burst of requests with one new prefix, all but the first then wait, and hit. With sliding
+    windows or recurrent layers, a hit cannot follow the running sequence block by block. So any
+    block from `depth` on counts.
     """
     if not sequence.num_public <= depth < sequence.num_reusable:
         return False
     return any(
-        other.num_cached_blocks <= depth < len(other.hashes)
-        and other.hashes[depth] == sequence.hashes[depth]
+        (block := max(depth, other.num_cached_blocks)) < len(other.hashes)
+        and block < sequence.num_reusable
+        and other.hashes[block] == sequence.hashes[block]
         and not other.is_paused
         for other in queue.running
     )
