@@ -7,7 +7,7 @@ request's tokens wait for the report of its hit, and its end waits for both.
 import asyncio
 from dataclasses import dataclass, field
 
-from prefixgate.internal.cache.hashing import purge_covers
+from prefixgate.internal.cache.hashing import PUBLIC, purge_covers
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.request import Request, State
 from prefixgate_worker.vllm.history import History
@@ -157,6 +157,10 @@ class Relay:
         self._history.catch_up()
         chain, num_public = self._mirror.match_own(request), request.num_public
         is_cut_short = len(resumable_prefix(chain)) < len(chain)
+        if num_reused < num_public:  # The prompt may have left a public prefix before its end.
+            is_cut_short = (
+                len(self._mirror.match(PUBLIC, request.hashes[:num_public])) == num_public
+            )
         request.miss_reason = self._history.misses.explain(
             request,
             num_reused,
