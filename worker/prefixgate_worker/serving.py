@@ -90,6 +90,9 @@ class ServingEngine(Protocol):
 
     def cache_status(self, tenant: str) -> CacheStatus: ...
 
+    def held_tokens(self) -> dict[str, int]:
+        """Returns the tokens in tenants' blocks, by the tenants' labels."""
+
     def num_leaked(self) -> int:
         """Counts the blocks that are not free, not cached and in no block table. It should be 0."""
 

@@ -53,11 +53,11 @@ class Stats:
     def tenant_removed(self, tenant: str) -> None:
         del self.prompt_tokens[tenant], self.cached_tokens[tenant]
 
-    def held_by_label(self, pool: BlockPool) -> dict[str, int]:
+    def held_tokens_by_label(self, pool: BlockPool, block_size: int) -> dict[str, int]:
         held = dict.fromkeys(self.dropped_blocks, 0)
         for tenant, holding in pool.holdings.items():
             if tenant != PUBLIC and (label := self.label_given(tenant)) in held:
-                held[label] += holding.num_held
+                held[label] += holding.num_held * block_size
         return held
 
     def sum_by_label(

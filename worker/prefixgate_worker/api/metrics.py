@@ -85,15 +85,14 @@ class EngineCollector(Collector):
         )
 
     def _tenants(self) -> Iterator[Metric]:
-        stats, size = self._engine.stats, self._engine.block_size
-        held = stats.held_by_label(self._engine.cache.pool)
+        stats = self._engine.stats
         yield by_label(
             GaugeMetricFamily(
                 "prefixgate_tenant_held_tokens",
                 "Tokens in a tenant's blocks, cached or in use.",
                 labels=["tenant"],
             ),
-            {label: num_blocks * size for label, num_blocks in held.items()},
+            self._engine.held_tokens(),
         )
         evicted = CounterMetricFamily(
             "prefixgate_evicted_blocks",

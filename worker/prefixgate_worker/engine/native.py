@@ -98,6 +98,9 @@ class NativeEngine:
     def cache_status(self, tenant: str) -> CacheStatus:
         return status.cache_status(self.engine, tenant)
 
+    def held_tokens(self) -> dict[str, int]:
+        return self.stats.held_tokens_by_label(self.cache.pool, self.block_size)
+
     def num_leaked(self) -> int:
         return status.num_leaked(self.engine)
 

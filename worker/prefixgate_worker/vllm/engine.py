@@ -159,6 +159,9 @@ class VllmEngine(ABC):
             cached_tokens=self.stats.cached_tokens[tenant],
         )
 
+    def held_tokens(self) -> dict[str, int]:
+        return self.stats.held_tokens_by_label(self.cache.pool, self.block_size)
+
     def num_leaked(self) -> int:
         in_tables = (block for request in self.requests() for block in request.blocks)
         return self.cache.pool.count_leaked(in_tables)

@@ -156,21 +156,17 @@ class SessionEngine(VllmEngine):
             status.share_tokens, status.reserved_tokens = own.share * size, own.reserved * size
         return status
 
+    def held_tokens(self) -> dict[str, int]:
+        return {label: each.held for label, each in self._occupancies().items()}
+
     def num_leaked(self) -> int:
         return super().num_leaked() + self._status.leaked_blocks
 
     def metrics(self) -> Iterator[Metric]:
-        assert self._plugin
-        names, size = self._tenants.names, self._plugin.tokens_per_block
-        occupancies = self.stats.sum_by_label(
-            (names[alias], TenantOccupancy(held * size, share * size, 0))
-            for alias, (held, share) in self._status.holders.items()
-            if alias in names
-        )
         yield from super().metrics()
         yield from engine_metrics.of_steps(self.stats)
         reserved = self._status.reserved_ratio
-        yield from engine_metrics.of_pool(occupancies, reserved, self.server.num_blocks, 0)
+        yield from engine_metrics.of_pool(self._occupancies(), reserved, self.server.num_blocks, 0)
         if self.store:
             yield from engine_metrics.of_store(self.store)
 
@@ -206,6 +202,16 @@ class SessionEngine(VllmEngine):
     def _ttl(self, tenant: str) -> float:
         quota = self._tenants.quotas.get(tenant)
         return (quota and quota.idle_ttl_seconds) or super()._ttl(tenant)
+
+    def _occupancies(self) -> dict[str, TenantOccupancy]:
+        """Returns the plug-in's counts by label. The mirror lacks windows and recurrent states."""
+        assert self._plugin
+        names, size = self._tenants.names, self._plugin.tokens_per_block
+        return self.stats.sum_by_label(
+            (names[alias], TenantOccupancy(held * size, share * size, 0))
+            for alias, (held, share) in self._status.holders.items()
+            if alias in names
+        )
 
     def _learn(self, plugin: p.Description) -> None:
         """Takes a session's description. Raises ConfigError if the store cannot be used with it."""
