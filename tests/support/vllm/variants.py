@@ -21,7 +21,9 @@ _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 
 
 def _windows(folder):
+    """With tied embeddings it would only repeat its last token, whatever the KV."""
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    layers |= {"tie_word_embeddings": False}
     return make_tiny(
         folder, "gemma3_text", max_position_embeddings=4096, sliding_window=WINDOW, **layers
     )
