@@ -47,6 +47,7 @@ settings.load_profile("seeded")
 
 # Parallel runs start with these files, so that none of them is left to run alone at the end.
 LONGEST = [
+    "tests/e2e/vllm/plugin",
     "tests/e2e/vllm/test_engine_contract.py",
     "tests/e2e/fleet/test_faults.py",
     "tests/worker/model/backends/cuda/test_triton.py",
@@ -76,12 +77,17 @@ LONGEST = [
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A file's tests go to one process, where they share its fixtures."""
+    """A file's tests, or a marked group's, go to one process, where they share fixtures."""
     if not hasattr(config, "workerinput"):
         return
     files = {item: item.nodeid.partition("::")[0] for item in items}
     ranks = {file: rank for rank, file in enumerate(LONGEST)}
-    items.sort(key=lambda item: ranks.get(files[item], len(ranks)))
+
+    def rank_of(item):
+        group = item.get_closest_marker("xdist_group")
+        return ranks.get(group and group.args[0], ranks.get(files[item], len(ranks)))
+
+    items.sort(key=rank_of)
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(files[item]))

@@ -1,0 +1,55 @@
+import pytest
+
+from prefixgate_gateway.fleet import attempt
+from prefixgate_worker.vllm.mirror import Mirror
+from prefixgate_worker.vllm.session.relay import Relay
+from tests.e2e.vllm.plugin.helpers import FLAGS, SECONDS, SERVERS, TENANTS, Served
+from tests.support.system import eventually
+from tests.support.vllm.variants import tiny_vllm
+
+
+@pytest.fixture(scope="session")
+async def vllm(request, release, tmp_path_factory):
+    """The server that `on` has chosen. Tests share it, and each new worker finds it erased."""
+    variant, flags = SERVERS[request.param]
+    server = tiny_vllm(variant, tmp_path_factory.mktemp("model"), *FLAGS, *flags, release=release)
+    server.variant = variant
+    async with server.running():
+        yield server
+
+
+@pytest.fixture
+def short_window(monkeypatch):
+    """An answer pauses when it is 16 tokens ahead of its reader."""
+    monkeypatch.setattr(attempt, "MAX_WINDOW_TOKENS", 16)
+
+
+@pytest.fixture
+async def serve(vllm, start, monkeypatch):
+    """`await serve(**settings)` returns a `Served`. The test must leave its index clean."""
+    take, lease, started = Relay.take, Mirror.lease, []
+
+    def recording(relay, batch):
+        for served in started:
+            for reports in batch.reports:
+                served.record(reports, relay._flights)
+        take(relay, batch)
+
+    def noting(mirror, request):
+        for served in started:
+            served.promised = request.spec.plan.num_blocks * request.block_size
+        lease(mirror, request)
+
+    monkeypatch.setattr(Relay, "take", recording)
+    monkeypatch.setattr(Mirror, "lease", noting)
+
+    async def serve(**settings):
+        own = {"model": vllm.model, "tenants": TENANTS, **vllm.settings}
+        started.append(served := Served(await start(**own | settings), vllm))
+        if "public_prefixes" not in settings:
+            await eventually(served.is_empty)
+        return served
+
+    yield serve
+    for served in started:
+        await served.system.settled(SECONDS)
