@@ -22,10 +22,14 @@ IN_USE = 4000  # the WebSocket's close code when another worker has the session
 # Past these, vLLM's GPU sampler raises an error in the engine's loop, which every request shares.
 MAX_BIASED_TOKENS = 1024
 MAX_STOP_TOKENS = 120  # of 128, to which vLLM adds the model's own
+MAX_COUNT = 2**31 - 1
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Real = Annotated[float, Meta(ge=-1e30, le=1e30)]  # It fits a float32, and is not NaN.
+# Beyond these two ranges a score can overflow, and a GPU's sampler then draws no valid token.
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Factor = Annotated[float, Meta(ge=1e-3, le=1e3)]
 Seconds = Annotated[float, Meta(ge=0)]
 Alias = Annotated[str, Meta(pattern=r"\A(_public|[0-9a-f]{1,64})\Z")]
 ScopeId = Annotated[bytes, Meta(max_length=64)]
@@ -100,8 +104,8 @@ class Sampling(msgspec.Struct, omit_defaults=True):
     seed: Number | None = None
     presence_penalty: Real = 0.0
     frequency_penalty: Real = 0.0
-    repetition_penalty: Real = 1.0
-    logit_bias: Annotated[dict[Count, Real], Meta(max_length=MAX_BIASED_TOKENS)] = {}
+    repetition_penalty: Factor = 1.0
+    logit_bias: Annotated[dict[Count, Bias], Meta(max_length=MAX_BIASED_TOKENS)] = {}
     stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOP_TOKENS)] = []
     grammar: str = ""
     top_logprobs: Count | None = None  # None asks for no log-probabilities at all

@@ -71,7 +71,8 @@ class SessionEngine(VllmEngine):
             relay = Relay(connection, self._tenants, self.history)
             await stack.enter_async_context(background(self._exchange(relay)))
             settings = self._settings
-            connection.send(p.Configure(settings.protection_seconds, settings.step_tokens or 0))
+            step_tokens = min(settings.step_tokens or 0, p.MAX_COUNT)
+            connection.send(p.Configure(settings.protection_seconds, step_tokens))
             if self.store and (kv_format := connection.server.kv_format):
                 run_bytes = run_blocks(self.block_size) * kv_format.block_bytes
                 slots = await staging.attach(connection, run_bytes, settings.kv_store_buffer_bytes)

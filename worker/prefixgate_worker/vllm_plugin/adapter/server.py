@@ -19,6 +19,8 @@ from prefixgate_worker.vllm_plugin.proof import prove
 from prefixgate_worker.vllm_plugin.routes import routes
 
 _FINISHES: dict[str | None, p.Finish] = {None: "", "abort": "aborted", "error": "failed"}
+# Any top_p below this keeps only the likeliest token, and a GPU may round a far smaller one to 0.
+_MIN_TOP_P = 1e-7
 
 log = init_logger("vllm.prefixgate")  # vLLM configures only the loggers under its own name.
 
@@ -73,9 +75,9 @@ class _Frontend:
             on_output(_output(tag.number, output))
 
         try:
-            collector = await self._engine.add_request(
-                f"prefixgate-{tag.number}", prompt, _parameters(sampling, tag)
-            )
+            parameters = _parameters(sampling, tag, self._engine.model_config.max_model_len)
+            name = f"prefixgate-{tag.number}"
+            collector = await self._engine.add_request(name, prompt, parameters)
             # Outputs then reach the session with no task for each request.
             collector.put = put
             if early := collector.get_nowait():
@@ -104,13 +106,14 @@ class _Frontend:
             await self._engine.engine_core.call_utility_async("prefixgate_obey", command)
 
 
-def _parameters(sampling: p.Sampling, tag: p.Tag) -> SamplingParams:
+def _parameters(sampling: p.Sampling, tag: p.Tag, context_tokens: int) -> SamplingParams:
     grammar = sampling.grammar
     return SamplingParams(
-        max_tokens=sampling.max_tokens,
-        min_tokens=sampling.min_tokens,
+        # vLLM's runner adds each of these to the prompt's length, in an int32.
+        max_tokens=min(sampling.max_tokens, context_tokens),
+        min_tokens=min(sampling.min_tokens, context_tokens),
         temperature=sampling.temperature,
-        top_p=sampling.top_p,
+        top_p=max(sampling.top_p, _MIN_TOP_P),
         top_k=sampling.top_k,
         min_p=sampling.min_p,
         seed=sampling.seed,
