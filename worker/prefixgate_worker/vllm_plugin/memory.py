@@ -33,15 +33,20 @@ class Memory:
         rank: int,
         caches: Iterable[Tensor],
         block_ids: range,
+        capacity: int,
         weights: Iterable[tuple[str, Tensor]],
+        kernels: str,
     ) -> None:
-        """Each of `caches` is a layer's KV, with vLLM's blocks along its first dimension.
+        """Each of `caches` is a layer's KV, with `capacity` blocks along its first dimension.
 
-        `block_ids` are vLLM's ids of the blocks that the policy numbers from 0.
+        `block_ids` are vLLM's ids of the blocks that the policy numbers from 0. Later blocks may
+        have no memory behind them. `kernels` names whatever decides the order of a block's bytes.
         """
         self._rank = rank
         self._weights = weights
-        self._views = [view[block_ids.start :] for view in _by_block(caches, block_ids.stop)]
+        self._kernels = kernels
+        own = slice(block_ids.start, block_ids.stop)
+        self._views = [view[own] for view in _by_block(caches, capacity)]
         self._file: Tensor | None = None
         self._offsets: Sequence[int] = ()
 
@@ -49,7 +54,7 @@ class Memory:
         shapes = [(view.shape[1:], view.element_size()) for view in self._views]
         num_bytes = sum(view[0].nbytes for view in self._views)
         weights = _digest(self._weights) if with_weights else ""
-        return Part(-(-num_bytes // 8) * 8, repr(shapes), weights)
+        return Part(-(-num_bytes // 8) * 8, f"{self._kernels} {shapes}", weights)
 
     def zero(self, block_ids: list[int]) -> None:
         index = self._index(block_ids)
@@ -160,9 +165,12 @@ def _digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     """Returns a digest of every tensor's name, shape and sum, and of a sample of its bytes."""
     digest = blake2b(digest_size=16)
     for name, tensor in weights:
-        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        # In the order of its memory, a transposed tensor needs no copy, for which there is no room.
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        dense = tensor.detach().permute(order).contiguous()
+        data = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
         words = data.view(torch.int16) if not (len(data) | int(data.storage_offset())) % 2 else data
         total = sum(int(piece.sum()) for piece in words.split(_PIECE_BYTES // 8))
-        digest.update(f"{name} {tensor.shape} {tensor.dtype} {total}".encode())
+        digest.update(f"{name} {tensor.shape} {order} {tensor.dtype} {total}".encode())
         digest.update(data[:: len(data) // _SAMPLED_BYTES | 1].cpu().numpy().tobytes())
     return digest.hexdigest()

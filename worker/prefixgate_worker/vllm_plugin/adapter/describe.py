@@ -90,7 +90,6 @@ def _format(scheduler: Scheduler, parts: list[Part]) -> p.KVFormat:
     layout = (
         releases.VERSION,
         config.cache_config.cache_dtype,
-        config.attention_config.backend,
         config.device_config.device_type,
         parallel.tensor_parallel_size,
         parallel.decode_context_parallel_size,
