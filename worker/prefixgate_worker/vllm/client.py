@@ -23,6 +23,10 @@ class Absent(Unavailable):
     """Nothing listens at vLLM's address."""
 
 
+class InUse(Unavailable):
+    """Another worker has the plug-in's session."""
+
+
 class Failed(Unavailable):
     """An internal error, which may be one request's alone."""
 

@@ -21,7 +21,7 @@ from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.store.tier import open_storage
 from prefixgate_worker.vllm import survey
-from prefixgate_worker.vllm.client import Absent, Client, Refused, Unavailable
+from prefixgate_worker.vllm.client import Absent, Client, InUse, Refused, Unavailable
 from prefixgate_worker.vllm.engine import VllmEngine
 from prefixgate_worker.vllm.session.engine import SessionEngine
 from prefixgate_worker.vllm.stock.engine import StockEngine
@@ -128,11 +128,12 @@ async def _supervise(
     is_ready: asyncio.Event,
 ) -> None:
     """Keeps the engine connected whenever vLLM is available and passes `check`."""
-    outage = Outage()
+    outage, is_in_use = Outage(), False
     while True:
         was_serving = False
         try:
-            await check()
+            if not is_in_use:  # Each check runs the model, at the other worker's cost.
+                await check()
             async with engine.connected():
                 engine.problem, was_serving = "", True
                 is_ready.set()
@@ -144,6 +145,7 @@ async def _supervise(
         except Unavailable as error:
             if was_serving:
                 log.warning("vLLM away", error=str(error))
+            is_in_use = isinstance(error, InUse)
             await _wait(outage, error)
 
 

@@ -13,7 +13,7 @@ import structlog
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime.serving import background
-from prefixgate_worker.vllm.client import ANSWER_SECONDS, Client, Unavailable
+from prefixgate_worker.vllm.client import ANSWER_SECONDS, Client, InUse, Unavailable
 from prefixgate_worker.vllm_plugin import protocol as p
 
 Answer = TypeVar("Answer", bound=p.Answer)
@@ -91,8 +91,9 @@ async def connect(client: Client) -> AsyncIterator[Connection]:
         except TimeoutError:
             raise Unavailable("the plug-in does not answer") from None
         if first.type is not aiohttp.WSMsgType.BINARY:
-            in_use = first.data == p.IN_USE
-            raise Unavailable("another worker is using it" if in_use else "the session has ended")
+            if first.data == p.IN_USE:
+                raise InUse("another worker is using it")
+            raise Unavailable("the session has ended")
         fields = msgspec.msgpack.decode(first.data)
         if fields.get("version") != p.VERSION:
             raise ConfigError(
