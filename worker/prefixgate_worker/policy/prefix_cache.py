@@ -154,11 +154,11 @@ class PrefixCache:
         self._evict(max(0, self.quotas.watermark - self.pool.num_free), NO_NEED, protect)
         return self.pool.num_free >= self.quotas.watermark
 
-    def expire(self, limit: int) -> None:
+    def expire(self, limit: int, *, keep_public: bool = False) -> None:
         """Evicts the blocks that have been idle for their tenant's TTL, up to `limit` a tenant."""
         now = self.clock()
-        # A declared public prefix is pinned, so an unreferenced public block is no longer wanted.
-        self.pool.evict(PUBLIC, limit, now, Cause.TTL)
+        if not keep_public:  # A declared prefix is pinned, so an idle block is no longer wanted.
+            self.pool.evict(PUBLIC, limit, now, Cause.TTL)
         for tenant in self.quotas.past_ttl(now):
             self.pool.evict(tenant, limit, now - self.quotas.ttl(tenant), Cause.TTL)
             self.quotas.recount(tenant)

@@ -142,7 +142,8 @@ async def _supervise(
                     await _watch(engine, client)
                 finally:
                     engine.lose_vllm()
-        except Unavailable as error:
+        except* Unavailable as errors:  # A lost session fails each call that is under way.
+            error = _first(errors)
             if was_serving:
                 log.warning("vLLM away", error=str(error))
             is_in_use = isinstance(error, InUse)
@@ -158,6 +159,11 @@ async def _watch(engine: VllmEngine, client: Client) -> None:
             await client.fetch("/health")
         except Refused as error:
             raise Unavailable(str(error)) from None
+
+
+def _first(errors: ExceptionGroup[Unavailable]) -> Unavailable:
+    error = errors.exceptions[0]
+    return error if isinstance(error, Unavailable) else _first(error)
 
 
 async def _wait(outage: Outage, error: Unavailable) -> None:

@@ -10,6 +10,9 @@ from prefixgate_worker.vllm_plugin.protocol import Attach, Done, Load, Proceed, 
 from prefixgate_worker.vllm_plugin.rank_work import RankWork
 from prefixgate_worker.vllm_plugin.reports import Reports
 
+# Every tenant's step waits for these, and the executor's queue holds only ten calls.
+_MAX_PER_STEP = 4
+
 
 class Copies:
     def __init__(
@@ -40,11 +43,11 @@ class Copies:
         self._file_bytes, self._must_detach = 0, True
 
     def advance(self) -> None:
-        """Starts the pending copies. The file's size bounds how much that adds to a step."""
+        """Starts a few of the pending copies."""
         if self._must_detach:
             self._must_detach = False
             self._work.call("detach")
-        while self.pending:
+        for _ in range(min(len(self.pending), _MAX_PER_STEP)):
             command = self.pending.popleft()
             if isinstance(command, Proceed):
                 if request := self._find(command.number):

@@ -6,11 +6,11 @@ results are in, it calls `computed`. An exception here would end the server for 
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from prefixgate.internal.cache.hashing import purge_covers
+from prefixgate.internal.cache.hashing import PUBLIC, purge_covers
 from prefixgate.internal.config.quotas import Quota, quota_of_unlisted
 from prefixgate_worker.policy.pins import OverLimit
 from prefixgate_worker.policy.quotas import NO_NEED
@@ -81,8 +81,8 @@ class Core:
 
     # Steps
 
-    def plan(self) -> Iterable[HostedRequest]:
-        """Does the chores, and returns the prompts that may have tokens in the next step."""
+    def plan(self) -> Mapping[HostedRequest, int]:
+        """Does the chores, and returns the tokens that each prompt may have in the next step."""
         if self._erasure.pending:
             self._erasure.advance()
         if self.copies.is_pending:
@@ -188,7 +188,9 @@ class Core:
     def _sweep(self) -> None:
         """Ends expired pins, and evicts blocks that are past a TTL or over a ceiling."""
         self.blocks.pins.refresh()
-        self.blocks.cache.expire(SLICE_BLOCKS)
+        # vLLM releases a public prefix's recurrent state before the request that pins it ends.
+        is_warming = any(each.tenant == PUBLIC for each in self._requests.values())
+        self.blocks.cache.expire(SLICE_BLOCKS, keep_public=is_warming)
         self.blocks.cache.evict(NO_NEED)
         self.scheduler.tick()
 

@@ -62,9 +62,9 @@ class Memory:
             view.index_fill_(0, index, 0)
 
     def confirm(self) -> int:
-        """Waits until the device has done all that it was given, and returns the rank's number."""
+        """Waits until the device has done all zeroing so far, and returns the rank's number."""
         for device in {view.device for view in self._views if view.device.type != "cpu"}:
-            torch.accelerator.synchronize(device)
+            torch.accelerator.current_stream(device).synchronize()
         return self._rank
 
     def inspect(self, block_ids: list[int]) -> list[int]:

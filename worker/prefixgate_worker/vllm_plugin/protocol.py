@@ -57,6 +57,8 @@ class Description(msgspec.Struct):
     tokens_per_block: int  # of a long prompt, by which quotas are turned into blocks
     context_tokens: int
     num_ranks: int
+    # With a draft model such as EAGLE, a block is found only if so many tokens after it match too.
+    lookahead_tokens: int
     kv_format: KVFormat | None  # None if the KV cannot be stored
     why_unstorable: str
 

@@ -80,7 +80,7 @@ class Scheduler(FairScheduler[HostedRequest]):
         self._evict_ahead()
         while self._starved:
             request, count = self._starved.popitem()
-            if self._fit_pool(request, count):
+            if self._fit_pool(request, count) and request.is_running:  # A paused one may yield.
                 self._blocks.reserve(request, count)
         if self._parked and self._may_lend:
             del self._parked[next(iter(self._parked))]

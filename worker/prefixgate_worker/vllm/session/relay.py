@@ -55,11 +55,12 @@ class Relay:
         connection, number = self.connection, next(self.connection.numbers)
         depth = request.num_public + len(self._mirror.match_own(request))
         awaits_kv = bool(self.storing and self.storing.tier.will_load(request, depth))
-        context_tokens = connection.server.context_tokens
         for command in self._tenants.introduce(request.tenant):
             connection.send(command)
         connection.send(
-            submission.submit(request, number, self._tenants, context_tokens, awaits_kv=awaits_kv)
+            submission.submit(
+                request, number, self._tenants, connection.server, awaits_kv=awaits_kv
+            )
         )
         self._flights[number] = self._of_request[request] = flight = _Flight(request, number)
         request.state = State.WAITING

@@ -15,7 +15,7 @@ from prefixgate_worker.vllm_plugin import protocol as p
 
 
 def submit(
-    request: Request, number: int, tenants: Tenants, context_tokens: int, *, awaits_kv: bool
+    request: Request, number: int, tenants: Tenants, server: p.Description, *, awaits_kv: bool
 ) -> p.Submit:
     spec = request.spec
     tag = p.Tag(
@@ -30,8 +30,10 @@ def submit(
     salt = tenants.salt(spec.namespace_key)
     if spec.max_tokens:
         return p.Submit(tag, salt, spec.token_ids, completion.sampling_for(request))
-    # vLLM computes a prompt's last token even if it has it, and generates at least one.
-    padded = (spec.token_ids + bytes(TOKEN_BYTES))[: (context_tokens - 1) * TOKEN_BYTES]
+    # vLLM computes a prompt's last token even if it has it, so a warm gets one more. That token
+    # must not become part of a block's hash, where no real prompt would match it.
+    padding = b"" if server.lookahead_tokens else bytes(TOKEN_BYTES)
+    padded = (spec.token_ids + padding)[: (server.context_tokens - 1) * TOKEN_BYTES]
     return p.Submit(tag, salt, padded, p.Sampling())
 
 

@@ -67,6 +67,7 @@ def server(layout: Layout, sizes: Limits, ranks: Ranks) -> tuple[p.Description, 
         tokens_per_block=sizes.tokens_per_block,
         context_tokens=sizes.context_tokens,
         num_ranks=len(parts),
+        lookahead_tokens=layout.pool.num_hash_lookahead_tokens,
         kv_format=None if why_unstorable else _format(layout.scheduler, parts),
         why_unstorable=why_unstorable,
     )
@@ -93,6 +94,7 @@ def _format(scheduler: Scheduler, parts: list[Part]) -> p.KVFormat:
         config.device_config.device_type,
         parallel.tensor_parallel_size,
         parallel.decode_context_parallel_size,
+        parallel.cp_kv_cache_interleave_size,
         [part.layout for part in parts],
     )
     return p.KVFormat(

@@ -169,6 +169,7 @@ class VllmRequest(HostedRequest):
             end = max(0, num_hit - 1)
 
     def preempt(self) -> None:
+        self.max_hit = None
         if self.request.status == RequestStatus.RUNNING:  # Otherwise vLLM has done so itself.
             self._layout.scheduler.running.remove(self.request)
             self._layout.scheduler._preempt_request(self.request, time.monotonic())

@@ -1,6 +1,10 @@
 """vLLM's scheduler with the plug-in's hooks. It wraps `schedule`, and copies none of it."""
 
-from collections.abc import Iterable
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from vllm.v1.core.block_pool import BlockPool
@@ -58,6 +62,7 @@ class TenantScheduler(Scheduler):  # type: ignore[misc]
         self._hosted: dict[str, VllmRequest] = {}
         # The plan has set blocks aside for each request, so vLLM need hold none back.
         self.scheduler_reserve_full_isl, layout.manager.watermark_blocks = False, 0
+        self.pp_microbatch_cap = None  # It would cut a step short, at the newcomers' cost.
         self._hook_last_cut()
         self._hook_caching()
         layout.manager.get_computed_blocks = self._planned_prefix
@@ -65,6 +70,7 @@ class TenantScheduler(Scheduler):  # type: ignore[misc]
     def connect(self, engine: Any, address: str) -> bytes:
         """Links the plug-in to the ranks and the API server, and returns the description."""
         self._layout.engine = engine
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
         self.plugin.work.ranks = ranks = ExecutorRanks(engine.model_executor)
         self.plugin.reports.connect(address)
         described = describe.server(self._layout, self.plugin.limits, ranks)
@@ -99,9 +105,13 @@ class TenantScheduler(Scheduler):  # type: ignore[misc]
         if not self._layout.is_dense:
             # Until then, vLLM counts a hit on the last step's state as more blocks than the pool.
             self._layout.manager.new_step_starts()
-        granted: list[Any] = [*self.plugin.plan()]
+        granted: Mapping[Any, int] = self.plugin.plan()
+        min_chunk = self.plugin.limits.min_chunk
         # For this step, vLLM's waiting queue has only the requests that the plan has admitted.
-        starting = [each.request for each in granted if not each.is_started]
+        # vLLM stops at a grant that is too small to align, so the larger ones go first.
+        newcomers = [each for each in granted if not each.is_started]
+        newcomers.sort(key=lambda each: granted[each] < min(min_chunk, each.num_uncomputed))
+        starting = [each.request for each in newcomers]
         waiting, self.waiting = self.waiting, FCFSRequestQueue(starting)
         try:
             output = super().schedule(*arguments, **keywords)
@@ -211,6 +221,13 @@ class TenantScheduler(Scheduler):  # type: ignore[misc]
 
 class _AsyncTenantScheduler(TenantScheduler, AsyncScheduler):  # type: ignore[misc]
     pass
+
+
+def _stop_with_parent() -> None:
+    """Ends the engine if the API server is killed. A worker takes a closed port for erased KV."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)  # The ranks end when they lose the engine.
 
 
 # The API server calls these two by name, as it does any of the engine's utility methods.
