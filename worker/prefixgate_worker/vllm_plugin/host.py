@@ -1,7 +1,7 @@
 """What the plug-in needs from vLLM, in the plug-in's own words. `adapter/` provides all of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -159,18 +159,17 @@ class Ranks(Protocol):
         """
 
 
+# Starts a request, and returns vLLM's name for it. Its outputs, or its refusal, go to the argument.
+Submission = Callable[[Callable[[Output], None]], Awaitable[str]]
+
+
 class Frontend(Protocol):
     """vLLM's engine, as its API server reaches it. Calls arrive there in the order given."""
 
-    async def submit(
-        self,
-        tag: Tag,
-        salt: str,
-        token_ids: Sequence[int],
-        sampling: Sampling,
-        on_output: Callable[[Output], None],
-    ) -> str:
-        """Starts a request, and returns vLLM's name for it. A refusal goes to `on_output`."""
+    async def prepare(
+        self, tag: Tag, salt: str, token_ids: Sequence[int], sampling: Sampling
+    ) -> Submission:
+        """Has vLLM check a request. For a grammar that can take seconds, on another thread."""
 
     async def abort(self, names: list[str]) -> None: ...
 

@@ -31,24 +31,30 @@ class Session:
         self.name = secrets.token_bytes(_NAME_BYTES)
         self._frontend = frontend
         self._names: dict[int, str] = {}  # vLLM's names of the unfinished requests, by number
+        self._checks: dict[int, asyncio.Task[None]] = {}  # of grammars, likewise
+        self._in_order = asyncio.Lock()  # A cancel must not pass a request that is on its way in.
         self._reports: list[msgspec.Raw] = []
         self._outputs: list[p.Output] = []
         self._rejections: list[str] = []
         self._has_news = asyncio.Event()
 
     async def receive(self, data: bytes) -> None:
-        """Carries out an encoded command. The engine gets commands in the order of these calls."""
+        """Carries out an encoded command. The engine gets commands in the order of these calls.
+
+        Only a request with a grammar can fall behind, while vLLM checks the grammar.
+        """
         try:
             command = p.decode_command(data)
         except (ValueError, RecursionError) as error:  # msgspec names a field, but not its value.
             self._reject(type(error).__name__ if type(error) is UnicodeDecodeError else str(error))
             return
         if isinstance(command, p.Submit):
-            await self._submit(command)
+            await self._accept(command)
             return
-        if isinstance(command, p.Cancel) and (name := self._names.pop(command.number, "")):
-            await self._frontend.abort([name])
-        await self._frontend.command(data)
+        async with self._in_order:
+            if isinstance(command, p.Cancel):
+                await self._abort([command.number])
+            await self._frontend.command(data)
 
     async def next_batch(self) -> bytes:
         """Waits for news, and returns all of it as an encoded `Batch`."""
@@ -63,24 +69,40 @@ class Session:
         self._has_news.set()
 
     async def abort_all(self) -> None:
-        names, self._names = [*self._names.values()], {}
-        await self._frontend.abort(names)
+        async with self._in_order:
+            await self._abort([*self._names])
 
-    async def _submit(self, command: p.Submit) -> None:
-        tag, number = command.tag, command.tag.number
+    async def _abort(self, numbers: list[int]) -> None:
+        for task in filter(None, (self._checks.pop(number, None) for number in numbers)):
+            task.cancel()
+        names = [self._names.pop(number, "") for number in numbers]
+        await self._frontend.abort([*filter(None, names)])
+
+    async def _accept(self, command: p.Submit) -> None:
+        number = command.tag.number
         if number in self._names or len(command.token_ids) % TOKEN_BYTES:
             self._reject("a request has a number that is in use, or a part of a token")
             return
+        self._names[number] = ""
+        if command.sampling.grammar:
+            self._checks[number] = asyncio.create_task(self._submit(command))
+        else:
+            await self._submit(command)
+
+    async def _submit(self, command: p.Submit) -> None:
+        tag, number = command.tag, command.tag.number
         # Whatever salts a worker gives, no two tenants, scopes or sessions can share one.
         salt = self.name.hex()
         if tag.tenant != PUBLIC:
             own = command.salt.hex() if tag.caches else secrets.token_hex(_NAME_BYTES)
             salt += f"-{tag.tenant}-{tag.scope_id.hex()}-{own}"
-        self._names[number] = ""
         token_ids = unpack_tokens(command.token_ids)
-        name = await self._frontend.submit(tag, salt, token_ids, command.sampling, self._on_output)
-        if number in self._names:
-            self._names[number] = name
+        submission = await self._frontend.prepare(tag, salt, token_ids, command.sampling)
+        async with self._in_order:
+            self._checks.pop(number, None)
+            name = await submission(self._on_output)
+            if number in self._names:
+                self._names[number] = name
 
     def _on_output(self, output: p.Output) -> None:
         if output.number in self._names:

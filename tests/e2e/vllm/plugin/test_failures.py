@@ -85,6 +85,37 @@ async def test_a_killed_vllm_holds_nothing_to_purge_and_comes_back(vllm, start):
     await check_is_back(system)
 
 
+async def test_the_engine_does_not_outlive_a_killed_api_server(vllm, start):
+    """A purge takes a closed port to mean that the KV has gone."""
+    system = await start(**vllm.settings)
+    await cached(system.client())
+    api = psutil.Process(vllm.process.pid)
+    [engine] = [each for each in api.children() if "EngineCore" in each.name()]
+    api.kill()
+    try:
+        await eventually(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
+    finally:
+        await vllm.kill()
+        await vllm.start()
+
+
+async def test_a_session_that_breaks_during_a_call_is_opened_again(vllm, start, monkeypatch):
+    system = await start(**vllm.settings, tenants=TENANTS, public_prefixes=PUBLIC)
+    await cached(system.client())
+    send, engine = Connection.send, system.workers[0].inner.engine
+
+    def break_off(connection, command):
+        if isinstance(command, p.Ask):
+            monkeypatch.setattr(Connection, "send", send)
+            connection._socket._response.connection.transport.abort()
+        else:
+            send(connection, command)
+
+    monkeypatch.setattr(Connection, "send", break_off)
+    await eventually(lambda: engine.resets["away"] and not engine.problem)
+    await check_is_back(system)
+
+
 async def test_a_frozen_vllm_fails_a_purge_and_erases_all_when_it_thaws(vllm, start, monkeypatch):
     system = await start(**vllm.settings, tenants=TENANTS, public_prefixes=PUBLIC)
     answering = await long_answer(system.client())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,6 +16,7 @@ from prefixgate_worker.vllm_plugin import protocol as p
 from prefixgate_worker.vllm_plugin import session
 from prefixgate_worker.vllm_plugin.adapter import releases
 from prefixgate_worker.vllm_plugin.adapter.requests import TAG
+from prefixgate_worker.vllm_plugin.host import Submission
 from prefixgate_worker.vllm_plugin.proof import prove
 from prefixgate_worker.vllm_plugin.routes import routes
 
@@ -61,30 +63,40 @@ class _Frontend:
         self._engine = engine
         self._calls: set[asyncio.Task[None]] = set()
 
-    async def submit(
+    async def prepare(
+        self, tag: p.Tag, salt: str, token_ids: Sequence[int], sampling: p.Sampling
+    ) -> Submission:
+        engine, name = self._engine, f"prefixgate-{tag.number}"
+        prompt = {"type": "token", "prompt_token_ids": [*token_ids], "cache_salt": salt}
+        try:
+            parameters = _parameters(sampling, tag, engine.model_config.max_model_len)
+            if sampling.grammar:  # `add_request` would check it on the event loop.
+                tasks = await engine.get_supported_tasks()
+                process = engine.input_processor.process_inputs_async
+                prompt = await process(name, prompt, parameters, supported_tasks=tasks)
+        except Exception as error:
+            return partial(_refuse, _output(tag.number, error))
+        return partial(self._submit, tag.number, name, prompt, parameters)
+
+    async def _submit(
         self,
-        tag: p.Tag,
-        salt: str,
-        token_ids: Sequence[int],
-        sampling: p.Sampling,
+        number: int,
+        name: str,
+        prompt: object,
+        parameters: SamplingParams,
         on_output: Callable[[p.Output], None],
     ) -> str:
-        prompt = {"type": "token", "prompt_token_ids": [*token_ids], "cache_salt": salt}
-
         def put(output: Any) -> None:
-            on_output(_output(tag.number, output))
+            on_output(_output(number, output))
 
         try:
-            parameters = _parameters(sampling, tag, self._engine.model_config.max_model_len)
-            name = f"prefixgate-{tag.number}"
             collector = await self._engine.add_request(name, prompt, parameters)
             # Outputs then reach the session with no task for each request.
             collector.put = put
             if early := collector.get_nowait():
                 put(early)
         except Exception as error:
-            put(error)
-            return ""
+            return await _refuse(_output(number, error), on_output)
         return collector.request_id  # type: ignore[no-any-return]
 
     async def abort(self, names: list[str]) -> None:
@@ -104,6 +116,11 @@ class _Frontend:
     async def _obey(self, command: bytes) -> None:
         with contextlib.suppress(Exception):  # The engine logs its errors, and its death.
             await self._engine.engine_core.call_utility_async("prefixgate_obey", command)
+
+
+async def _refuse(refusal: p.Output, on_output: Callable[[p.Output], None]) -> str:
+    on_output(refusal)
+    return ""
 
 
 def _parameters(sampling: p.Sampling, tag: p.Tag, context_tokens: int) -> SamplingParams:
