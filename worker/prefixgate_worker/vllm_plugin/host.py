@@ -126,7 +126,7 @@ class HostedRequest(ABC):
 
     @abstractmethod
     def block_ids(self) -> list[int]:
-        """Returns the blocks in vLLM's tables for the request."""
+        """Returns the blocks of the held prefix, and those in vLLM's tables for the request."""
 
     @abstractmethod
     def prompt_keys(self) -> list[bytes]:

@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -143,7 +144,8 @@ class VllmRequest(HostedRequest):
 
     def block_ids(self) -> list[int]:
         tables = self._layout.manager.get_block_ids(self.request.request_id)
-        return [each - FIRST_ID for table in tables for each in table if each >= FIRST_ID]
+        held = (block.block_id for block in self._held)
+        return [each - FIRST_ID for each in chain(held, *tables) if each >= FIRST_ID]
 
     def prompt_keys(self) -> list[bytes]:
         layout, keys = self._layout, []
