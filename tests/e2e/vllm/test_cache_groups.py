@@ -7,34 +7,13 @@ import pytest
 from prefixgate_worker.vllm import survey
 from prefixgate_worker.vllm.client import Client
 from prefixgate_worker.vllm.mirror import Mirror
-from tests.support.checkpoints import make_checkpoint, make_tiny
+from tests.support.checkpoints import make_checkpoint
 from tests.support.system import GREEDY, tokens
+from tests.support.vllm.layouts import LAYOUTS
 from tests.support.vllm.real import Vllm
-from tests.support.vllm.variants import VARIANTS, tiny_vllm
+from tests.support.vllm.variants import tiny_vllm
 
 pytestmark = pytest.mark.slow
-
-_WINDOWS = {"sliding_window": 80, "max_position_embeddings": 800}
-_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"]
-_GEMMA4 = _WINDOWS | {"enable_moe_block": False, "num_experts": None, "num_kv_shared_layers": 0}
-
-
-def _gemma(family, **config):
-    return lambda folder: make_tiny(folder, family, **config)
-
-
-# Name: the block size on which hits land, a pool that chats soon fill, and what writes the model.
-# vLLM gives a larger block to a group with less KV for each token, so that all take equal memory.
-LAYOUTS = {
-    "windows": (
-        16,
-        200,
-        _gemma("gemma3_text", **_WINDOWS, num_hidden_layers=3, layer_types=_LAYERS),
-    ),
-    "full-64": (64, 100, _gemma("gemma4_text", **_GEMMA4, head_dim=128, global_head_dim=32)),
-    "windows-32": (32, 200, _gemma("gemma4_text", **_GEMMA4, head_dim=32, global_head_dim=64)),
-    "mamba": (16, 160, VARIANTS["mamba"][0]),
-}
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)

@@ -5,15 +5,15 @@ from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.session.relay import Relay
 from tests.e2e.vllm.plugin.helpers import FLAGS, SECONDS, SERVERS, TENANTS, Served
 from tests.support.system import eventually
-from tests.support.vllm.variants import tiny_vllm
+from tests.support.vllm.real import Vllm
 
 
 @pytest.fixture(scope="session")
 async def vllm(request, release, tmp_path_factory):
     """The server that `on` has chosen. Tests share it, and each new worker finds it erased."""
-    variant, flags = SERVERS[request.param]
-    server = tiny_vllm(variant, tmp_path_factory.mktemp("model"), *FLAGS, *flags, release=release)
-    server.variant = variant
+    make, flags, block_size = SERVERS[request.param]
+    server = Vllm(make(tmp_path_factory.mktemp("model")), *FLAGS, *flags, release=release)
+    server.name, server.block_size = request.param, block_size
     async with server.running():
         yield server
 
@@ -44,8 +44,8 @@ async def serve(vllm, start, monkeypatch):
     monkeypatch.setattr(Mirror, "lease", noting)
 
     async def serve(**settings):
-        own = {"model": vllm.model, "tenants": TENANTS, **vllm.settings}
-        started.append(served := Served(await start(**own | settings), vllm))
+        own = {"model": vllm.model, "block_size": vllm.block_size, "tenants": TENANTS}
+        started.append(served := Served(await start(**vllm.settings | own | settings), vllm))
         if "public_prefixes" not in settings:
             await eventually(served.is_empty)
         return served

@@ -4,12 +4,17 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import pytest
 
 from prefixgate_worker.vllm_plugin import protocol as p
+from tests.support.checkpoints import make_checkpoint
 from tests.support.readers import grpc_reader
 from tests.support.system import GREEDY, B, eventually, tokens, write_tenants
+from tests.support.vllm.layouts import LAYOUTS
 from tests.support.vllm.variants import VARIANTS
 
 POOL, WATERMARK, SLOTS = 202, 2, 8
@@ -18,12 +23,34 @@ FLAGS = [
     *("--num-gpu-blocks-override", POOL + 1, "--max-model-len", 2048),
     *("--max-num-seqs", SLOTS, "--max-num-batched-tokens", 512),
 ]
-# Each server's variant, and its further flags.
-SERVERS = {name: (name, []) for name in VARIANTS} | {
-    "not-async": ("plain", ["--no-async-scheduling"]),
-    "two-stages": ("plain", ["--pipeline-parallel-size", 2]),
-}
+_SHORT = ["--max-model-len", 1024, "--max-num-batched-tokens", 128]
+
+
+class Server(NamedTuple):
+    make: Callable  # writes the checkpoint
+    flags: list
+    block_size: int = B
+
+
+def _layout(name):
+    block_size, _, make = LAYOUTS[name]
+    return Server(make, _SHORT, block_size)
+
+
 KINDS_OF_BLOCKS = ("plain", "windows", "mamba")
+QUICK = (*KINDS_OF_BLOCKS, "two-ranks")  # A step with n-gram drafts takes 20 times as long here.
+SERVERS = {name: Server(*VARIANTS[name]) for name in (*QUICK, *VARIANTS)} | {
+    "not-async": Server(make_checkpoint, ["--no-async-scheduling"]),
+    "two-stages": Server(make_checkpoint, ["--pipeline-parallel-size", 2]),
+    "only-windows": Server(partial(make_checkpoint, family="mistral", sliding_window=40), _SHORT),
+    "full-64": _layout("full-64"),
+    "windows-32": _layout("windows-32"),
+    "part-blocks": Server(
+        VARIANTS["mamba"][0],
+        ["--block-size", 64, "--prefix-match-unit", B, "--num-gpu-blocks-override", 70],
+        64,
+    ),
+}
 TENANTS = {name: {} for name in "abc"}
 SECONDS = 60  # for a wait that takes many steps, on a busy machine
 # Batches of other shapes round differently by about 1e-5. A wrong block moves far more.
@@ -60,7 +87,7 @@ class Served:
         self.system, self.vllm, self.memory = system, vllm, vllm.memory
         self.worker = system.workers[0]
         self.engine = self.worker.inner.engine
-        self.state_blocks = _STATE_BLOCKS.get(vllm.variant, 0)
+        self.state_blocks = _STATE_BLOCKS.get(vllm.name, 0)
         self.steps = []  # for each step with a prompt in it: the prompt tokens, by tenant
         self.preempted = []  # requests
         self.promised = None  # the tokens that the index has promised to the latest request

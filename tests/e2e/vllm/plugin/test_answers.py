@@ -10,9 +10,11 @@ from typing import NamedTuple
 import grpc
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import FLAGS, SERVERS, SLOTS, is_same, on
+from tests.e2e.vllm.plugin.helpers import FLAGS, KINDS_OF_BLOCKS, SERVERS, SLOTS, is_same, on
+from tests.support.checkpoints import make_checkpoint
 from tests.support.system import B, tokens
-from tests.support.vllm.variants import VARIANTS, tiny_vllm
+from tests.support.vllm.real import Vllm
+from tests.support.vllm.variants import VARIANTS
 
 LETTERS = {"type": "string", "pattern": "^([a-m][0-9][n-z]){30}$"}
 
@@ -34,8 +36,9 @@ async def stock(vllm, release, stock_vllm):
     """`await stock(prompt, max_tokens)` is a stock vLLM's cold answer, on the same weights."""
     async with contextlib.AsyncExitStack() as stack:
         server = stock_vllm
-        if VARIANTS[vllm.variant][0] is not VARIANTS["plain"][0]:
-            server = tiny_vllm(vllm.variant, vllm.model, *FLAGS, plugin=False, release=release)
+        make, flags, _ = SERVERS[vllm.name]
+        if make is not make_checkpoint:
+            server = Vllm(vllm.model, *FLAGS, *flags, plugin=False, release=release)
             await stack.enter_async_context(server.running())
 
         async def stock(prompt, max_tokens):
@@ -127,7 +130,10 @@ async def check_run(serve, stock, seed, count):
     assert any(request.logprobs for request in served.preempted)
     assert await served.counted("preemptions") >= 1
     assert served.engine.stats.cached_tokens.total() > 0
-    assert bool(await served.counted("drafted_tokens")) == (served.vllm.variant == "ngram")
+    assert bool(await served.counted("drafted_tokens")) == (served.vllm.name == "ngram")
+    for job in jobs[-count // 6 :]:
+        await served.system.settled()
+        assert await served.hit(job.tenant, job.prompt) >= served.promised
     for tenant in "abcd":
         await served.client(tenant).purge()
     assert await served.is_empty()
@@ -140,16 +146,16 @@ async def test_answers_are_a_stock_vllms_through_floods_purges_cancels_and_preem
     await check_run(serve, stock, 0, 24)
 
 
-@on()
+@on(also=SERVERS)
 async def test_answers_are_a_stock_vllms_in_a_longer_run(serve, stock, short_window):
     await check_run(serve, stock, 1, 96)
 
 
-@on("plain", "windows", "mamba")
+@on(*KINDS_OF_BLOCKS, also=SERVERS)
 async def test_the_comparison_notices_any_one_wrong_block(serve):
     served, prompt = await serve(), tokens(30 * B + 1, 0)
     right = await served.ask("a", prompt, 4)
-    for start in (0, 14 * B, 29 * B):
+    for start in [29 * B] if served.vllm.name == "only-windows" else [0, 14 * B, 29 * B]:
         wrong = prompt[:start] + tokens(B, start + 1) + prompt[start + B :]
         assert not is_same(await served.ask("a", wrong, 4), right)
 

@@ -33,7 +33,7 @@ async def test_a_real_model_passes_the_audit_a_flood_and_a_purge(start_vllm, sta
     pool, share = 40, 20
     flags = ("--num-gpu-blocks-override", pool + 1, "--max-model-len", 256)
     vllm = await start_vllm(*flags, model=REAL_MODEL)
-    vllm.variant = "plain"
+    vllm.name = "plain"
     served = Served(await start(model=REAL_MODEL, **vllm.settings), vllm)
     await check_audit(served.system, 12, 64)
 

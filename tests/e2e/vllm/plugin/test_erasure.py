@@ -6,7 +6,7 @@ import random
 import grpc
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import KINDS_OF_BLOCKS, POOL, SECONDS, SLOTS, on
+from tests.e2e.vllm.plugin.helpers import KINDS_OF_BLOCKS, POOL, QUICK, SECONDS, SERVERS, SLOTS, on
 from tests.support.system import B, eventually, tokens
 from tests.support.vllm.variants import VARIANTS
 
@@ -30,7 +30,7 @@ async def bytes_with(served, tenant, prompt, **options):
     return await served.memory.nonzero_bytes()
 
 
-@on(*KINDS_OF_BLOCKS, "two-ranks")
+@on(*QUICK)
 async def test_a_purge_leaves_no_byte_even_in_blocks_that_changed_hands(serve, short_window):
     served = await serve()
     memory = served.memory
@@ -57,14 +57,14 @@ async def test_a_purge_leaves_no_byte_even_in_blocks_that_changed_hands(serve, s
     assert await served.is_empty()
 
 
-@on(*VARIANTS)
+@on(*VARIANTS, also=SERVERS)
 async def test_a_purge_takes_running_paused_waiting_and_pinned_requests(serve, short_window):
     served = await serve()
-    of_b = await bytes_with(served, "b", kept := served.prompt(10, 0))
+    of_b = await bytes_with(served, "b", kept := tokens(12 * B + 1, 0))
     await served.client("a").warm(token_ids=tokens(5 * B, 1), pin_seconds=600)
-    call = served.slow_reader("a", tokens(2 * B, 2), 1500)
+    call = served.slow_reader("a", tokens(2 * B, 2), 900)
     await served.paused(1)
-    requests = [served.ask("a", tokens(4 * B, 10 + n), 1500) for n in range(2 * SLOTS)]
+    requests = [served.ask("a", tokens(4 * B, 10 + n), 900) for n in range(2 * SLOTS)]
     ended = asyncio.gather(*requests, return_exceptions=True)
 
     def is_busy():

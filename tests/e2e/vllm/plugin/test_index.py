@@ -4,7 +4,15 @@ import random
 
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import CAPACITY, KINDS_OF_BLOCKS, POOL, TENANTS, on
+from tests.e2e.vllm.plugin.helpers import (
+    CAPACITY,
+    KINDS_OF_BLOCKS,
+    POOL,
+    QUICK,
+    SERVERS,
+    TENANTS,
+    on,
+)
 from tests.support.system import B, eventually, tokens
 from tests.support.vllm.variants import VARIANTS
 
@@ -29,7 +37,7 @@ async def test_chats_on_one_system_prompt_are_promised_what_they_get(serve):
     assert await ask(served, third, 2 * B) == (whole, whole, "none")
 
     next_turn = third + served.answer.token_ids + tokens(40, "question")
-    reused = whole if served.vllm.variant == "windows" else whole + 2 * B  # no window for answers
+    reused = whole if served.vllm.name == "windows" else whole + 2 * B  # no window for answers
     assert await ask(served, next_turn) == (reused, reused, "new_content")
     assert await ask(served, third, tenant="b") == (0, 0, "new_content")
     await served.flood("a", 1)
@@ -38,30 +46,32 @@ async def test_chats_on_one_system_prompt_are_promised_what_they_get(serve):
 
 async def converse(served, seed, num_requests):
     """Sends chats that share their starts, go on and repeat, and checks each promise."""
-    rng, reasons = random.Random(seed), set()
+    rng, size, results = random.Random(seed), served.vllm.block_size, []
     prompts = [tokens(200, f"{seed} {n}") for n in range(3)]
-    for n in range(num_requests):
+    for _ in range(num_requests):
         earlier = rng.choice(prompts[:3] + prompts[-6:])
         kept = rng.choice([len(earlier), len(earlier), rng.randrange(len(earlier))])
         prompt = earlier[: min(kept, 600)] + tokens(rng.choice([1, 1, 30, 300]), rng.random())
-        promised, reused, reason = await ask(
-            served, prompt, rng.choice([1, 1, 1, 20]), rng.choice("aaab")
-        )
-        assert promised == reused, f"request {n}"
-        assert (reason == "none") == (0 < reused == (len(prompt) - 1) // B * B), f"request {n}"
+        result = await ask(served, prompt, rng.choice([1, 1, 1, 20]), rng.choice("aaab"))
+        promised, reused, reason = result
+        assert promised <= reused
+        assert (reason == "none") == (0 < reused // size == (len(prompt) - 1) // size)
+        results.append(result)
         prompts.append(prompt + served.answer.token_ids * rng.randrange(2))
-        reasons.add(reason)
-    assert {"none", "new_content"} <= reasons
+    promised, reused, reasons = zip(*results, strict=True)
+    # Other layouts can also resume inside a block, or on the windows of two different requests.
+    assert promised == reused if served.vllm.name in VARIANTS else sum(promised) > sum(reused) / 3
+    assert {"none", "new_content"} <= {*reasons}
     assert await served.worker.metric("prefixgate_evicted_blocks_total") > 10
     assert not await served.worker.metric("prefixgate_worker_stale_plans_total")
 
 
-@on("windows", "mamba")
+@on("windows", "mamba", also=SERVERS)
 async def test_each_hit_is_foretold_through_evictions(serve):
     await converse(await serve(), 0, 50)
 
 
-@on()
+@on(also=QUICK)
 @pytest.mark.parametrize("seed", [1, 2])
 async def test_each_hit_is_foretold_with_other_seeds(serve, seed):
     await converse(await serve(), seed, 80)

@@ -10,6 +10,7 @@ from tests.e2e.vllm.plugin.helpers import (
     CAPACITY,
     KINDS_OF_BLOCKS,
     POOL,
+    QUICK,
     SLOTS,
     TENANTS,
     is_same,
@@ -58,7 +59,7 @@ async def test_a_quiet_tenant_keeps_its_share_through_ten_pools_at_once(serve):
     await keeps_its_share(await serve(), many_at_once)
 
 
-@on("plain")
+@on("plain", also=QUICK)
 @pytest.mark.parametrize("flood", [one_after_another, long_answers])
 async def test_a_quiet_tenant_keeps_its_share_through_other_floods(serve, flood):
     await keeps_its_share(await serve(), flood)
@@ -103,12 +104,12 @@ async def test_a_request_that_cannot_fit_beside_a_reservation_is_refused_and_tak
     assert [await served.blocks_held(tenant) for tenant in "abc"] == [120, 0, 10]
 
 
-@on("plain")
+@on("plain", also=QUICK)
 async def test_an_answer_that_outgrows_what_a_reservation_leaves_ends_with_length(serve):
     served = await serve(tenants=TENANTS | {"a": {"reserved_tokens_per_worker": 120 * B}})
     await served.ask("a", served.prompt(120, 1))
     room = POOL - 120
-    prompt = tokens((room // 2 if served.vllm.variant == "windows" else room - 4) * B - 2 * B, 2)
+    prompt = tokens((room // 2 if served.vllm.name == "windows" else room - 4) * B - 2 * B, 2)
     answer = await served.ask("b", prompt, max_tokens=2048 - len(prompt))
     assert answer.finish_reason == "length"
     assert (room - 5) * B < len(prompt) + len(answer.token_ids) <= room * B + 1
