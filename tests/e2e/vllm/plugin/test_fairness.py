@@ -57,9 +57,11 @@ async def test_a_tenant_that_fills_every_slot_loses_one_to_a_newcomer(serve):
 @pytest.mark.parametrize("own_tokens", [0, 3 * B], ids=["one prompt", "one system prompt"])
 async def test_a_burst_on_a_new_prefix_computes_it_once(serve, own_tokens):
     served, prefix = await serve(step_tokens=128), tokens(21 * B, "prefix")
+    await served.ask("a", earlier := served.prompt(10, "earlier"))
     async with served.frozen():
         calls = [served.hit("a", [*prefix, *tokens(own_tokens, n), 5]) for n in range(6)]
         tasks = await served.queue(*calls)
     # The second prompt shows where the prompts fork, so that windows or a state are kept there.
     num_cold = 2 if own_tokens and served.state_blocks else 1
     assert sorted(await asyncio.gather(*tasks)) == [0] * num_cold + [len(prefix)] * (6 - num_cold)
+    assert await served.hits_whole("a", earlier)

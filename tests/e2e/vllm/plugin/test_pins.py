@@ -5,12 +5,14 @@ import asyncio
 import pytest
 
 from prefixgate import Error
+from prefixgate_worker import public_prefixes
 from tests.e2e.vllm.plugin.helpers import CAPACITY, KINDS_OF_BLOCKS, TENANTS, is_same, on
 from tests.support.system import GREEDY, B, eventually, tokens
 
 RULES = [{"role": "system", "content": "Answer politely and briefly. " * 7}]
 PUBLIC = [{"name": "rules", "messages": RULES}]
 PUBLIC_TOKENS = 208  # 213 tokens, in whole blocks
+START = RULES[0]["content"][:100]
 QUESTION = {"role": "user", "content": "My account number is 12345. " * 4}
 CHAT = [*RULES, QUESTION]
 
@@ -79,15 +81,27 @@ async def test_a_chat_that_matches_a_part_of_a_public_prefix_adds_nothing_for_ot
     served = await serve(public_prefixes=PUBLIC)
     # Windows and recurrent layers can resume only at the prefix's end.
     part = 0 if served.state_blocks else 6 * B
-    half = [{"role": "system", "content": RULES[0]["content"][:100] + "!" * 50}, QUESTION]
+    half = [{"role": "system", "content": START + "!" * 50}, QUESTION]
     cold = await chat(served, "a", half, bypass_cache=True)
     first, again = await chat(served, "a", half), await chat(served, "a", half)
     assert first.usage.cached_tokens == part
     assert first.miss_reason == ("new_content" if part else "not_resumable")
     assert again.usage.cached_tokens == (cold.usage.prompt_tokens - 1) // B * B
     assert is_same(first, cold) and is_same(again, cold)
-    await chat(served, "a", [half[0], {"role": "user", "content": "And who are you? " * 4}])
+    # This chat forks where the public part ends, so windows or a state are kept there.
+    await chat(served, "a", [{"role": "system", "content": START + "?" * 50}])
     assert await hits(served, "bc", half) == [part, part]
+
+
+@on("plain", "mamba")
+async def test_no_tenant_brings_back_a_public_prefix_that_vllm_has_lost(serve, monkeypatch):
+    monkeypatch.setattr(public_prefixes, "_RENEW_SECONDS", 600)
+    served = await serve(public_prefixes=PUBLIC)
+    assert await hits(served, "c") == [PUBLIC_TOKENS]
+    await served.vllm.clear_cache()
+    first, again, other = await hits(served, "aab")
+    assert (first, other) == (0, 0)
+    assert again > PUBLIC_TOKENS
 
 
 @on("plain")
