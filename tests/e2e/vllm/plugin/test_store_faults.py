@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from prefixgate import Error
 from prefixgate_worker.vllm import client as vllm_client
 from prefixgate_worker.vllm.session.staging import Staging
 from tests.support.stores import RUN, WHOLE, flipped, loads, written
-from tests.support.system import eventually
+from tests.support.system import GREEDY, eventually, tokens
 from tests.support.vllm.real import Vllm
 from tests.support.vllm.storing import (
     has_staged_kv,
@@ -186,3 +187,43 @@ async def test_a_load_that_a_frozen_vllm_never_takes_leaks_nothing(vllm, system,
     await eventually(lambda: not system.workers[0].inner.engine.problem, 30)
     await system.serving(1)
     await check_nothing_has_leaked(system, vllm)
+
+
+@pytest.mark.long
+async def test_answers_are_right_while_loads_meet_a_full_pool_cancels_and_purges(
+    start_vllm, start, folder_store
+):
+    flags = ["--num-gpu-blocks-override", 101, "--max-model-len", 1024, "--max-num-seqs", 4]
+    vllm = await start_vllm(*flags, "--max-num-batched-tokens", 256)
+    system = await start(**with_store(vllm, folder_store), tenants={name: {} for name in "abc"})
+    prompts = [tokens(length, seed) for seed in range(2) for length in (RUN, RUN + 90, 2 * RUN + 9)]
+    options = {"max_tokens": 40, "timeout": 120, **GREEDY}
+    client = system.client()
+    cold = [await client.generate(token_ids=p, bypass_cache=True, **options) for p in prompts]
+    loaded = []
+
+    async def call(seed):
+        rng, client = random.Random(seed), system.client("abc"[seed % 3])
+        for _ in range(40):
+            choice, chance = rng.randrange(len(prompts)), rng.random()
+            asking = asyncio.create_task(client.generate(token_ids=prompts[choice], **options))
+            if chance < 0.25:
+                await asyncio.sleep(rng.uniform(0, 0.3))
+                if chance < 0.04:
+                    await client.purge()
+                else:
+                    asking.cancel()
+            [answer] = await asyncio.gather(asking, return_exceptions=True)
+            if isinstance(answer, Error):
+                assert answer.code.name == "ABORTED"
+            elif not asking.cancelled():
+                assert answer.token_ids == cold[choice].token_ids
+                loaded.append(answer.usage.loaded_tokens)
+
+    await asyncio.gather(*map(call, range(6)))
+    engine = system.workers[0].inner.engine
+    assert any(loaded) and not engine.resets["away"]
+    await system.settled()
+    for tenant in "abc":
+        await system.client(tenant).purge(timeout=8)
+    assert not has_staged_kv() and await vllm.memory.nonzero_bytes() == [0]

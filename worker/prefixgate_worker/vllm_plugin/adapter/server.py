@@ -16,7 +16,7 @@ from prefixgate_worker.vllm_plugin import protocol as p
 from prefixgate_worker.vllm_plugin import session
 from prefixgate_worker.vllm_plugin.adapter import releases
 from prefixgate_worker.vllm_plugin.adapter.requests import TAG
-from prefixgate_worker.vllm_plugin.host import Submission
+from prefixgate_worker.vllm_plugin.host import Submission, Unsupported
 from prefixgate_worker.vllm_plugin.proof import prove
 from prefixgate_worker.vllm_plugin.routes import routes
 
@@ -43,9 +43,9 @@ class Plugin:
         server = scope["app"]
         async with contextlib.AsyncExitStack() as stack:
             try:
-                frontend = _Frontend(server.state.engine_client)
-                sessions = await stack.enter_async_context(session.connect(frontend))
-                await prove(sessions)
+                engine = server.state.engine_client
+                sessions = await stack.enter_async_context(session.connect(_Frontend(engine)))
+                await _prove_while_alive(engine, sessions)
             except Exception as error:
                 await receive()
                 message = f"prefixgate-vllm: {releases.refusal(error)}"
@@ -56,6 +56,18 @@ class Plugin:
             if why := sessions.description.why_unstorable:
                 log.info("A worker cannot use --kv-store with this server: %s.", why)
             await self._app(scope, receive, send)
+
+
+async def _prove_while_alive(engine: Any, sessions: session.Sessions) -> None:
+    """Raises Unsupported. A dead engine answers no command, so the proof alone would wait."""
+    proving = asyncio.create_task(prove(sessions))
+    while not (proving.done() or engine.errored):
+        await asyncio.wait([proving], timeout=session.TICK_SECONDS)
+    if engine.errored:
+        proving.cancel()
+        await asyncio.gather(proving, return_exceptions=True)
+        raise Unsupported("its engine has ended, for the reason logged above")
+    proving.result()
 
 
 class _Frontend:
