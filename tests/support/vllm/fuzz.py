@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import secrets
+import time
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,7 @@ from prefixgate_worker.vllm_plugin import protocol as p
 from tests.support.system import VOCAB, B, eventually, tokens
 
 FILE_BYTES = 1 << 18
+_SECONDS = 120
 _TENANTS = ["a", "a", "b", "b", "c", PUBLIC]
 _INTEGERS = [-1, 0, 1, 7, B, VOCAB - 1, VOCAB, 2**31 - 1, 2**31, 2**32, 2**63 - 1, 2**64 - 1]
 _REALS = [-1e30, -2.0, 0.0, 5e-324, 1e-45, 1e-12, 2.0, 100.0, 1e12, 1e30, 1e308, math.inf, math.nan]
@@ -73,8 +75,18 @@ class RawSession:
         own = [each for each in self.outputs if each.number == tag.number]
         return [token for each in own for token in each.token_ids], own[-1].finish
 
+    async def finish_all(self):
+        """Lets every request go on, again and again, since a command can pass a new request."""
+        deadline = time.monotonic() + _SECONDS
+        while self.unfinished or self.unanswered:
+            for number in [*self.unfinished]:
+                await self.send(p.Proceed(number))
+                await self.send(p.Pause(number, False))
+            status = await self.call(p.Ask, [])
+            assert time.monotonic() < deadline, (self.unfinished, self.unanswered, status)
+
     async def until(self, condition):
-        await eventually(lambda: condition() or self._socket.closed, 120)
+        await eventually(lambda: condition() or self._socket.closed, _SECONDS)
         assert not self._socket.closed, "the session has ended"
 
     async def read(self):

@@ -43,10 +43,7 @@ async def fuzz(vllm, seed, num_messages):
                 if not count % 4:
                     assert not (await session.call(p.Ask, [], True)).leaked_blocks
 
-            for number in [*session.unfinished]:
-                await session.send(p.Proceed(number))
-                await session.send(p.Pause(number, False))
-            await session.until(lambda: not session.unfinished and not session.unanswered)
+            await session.finish_all()
             for tenant in session.tenants:
                 await session.call(p.Purge, tenant, b"")
             status = await session.call(p.Ask, [], True)
