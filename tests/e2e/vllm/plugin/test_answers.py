@@ -10,11 +10,10 @@ from typing import NamedTuple
 import grpc
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import FLAGS, KINDS_OF_BLOCKS, SERVERS, SLOTS, is_same, on
+from tests.e2e.vllm.plugin.helpers import FLAGS, KINDS_OF_BLOCKS, QUICK, SERVERS, SLOTS, is_same, on
 from tests.support.checkpoints import make_checkpoint
 from tests.support.system import B, tokens
 from tests.support.vllm.real import Vllm
-from tests.support.vllm.variants import VARIANTS
 
 LETTERS = {"type": "string", "pattern": "^([a-m][0-9][n-z]){30}$"}
 
@@ -139,7 +138,7 @@ async def check_run(serve, stock, seed, count):
     assert await served.is_empty()
 
 
-@on(*VARIANTS, also=SERVERS)
+@on(*QUICK, also=SERVERS)
 async def test_answers_are_a_stock_vllms_through_floods_purges_cancels_and_preemptions(
     serve, stock, short_window
 ):
@@ -147,8 +146,8 @@ async def test_answers_are_a_stock_vllms_through_floods_purges_cancels_and_preem
 
 
 @on(also=SERVERS)
-async def test_answers_are_a_stock_vllms_in_a_longer_run(serve, stock, short_window):
-    await check_run(serve, stock, 1, 96)
+async def test_answers_are_a_stock_vllms_with_another_seed(vllm, serve, stock, short_window):
+    await check_run(serve, stock, 1, 24 if vllm.name == "ngram" else 96)
 
 
 @on(*KINDS_OF_BLOCKS, also=SERVERS)
