@@ -2,9 +2,11 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import os
 import signal
+import uuid
 
 import aiohttp
 import httpx
@@ -54,14 +56,16 @@ async def long_answer(client):
     return asyncio.create_task(read())
 
 
-async def serving(system, count):
-    await eventually(lambda: system.gateway.inner.registry.num_serving == count, 40)
-
-
 async def check_is_back(system):
     """Tenants' KV is gone. The public prefix and the quotas are there again."""
-    await serving(system, 1)
-    assert await cached(system.client("b"), messages=CHAT) == 4 * B
+    client = system.client("b")
+
+    async def hits_the_public_prefix():
+        """The gateway may not yet have heard that vLLM was away."""
+        with contextlib.suppress(Error):
+            return await cached(client, messages=CHAT, cache_scope=uuid.uuid4().hex) == 4 * B
+
+    await eventually(hits_the_public_prefix, 40)
     assert await cached(system.client()) == 0
     await cached(capped := system.client("capped"))
 
@@ -91,10 +95,12 @@ async def test_the_engine_does_not_outlive_a_killed_api_server(vllm, start):
     await cached(system.client())
     api = psutil.Process(vllm.process.pid)
     [engine] = [each for each in api.children() if "EngineCore" in each.name()]
-    api.kill()
+    (supervisor := api.parent()).suspend()  # Or it would kill the engine itself.
     try:
+        api.kill()
         await eventually(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
     finally:
+        supervisor.resume()
         await vllm.kill()
         await vllm.start()
 

@@ -23,10 +23,10 @@ PROMPT = tokens(2 * B + 1, 0)
 CONNECTOR = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 REFUSED = [
     ["--kv-transfer-config", json.dumps(CONNECTOR)],
-    ["--data-parallel-size", "2"],
-    ["--no-enable-prefix-caching"],
 ]
 ALSO_REFUSED = [
+    ["--data-parallel-size", "2"],
+    ["--no-enable-prefix-caching"],
     ["--kv-offloading-size", "1"],
     ["--api-server-count", "2"],
     ["--enable-sleep-mode"],
