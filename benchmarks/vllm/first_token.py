@@ -133,18 +133,14 @@ async def measure(stock_url: str, address: str, arguments: argparse.Namespace) -
     targets.conclude()
 
 
-async def run(arguments: argparse.Namespace) -> None:
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def start(*, plugin: bool) -> str:
-            vllm = server("--max-num-batched-tokens", arguments.step_tokens, plugin=plugin)
-            return str((await stack.enter_async_context(vllm.running())).url)
-
-        stock_url = arguments.stock_url or await start(plugin=False)
-        options = {"vllm_url": arguments.vllm_url or await start(plugin=True)}
-        options |= {"model": arguments.model, "speculative_tokens": None}
+def run(arguments: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        flags = ("--max-num-batched-tokens", arguments.step_tokens)
+        stock_url = arguments.stock_url or stack.enter_context(server(*flags, plugin=False))
+        vllm_url = arguments.vllm_url or stack.enter_context(server(*flags, plugin=True))
+        options = {"vllm_url": vllm_url, "model": arguments.model, "speculative_tokens": None}
         system = stack.enter_context(serving({"quiet": {}, "loud": {}}, **options))
-        await measure(stock_url, system.address, arguments)
+        asyncio.run(measure(stock_url, system.address, arguments))
 
 
 def main() -> None:
@@ -155,7 +151,7 @@ def main() -> None:
     parser.add_argument("--step-tokens", type=int, default=256, help="of the servers started here")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--probes", type=int, default=20, help="beside the flood; 0 skips it")
-    asyncio.run(run(parser.parse_args()))
+    run(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A first token from the store against a cold one, after vLLM and its worker have restarted."""
 
 import argparse
-import asyncio
 import statistics
 import tempfile
 from pathlib import Path
@@ -24,23 +23,23 @@ from prefixgate_cli.common.output import print_table
 _ANSWER_TOKENS = 8
 
 
-async def restarts(store: str, state: Path, rounds: int) -> list[tuple[Timing, Timing]]:
+def restarts(store: str, state: Path, rounds: int) -> list[tuple[Timing, Timing]]:
     """Returns each prompt's cold request, and its first request after the next restart."""
     prompts = [fresh_tokens(SHARED_TOKENS + NEW_TOKENS) for _ in range(rounds)]
     cold: list[Timing] = []
     loaded: list[Timing] = []
+    options = {"kv_store": store, "state_dir": state, "speculative_tokens": None}
     for n in range(rounds + 1):
-        async with server(plugin=True).running() as vllm:
-            options = {"vllm_url": vllm.url, "kv_store": store, "state_dir": state}
-            with (
-                serving({"a": {}}, speculative_tokens=None, **options) as system,
-                Client(system.address, "a") as client,
-            ):
-                if n:
-                    loaded.append(timed(client, prompts[n - 1], _ANSWER_TOKENS))
-                if n < rounds:
-                    cold.append(timed(client, prompts[n], _ANSWER_TOKENS))
-                system.drain()  # The worker finishes its writes.
+        with (
+            server(plugin=True) as url,
+            serving({"a": {}}, vllm_url=url, **options) as system,
+            Client(system.address, "a") as client,
+        ):
+            if n:
+                loaded.append(timed(client, prompts[n - 1], _ANSWER_TOKENS))
+            if n < rounds:
+                cold.append(timed(client, prompts[n], _ANSWER_TOKENS))
+            system.drain()  # The worker finishes its writes.
     return [*zip(cold, loaded, strict=True)]
 
 
@@ -53,7 +52,7 @@ def main() -> None:
     rows, targets = [], Targets()
     for kind in arguments.store or STORES:
         with empty_store(kind) as store, tempfile.TemporaryDirectory() as state:
-            pairs = asyncio.run(restarts(store, Path(state), arguments.rounds))
+            pairs = restarts(store, Path(state), arguments.rounds)
         for cold, again in pairs:
             assert (cold.cached_tokens, again.loaded_tokens) == (0, SHARED_TOKENS), again
             assert again.token_ids == cold.token_ids
