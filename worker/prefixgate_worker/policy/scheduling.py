@@ -89,20 +89,29 @@ class FairScheduler(ABC, Generic[Seq]):
         budget = max(step_tokens - num_decodes, step_tokens // 4, 1)
         queues = self._queues.least_served_first(among)
         if len(queues) > 1:
-            parts = self._queues.divide(step_tokens, queues)
+            parts, unsatisfied = self._queues.divide(step_tokens, queues), []
             for queue in queues:
                 if budget and self._may_compute(queue):
                     decodes = sum(each.num_uncomputed == 1 for each in queue.running)
-                    part = max(parts[queue] - decodes, min_chunk)
-                    budget -= self._schedule_prompts(queue, min(budget, part))
+                    part = min(budget, max(parts[queue] - decodes, min_chunk))
+                    budget -= (count := self._schedule_prompts(queue, part))
+                    if count == part:
+                        unsatisfied.append(queue)
+            queues = unsatisfied
         for queue in queues:
-            if budget and self._may_compute(queue):
+            if budget:
                 budget -= self._schedule_prompts(queue, budget)
         return budget
 
     def _may_compute(self, queue: TenantQueue[Seq]) -> bool:
         """Returns False, cheaply, for most tenants in a long line for a slot."""
-        return bool(queue.running or self._slots.tenant_to_preempt(queue) or any(self._paused()))
+        return self._may_be_prefilling(queue) or bool(
+            self._slots.tenant_to_preempt(queue) or any(self._paused())
+        )
+
+    def _may_be_prefilling(self, queue: TenantQueue[Seq]) -> bool:
+        """Returns False if the tenant is known to have no running prompt."""
+        return bool(queue.running)
 
     def _charge_tokens(self, among: Iterable[TenantQueue[Seq]], *, step_is_full: bool) -> None:
         num_tokens = self._plan.num_tokens

@@ -84,11 +84,10 @@ class Scheduler(FairScheduler[HostedRequest]):
                 self._blocks.reserve(request, count)
         if self._parked and self._may_lend:
             del self._parked[next(iter(self._parked))]
-        parked = self._parked
         self._active = [
             queue
-            for queue, prompts in self._prompts.items()
-            if queue not in parked or len(prompts) > len(queue.waiting)
+            for queue in self._prompts
+            if queue not in self._parked or self._may_be_prefilling(queue)
         ]
         if self._active:
             num_decoding = self.queues.num_running - self._num_prefilling
@@ -156,6 +155,9 @@ class Scheduler(FairScheduler[HostedRequest]):
             self._parked[self.queues.of(victim)] = None
             self._preempt(victim)
             self._deferred.clear()  # That tenant is parked, and holds nobody else back.
+
+    def _may_be_prefilling(self, queue: _Queue) -> bool:
+        return len(self._prompts[queue]) > len(queue.waiting)
 
     def _schedule_tokens(self, request: HostedRequest, count: int) -> bool:
         is_stalled = request.is_paused or request.awaits_kv
