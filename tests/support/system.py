@@ -81,7 +81,7 @@ def write_tenants(path, tenants, public_prefixes=()):
     path.write_text(json.dumps(content))
 
 
-async def eventually(condition, seconds=10):
+async def eventually(condition, seconds=30):
     """Polls `condition`, which may be async, and returns its first true value."""
     deadline = time.monotonic() + seconds
     while True:

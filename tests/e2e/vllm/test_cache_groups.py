@@ -13,7 +13,7 @@ from tests.support.vllm.layouts import LAYOUTS
 from tests.support.vllm.real import Vllm
 from tests.support.vllm.variants import tiny_vllm
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)

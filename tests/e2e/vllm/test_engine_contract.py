@@ -36,10 +36,11 @@ class Engine(NamedTuple):
     vllm: dict | None = None  # the options of `Vllm`
 
 
-def each_release(name, capabilities, **options):
+def each_release(name, capabilities, *, plugin):
+    """CI runs the plug-in on the newest release."""
     for release in RELEASES:
-        engine = Engine(capabilities, options | {"release": release})
-        marks = () if release == NEWEST else pytest.mark.long
+        engine = Engine(capabilities, {"plugin": plugin, "release": release})
+        marks = () if plugin and release == NEWEST else pytest.mark.long
         yield pytest.param(engine, id=f"{name} {release}", marks=marks)
 
 

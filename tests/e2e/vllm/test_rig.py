@@ -15,7 +15,7 @@ from tests.support.system import B, eventually, tokens
 from tests.support.vllm.cache import Cache
 from tests.support.vllm.variants import VARIANTS, tiny_vllm
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

@@ -12,7 +12,7 @@ from tests.support.system import GREEDY, eventually, parse_metrics
 from tests.support.vllm.real import Vllm
 from tests.support.vllm.variants import VARIANTS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": [1, 2]}}}
 

@@ -257,8 +257,8 @@ async def test_a_paused_answer_leaves_vllm_and_comes_back_when_its_caller_reads(
 
 
 async def test_an_answer_that_cannot_pause_counts_against_the_rate_while_nobody_reads(serve):
-    system = await serve(tenants={"a": {"tokens_per_minute_per_gateway": 600}})
+    system = await serve(tenants={"a": {"tokens_per_minute_per_gateway": 60}})
     options = {"max_tokens": 900, "ignore_eos": True, "presence_penalty": 0.1}
     grpc_reader(system, token_ids=PROMPT, **options)
     account = system.gateway.inner.access.accounts["a"]
-    await eventually(lambda: account.seconds_over_rate() > 20)
+    await eventually(lambda: account.seconds_over_rate() > 740, 100)  # 800 tokens

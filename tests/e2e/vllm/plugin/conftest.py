@@ -3,9 +3,19 @@ import pytest
 from prefixgate_gateway.fleet import attempt
 from prefixgate_worker.vllm.mirror import Mirror
 from prefixgate_worker.vllm.session.relay import Relay
-from tests.e2e.vllm.plugin.helpers import FLAGS, SECONDS, SERVERS, TENANTS, Served
+from tests.e2e.vllm.plugin.helpers import FLAGS, GROUP, SECONDS, SERVERS, TENANTS, Served
 from tests.support.system import eventually
 from tests.support.vllm.real import Vllm
+
+
+def pytest_collection_modifyitems(items):
+    """Of the tests that `on` repeats, an older release runs those that CI runs on the newest."""
+
+    def is_long_twice(item):
+        group = item.get_closest_marker("xdist_group")
+        return group and group.args == (GROUP,) and len([*item.iter_markers("long")]) > 1
+
+    items[:] = [item for item in items if not is_long_twice(item)]
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,7 @@ SERVERS = {name: Server(*VARIANTS[name]) for name in (*QUICK, *VARIANTS)} | {
         64,
     ),
 }
+GROUP = "tests/e2e/vllm/plugin"  # These tests go to one process, and share its servers.
 TENANTS = {name: {} for name in "abc"}
 SECONDS = 60  # for a wait that takes many steps, on a busy machine
 # Batches of other shapes round differently by about 1e-5. A wrong block moves far more.
@@ -59,7 +60,7 @@ TOLERANCE = 1e-3
 _STATE_BLOCKS = {"windows": 3, "mamba": 1}
 
 
-def on(*in_ci, also=tuple(VARIANTS)):
+def on(*in_ci, also=QUICK):
     """Runs a test on the servers `in_ci`, and as a `long` test on the others of `also`."""
     # Pytest groups tests by the position of a parameter, so every list starts alike.
     names = [name for name in SERVERS if name in in_ci or name in also]
@@ -68,7 +69,7 @@ def on(*in_ci, also=tuple(VARIANTS)):
 
     def mark(test):
         test = pytest.mark.parametrize("vllm", parameters, indirect=True, scope="session")(test)
-        return pytest.mark.slow(pytest.mark.xdist_group("tests/e2e/vllm/plugin")(test))
+        return pytest.mark.slow(pytest.mark.xdist_group(GROUP)(test))
 
     return mark
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import grpc
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import FLAGS, KINDS_OF_BLOCKS, QUICK, SERVERS, SLOTS, is_same, on
+from tests.e2e.vllm.plugin.helpers import FLAGS, KINDS_OF_BLOCKS, SERVERS, SLOTS, is_same, on
 from tests.support.checkpoints import make_checkpoint
 from tests.support.system import B, tokens
 from tests.support.vllm.real import Vllm
@@ -138,19 +138,19 @@ async def check_run(serve, stock, seed, count):
     assert await served.is_empty()
 
 
-@on(*QUICK, also=SERVERS)
+@on(*KINDS_OF_BLOCKS, also=SERVERS)
 async def test_answers_are_a_stock_vllms_through_floods_purges_cancels_and_preemptions(
     serve, stock, short_window
 ):
     await check_run(serve, stock, 0, 24)
 
 
-@on(also=SERVERS)
+@on()
 async def test_answers_are_a_stock_vllms_with_another_seed(vllm, serve, stock, short_window):
     await check_run(serve, stock, 1, 24 if vllm.name == "ngram" else 96)
 
 
-@on(*KINDS_OF_BLOCKS, also=SERVERS)
+@on("plain", also=SERVERS)
 async def test_the_comparison_notices_any_one_wrong_block(serve):
     served, prompt = await serve(), tokens(30 * B + 1, 0)
     right = await served.ask("a", prompt, 4)
@@ -159,7 +159,7 @@ async def test_the_comparison_notices_any_one_wrong_block(serve):
         assert not is_same(await served.ask("a", wrong, 4), right)
 
 
-@on("plain", "mamba")
+@on("plain")
 @pytest.mark.parametrize(
     "fields",
     [

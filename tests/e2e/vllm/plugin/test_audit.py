@@ -6,10 +6,11 @@ import random
 
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import KINDS_OF_BLOCKS, Served, is_same, on
+from tests.e2e.vllm.plugin.helpers import Served, is_same, on
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.cli import run_against
 from tests.support.system import B, key_of
+from tests.support.vllm.variants import VARIANTS
 
 
 async def check_audit(system, rounds, words):
@@ -20,7 +21,7 @@ async def check_audit(system, rounds, words):
     assert [arm["hits"] for arm in report["arms"].values()] == [rounds, 0, 0]
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain", also=VARIANTS)
 async def test_the_audit_passes_and_leaves_nothing(serve):
     served = await serve(step_tokens=128)  # A cold prompt takes several steps, and a hit takes one.
     await check_audit(served.system, 20, 128)

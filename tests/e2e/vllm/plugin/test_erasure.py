@@ -30,7 +30,7 @@ async def bytes_with(served, tenant, prompt, **options):
     return await served.memory.nonzero_bytes()
 
 
-@on(*QUICK)
+@on(*KINDS_OF_BLOCKS, also=VARIANTS)
 async def test_a_purge_leaves_no_byte_even_in_blocks_that_changed_hands(serve, short_window):
     served = await serve()
     memory = served.memory
@@ -57,7 +57,7 @@ async def test_a_purge_leaves_no_byte_even_in_blocks_that_changed_hands(serve, s
     assert await served.is_empty()
 
 
-@on(*VARIANTS, also=SERVERS)
+@on(*QUICK, also=SERVERS)
 async def test_a_purge_takes_running_paused_waiting_and_pinned_requests(serve, short_window):
     served = await serve()
     of_b = await bytes_with(served, "b", kept := tokens(12 * B + 1, 0))
@@ -85,7 +85,7 @@ async def test_a_purge_takes_running_paused_waiting_and_pinned_requests(serve, s
     assert await served.hits_whole("b", kept)
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_scope_is_purged_alone_and_a_removed_tenant_whole(serve):
     served = await serve()
     prompt, memory = served.prompt(10, 0), served.memory
@@ -109,7 +109,7 @@ async def test_a_scope_is_purged_alone_and_a_removed_tenant_whole(serve):
     assert await served.hits_whole("b", prompt, cache_scope="x")
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_request_that_bypasses_the_cache_leaves_nothing(serve):
     served = await serve()
     await served.ask("a", prompt := tokens(10 * B + 5, 0), B, bypass_cache=True)

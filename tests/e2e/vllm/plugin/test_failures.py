@@ -139,20 +139,19 @@ async def test_a_frozen_vllm_fails_a_purge_and_erases_all_when_it_thaws(vllm, st
     await check_is_back(system)
 
 
-async def test_sigterm_ends_vllm_with_a_session_open(vllm, start):
+@pytest.mark.long
+async def test_sigterm_ends_vllm_with_a_session_open(start_vllm, start):
+    """It spawns its engine, as in production. A forked engine has the port, and upsets the exit."""
+    vllm = await start_vllm(variables={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
     system = await start(**vllm.settings)
     answering = await long_answer(system.client())
     before = vllm.log.read_text()
     os.kill(vllm.process.pid, signal.SIGTERM)
-    try:
-        await eventually(lambda: vllm.process.has_ended, 20)
-        assert vllm.process.returncode == 0
-        assert "prefixgate_worker/" not in vllm.log.read_text().removeprefix(before)
-        with pytest.raises(Error, match="UNAVAILABLE"):
-            await answering
-    finally:
-        await vllm.kill()
-        await vllm.start()
+    await eventually(lambda: vllm.process.has_ended)
+    assert vllm.process.returncode == 0
+    assert "prefixgate_worker/" not in vllm.log.read_text().removeprefix(before)
+    with pytest.raises(Error, match="UNAVAILABLE"):
+        await answering
 
 
 @pytest.mark.long

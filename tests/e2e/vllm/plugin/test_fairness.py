@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.vllm.plugin.helpers import KINDS_OF_BLOCKS, SECONDS, SLOTS, cancel, on
+from tests.e2e.vllm.plugin.helpers import SECONDS, SLOTS, cancel, on
 from tests.support.system import B, eventually, tokens
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_prompt_tokens_are_divided_by_weight(serve):
     served = await serve(tenants={"a": {"weight": 3}, "b": {}}, step_tokens=256)
     counts = {"b": 18, "a": 36}  # Either share has room for two of these prompts at a time.
@@ -23,7 +23,7 @@ async def test_prompt_tokens_are_divided_by_weight(serve):
     assert max(step.total() for step in served.steps) == 256
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_quiet_tenant_starts_at_once_beside_32_cold_prompts(serve):
     served = await serve(step_tokens=128)
     async with served.frozen():
@@ -39,7 +39,7 @@ async def test_a_quiet_tenant_starts_at_once_beside_32_cold_prompts(serve):
     assert all(step["b"] for step in served.steps[:3])
 
 
-@on("plain", "mamba")
+@on("plain")
 async def test_a_tenant_that_fills_every_slot_loses_one_to_a_newcomer(serve):
     served = await serve()
     hogs = [asyncio.create_task(served.ask("b", tokens(B, n), 18 * B)) for n in range(SLOTS)]
@@ -53,7 +53,7 @@ async def test_a_tenant_that_fills_every_slot_loses_one_to_a_newcomer(serve):
     await cancel(hogs)
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 @pytest.mark.parametrize("own_tokens", [0, 3 * B], ids=["one prompt", "one system prompt"])
 async def test_a_burst_on_a_new_prefix_computes_it_once(serve, own_tokens):
     served, prefix = await serve(step_tokens=128), tokens(21 * B, "prefix")

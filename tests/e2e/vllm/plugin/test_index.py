@@ -6,9 +6,7 @@ import pytest
 
 from tests.e2e.vllm.plugin.helpers import (
     CAPACITY,
-    KINDS_OF_BLOCKS,
     POOL,
-    QUICK,
     SERVERS,
     TENANTS,
     on,
@@ -24,7 +22,7 @@ async def ask(served, prompt, max_tokens=1, tenant="a"):
     return served.promised, answer.usage.cached_tokens, answer.miss_reason
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_chats_on_one_system_prompt_are_promised_what_they_get(serve):
     served, size = await serve(), 20 * B
     first, second, third = (tokens(size, "system") + tokens(170, n) for n in range(3))
@@ -71,13 +69,13 @@ async def test_each_hit_is_foretold_through_evictions(serve):
     await converse(await serve(), 0, 50)
 
 
-@on(also=QUICK)
+@on()
 @pytest.mark.parametrize("seed", [1, 2])
 async def test_each_hit_is_foretold_with_other_seeds(serve, seed):
     await converse(await serve(), seed, 80)
 
 
-@on(*VARIANTS)
+@on("plain", also=VARIANTS)
 async def test_status_and_metrics_count_vllms_blocks(serve):
     served = await serve(tenants=TENANTS | {"a": {"reserved_tokens_per_worker": 40 * B}})
     prompt, pinned = served.prompt(20, 1), served.prompt(10, 2)

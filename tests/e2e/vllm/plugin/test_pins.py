@@ -6,7 +6,7 @@ import pytest
 
 from prefixgate import Error
 from prefixgate_worker import public_prefixes
-from tests.e2e.vllm.plugin.helpers import CAPACITY, KINDS_OF_BLOCKS, TENANTS, is_same, on
+from tests.e2e.vllm.plugin.helpers import CAPACITY, TENANTS, is_same, on
 from tests.support.system import GREEDY, B, eventually, tokens
 
 RULES = [{"role": "system", "content": "Answer politely and briefly. " * 7}]
@@ -26,7 +26,7 @@ async def hits(served, tenants, messages=CHAT):
     return [(await chat(served, tenant, messages)).usage.cached_tokens for tenant in tenants]
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_pin_survives_its_tenants_own_flood_and_must_fit_in_its_share(serve):
     served = await serve()
     client, pinned = served.client("a"), served.prompt(40, 1)
@@ -45,7 +45,7 @@ async def test_a_pin_survives_its_tenants_own_flood_and_must_fit_in_its_share(se
     assert (await client.cache_status()).pinned_tokens == share * B
 
 
-@on("plain", "mamba")
+@on("plain")
 async def test_a_pin_outlasts_the_idle_ttl_and_then_expires(serve):
     served = await serve(tenants={"a": {"idle_ttl_seconds": 0.1}})
     await served.client("a").warm(token_ids=(pinned := served.prompt(10, 1)), pin_seconds=2)
@@ -56,7 +56,7 @@ async def test_a_pin_outlasts_the_idle_ttl_and_then_expires(serve):
     assert (await served.client("a").cache_status()).pinned_tokens == 0
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_every_tenant_hits_a_public_prefix_whatever_the_others_do(serve):
     served = await serve(public_prefixes=PUBLIC)
     await served.client("c").purge()  # Its receipt comes after every freed block is zeroed.
@@ -76,7 +76,7 @@ async def test_every_tenant_hits_a_public_prefix_whatever_the_others_do(serve):
     assert await hits(served, "ab") == [PUBLIC_TOKENS] * 2
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_chat_that_matches_a_part_of_a_public_prefix_adds_nothing_for_others(serve):
     served = await serve(public_prefixes=PUBLIC)
     # Windows and recurrent layers can resume only at the prefix's end.
@@ -93,7 +93,7 @@ async def test_a_chat_that_matches_a_part_of_a_public_prefix_adds_nothing_for_ot
     assert await hits(served, "bc", half) == [part, part]
 
 
-@on("plain", "mamba")
+@on("plain")
 async def test_no_tenant_brings_back_a_public_prefix_that_vllm_has_lost(serve, monkeypatch):
     monkeypatch.setattr(public_prefixes, "_RENEW_SECONDS", 600)
     served = await serve(public_prefixes=PUBLIC)

@@ -8,7 +8,6 @@ import pytest
 from prefixgate import Error
 from tests.e2e.vllm.plugin.helpers import (
     CAPACITY,
-    KINDS_OF_BLOCKS,
     POOL,
     QUICK,
     SLOTS,
@@ -54,18 +53,18 @@ async def keeps_its_share(served, flood):
     assert all(map(is_same, after, before))
 
 
-@on(*VARIANTS)
+@on(*QUICK, also=VARIANTS)
 async def test_a_quiet_tenant_keeps_its_share_through_ten_pools_at_once(serve):
     await keeps_its_share(await serve(), many_at_once)
 
 
-@on("plain", also=QUICK)
+@on("plain")
 @pytest.mark.parametrize("flood", [one_after_another, long_answers])
 async def test_a_quiet_tenant_keeps_its_share_through_other_floods(serve, flood):
     await keeps_its_share(await serve(), flood)
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_tenant_alone_has_the_whole_pool_and_later_keeps_its_weights_part(serve):
     served = await serve(tenants={"a": {"weight": 3}, "b": {}})
 
@@ -81,7 +80,7 @@ async def test_a_tenant_alone_has_the_whole_pool_and_later_keeps_its_weights_par
     assert (await fill("a", range(20, 30)))[1] >= min(of_b, CAPACITY // 4)
 
 
-@on("plain", "windows")
+@on("plain")
 async def test_protection_lapses_but_a_reservation_does_not(serve):
     tenants = TENANTS | {"a": {"reserved_tokens_per_worker": 20 * B}}
     served = await serve(tenants=tenants, protection_seconds=0)
@@ -93,7 +92,7 @@ async def test_protection_lapses_but_a_reservation_does_not(serve):
     assert await served.hits_whole("a", newer)
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_request_that_cannot_fit_beside_a_reservation_is_refused_and_takes_nothing(serve):
     served = await serve(tenants=TENANTS | {"a": {"reserved_tokens_per_worker": 120 * B}})
     await served.ask("a", served.prompt(120, 1))
@@ -104,7 +103,7 @@ async def test_a_request_that_cannot_fit_beside_a_reservation_is_refused_and_tak
     assert [await served.blocks_held(tenant) for tenant in "abc"] == [120, 0, 10]
 
 
-@on("plain", also=QUICK)
+@on("plain")
 async def test_an_answer_that_outgrows_what_a_reservation_leaves_ends_with_length(serve):
     served = await serve(tenants=TENANTS | {"a": {"reserved_tokens_per_worker": 120 * B}})
     await served.ask("a", served.prompt(120, 1))
@@ -116,7 +115,7 @@ async def test_an_answer_that_outgrows_what_a_reservation_leaves_ends_with_lengt
     assert await served.blocks_held("a") == 120
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_a_ceiling_holds_and_one_of_zero_leaves_nothing(serve):
     served = await serve(tenants={"a": {"max_cached_tokens_per_worker": 25 * B}})
     await served.ask("a", served.prompt(40, 1))  # A request may be larger than the ceiling.
@@ -131,7 +130,7 @@ async def test_a_ceiling_holds_and_one_of_zero_leaves_nothing(serve):
     await eventually(served.is_empty)
 
 
-@on(*KINDS_OF_BLOCKS)
+@on("plain")
 async def test_an_idle_engine_zeroes_the_blocks_whose_ttl_has_passed(serve):
     served = await serve(tenants=TENANTS | {"a": {"idle_ttl_seconds": 0.5}})
     await served.ask("b", prompt := served.prompt(10, 1))
