@@ -121,7 +121,8 @@ async def test_a_ceiling_holds_and_one_of_zero_leaves_nothing(serve):
     await served.ask("a", served.prompt(40, 1))  # A request may be larger than the ceiling.
     await served.holds("a", 25)
     await served.ask("a", prompt := served.prompt(20, 2))
-    await served.holds("a", 25)
+    # While the request ran, the blocks that it has since freed counted towards the ceiling too.
+    assert 20 <= await served.blocks_held("a") <= 25
     assert await served.hits_whole("a", prompt)
 
     served.edit_tenants({"a": {"max_cached_tokens_per_worker": 0}})
