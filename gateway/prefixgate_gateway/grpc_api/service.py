@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from prefixgate.internal.rpc.calls import Context, read_message, refuse
+from prefixgate.internal.rpc.calls import Context, Write, read_message, refuse, writing
 from prefixgate.internal.rpc.decoding import decode, inflate, is_compressed
 from prefixgate.internal.rpc.grpc_connections import GrpcConnections
 from prefixgate.internal.rpc.refusals import Kind, Refusal
@@ -60,12 +60,13 @@ def add_services(server: grpc.aio.Server, gateway: Gateway, connections: GrpcCon
         server.add_registered_method_handlers(service.full_name, handlers)
 
 
-def _handler(serve: Callable[[Context], Awaitable[None]]) -> Any:
+def _handler(serve: Callable[[Context, Write], Awaitable[None]]) -> Any:
     async def handle(_: object, context: Any) -> None:
-        try:
-            await serve(context)
-        except Refusal as refusal:
-            refuse(context, refusal)
+        async with writing(context) as write:
+            try:
+                await serve(context, write)
+            except Refusal as refusal:
+                refuse(context, refusal)
 
     return grpc.stream_stream_rpc_method_handler(handle, None, lambda m: m.SerializeToString())
 
@@ -79,7 +80,9 @@ class _Calls:
         self._tenant_service = _GatewayService(gateway)
         self._admin_service = AdminService(gateway)
 
-    async def tenant(self, method: str, message_type: type[Message], context: Context) -> None:
+    async def tenant(
+        self, method: str, message_type: type[Message], context: Context, write: Write
+    ) -> None:
         admission, call_kind, headers = self._gateway.admission, _KINDS[method], _headers(context)
         api_key, call_id = bearer_key(headers), request_id(headers)
         credential = await admission.identify(call_kind, api_key, call_id)
@@ -87,15 +90,17 @@ class _Calls:
         async with admission.admit(call_kind, credential, call_id, headers, seconds) as caller:
             with self._connections.in_use(context.peer(), caller.job.tenant):
                 last = await serve(
-                    caller, await self._request(caller, message_type, context), context
+                    caller, await self._request(caller, message_type, context), write
                 )
         await context.write(last)
 
-    async def admin(self, method: str, message_type: type[Message], context: Context) -> None:
+    async def admin(
+        self, method: str, message_type: type[Message], context: Context, write: Write
+    ) -> None:
         headers = _headers(context)
         api_key, call_id = bearer_key(headers), request_id(headers)
         if method in _KINDS and not self._gateway.access.is_admin(api_key):
-            await self.tenant(method, message_type, context)
+            await self.tenant(method, message_type, context, write)
             return
         key = await self._gateway.admission.identify_admin(api_key, call_id)
         with self._connections.in_use(context.peer(), "_admin"), tracing.serving(method, headers):
@@ -145,15 +150,15 @@ class _GatewayService:
         self._gateway = gateway
 
     async def Generate(
-        self, caller: Caller, request: pb.GenerateRequest, context: Context
+        self, caller: Caller, request: pb.GenerateRequest, write: Write
     ) -> pb.GenerateResponse:
-        return await self._gateway.generation.generate(caller, request, context.write)
+        return await self._gateway.generation.generate(caller, request, write)
 
-    async def Warm(self, caller: Caller, request: pb.WarmRequest, _: Context) -> pb.WarmResponse:
+    async def Warm(self, caller: Caller, request: pb.WarmRequest, _: Write) -> pb.WarmResponse:
         return await self._gateway.generation.warm(caller, request)
 
     async def ListModels(
-        self, caller: Caller, request: pb.ListModelsRequest, _: Context
+        self, caller: Caller, request: pb.ListModelsRequest, _: Write
     ) -> pb.ListModelsResponse:
         models = [
             pb.Model(
@@ -167,17 +172,17 @@ class _GatewayService:
         return pb.ListModelsResponse(models=models)
 
     async def GetCacheStatus(
-        self, caller: Caller, request: pb.GetCacheStatusRequest, _: Context
+        self, caller: Caller, request: pb.GetCacheStatusRequest, _: Write
     ) -> pb.GetCacheStatusResponse:
         [own] = await status.cache_statuses(self._gateway.registry, [caller.job.tenant])
         return pb.GetCacheStatusResponse(status=own)
 
-    async def Purge(self, caller: Caller, request: pb.PurgeRequest, _: Context) -> pb.PurgeResponse:
+    async def Purge(self, caller: Caller, request: pb.PurgeRequest, _: Write) -> pb.PurgeResponse:
         num_tokens = await self._gateway.purger.purge_own(caller.job, scope_to_purge(request))
         return pb.PurgeResponse(purged_tokens=num_tokens)
 
     async def GetUsage(
-        self, caller: Caller, request: admin_pb2.GetUsageRequest, _: Context
+        self, caller: Caller, request: admin_pb2.GetUsageRequest, _: Write
     ) -> admin_pb2.GetUsageResponse:
         """Serves AdminService's GetUsage to a tenant, which may read its own usage."""
         caller.release_thread()

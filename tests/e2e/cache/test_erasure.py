@@ -81,6 +81,24 @@ async def test_a_purge_catches_a_request_on_its_way_to_a_worker(start):
     assert system.engine.kv.quotas.held("a") == 0
 
 
+async def test_a_purge_that_meets_the_first_message_still_ends_the_call(start, monkeypatch):
+    system = await start()
+    generation = system.gateway.inner.generation
+    generate = generation.generate
+
+    def purging(caller, request, send):
+        def purge_and_send(message):
+            caller.job.on_purge()
+            return send(message)
+
+        return generate(caller, request, purge_and_send)
+
+    monkeypatch.setattr(generation, "generate", purging)
+    for _ in range(10):
+        with pytest.raises(Error, match="ABORTED"):
+            await hit(system.client(), tokens(50, 1), timeout=10)
+
+
 async def test_a_run_that_another_gateways_purge_overtakes_is_refused(start):
     system = await start(gateways=2)
     [worker] = system.gateway.model.fleet.serving.values()

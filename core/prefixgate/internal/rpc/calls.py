@@ -1,9 +1,10 @@
-"""What a gRPC handler does with its call: reading it, and refusing it."""
+"""What a gRPC handler does with its call: reading it, writing to it, and refusing it."""
 
 import asyncio
 import contextlib
 import json
 import math
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
@@ -13,6 +14,7 @@ from prefixgate.internal.rpc.refusals import Kind, Refusal, path_text
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Metadata = tuple[tuple[str, str], ...]
+Write = Callable[[Any], Awaitable[None]]
 
 
 _DATA_HEADER = "refusal"  # its kind and its field's path, as a JSON list
@@ -58,6 +60,31 @@ async def read_message(context: Context) -> bytes | None:
         return None
 
     return await asyncio.shield(read())  # gRPC never frees what arrives for a cancelled read.
+
+
+@contextlib.asynccontextmanager
+async def writing(context: Context) -> AsyncIterator[Write]:
+    """Yields a `context.write` that a refusal may interrupt.
+
+    A call's first write also sends its headers. If that write were cancelled, gRPC would send the
+    headers again with the status. That fails, and the caller would wait for ever. So the first
+    write always runs to its end, and the block waits for it, unless the call is cancelled.
+    """
+    first: asyncio.Task[None] | None = None
+
+    def write(message: Any) -> Awaitable[None]:
+        nonlocal first
+        if first:
+            return context.write(message)
+        first = asyncio.create_task(context.write(message))
+        first.add_done_callback(
+            lambda task: task.cancelled() or task.exception()
+        )  # or it is logged
+        return asyncio.shield(first)
+
+    yield write
+    if first and not first.done():
+        await asyncio.wait([first])
 
 
 def _trailers(refusal: Refusal) -> Metadata:

@@ -13,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from prefixgate.internal.rpc.calls import Context, read_message, refuse
+from prefixgate.internal.rpc.calls import Context, Write, read_message, refuse, writing
 from prefixgate.internal.rpc.decoding import decode, inflate
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime.crowd import Crowd
@@ -67,21 +67,25 @@ class KeylessGuard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
 
     async def _serve(self, handler: Any, _: object, context: Context) -> None:
+        async with writing(context) as write:
+            try:
+                async with self._open.place(context.peer()):
+                    await self._answer(handler, context, write)
+            except TimeoutError:
+                message = "too many calls without a key are open"
+                refuse(context, Refusal(Kind.TOO_MANY_CALLS, message, retry_seconds=1))
+            except Refusal as refusal:
+                refuse(context, refusal)
+
+    async def _answer(self, handler: Any, context: Context, write: Write) -> None:
         method = handler.unary_unary or handler.unary_stream or handler.stream_stream
-        try:
-            async with self._open.place(context.peer()):
-                if inspect.isasyncgenfunction(method):  # reflection
-                    async for response in method(self._requests(handler, context), context):
-                        await context.write(response)
-                elif (request := await self._request(handler, context)) is None:
-                    raise Refusal(Kind.INVALID, "the call has no message")
-                elif (response := await method(request, context)) is not None:
-                    await context.write(response)
-        except TimeoutError:
-            message = "too many calls without a key are open"
-            refuse(context, Refusal(Kind.TOO_MANY_CALLS, message, retry_seconds=1))
-        except Refusal as refusal:
-            refuse(context, refusal)
+        if inspect.isasyncgenfunction(method):  # reflection
+            async for response in method(self._requests(handler, context), context):
+                await write(response)
+        elif (request := await self._request(handler, context)) is None:
+            raise Refusal(Kind.INVALID, "the call has no message")
+        elif (response := await method(request, context)) is not None:
+            await write(response)
 
     async def _requests(self, handler: Any, context: Context) -> AsyncIterator[object]:
         while (request := await self._request(handler, context)) is not None:
