@@ -77,9 +77,8 @@ async def writing(context: Context) -> AsyncIterator[Write]:
         if first:
             return context.write(message)
         first = asyncio.create_task(context.write(message))
-        first.add_done_callback(
-            lambda task: task.cancelled() or task.exception()
-        )  # or it is logged
+        # If the caller hangs up, nobody awaits the write's error, and asyncio would log it.
+        first.add_done_callback(lambda task: task.cancelled() or task.exception())
         return asyncio.shield(first)
 
     yield write
