@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from prefixgate.internal.settings.fields import Port, Positive
-from prefixgate.internal.settings.service import TENANT_LABELS, ServiceSettings
+from prefixgate.internal.settings.fields import Port, Positive, SecretName
+from prefixgate.internal.settings.service import TENANT_LABELS, TENANTS_SECRET, ServiceSettings
 from prefixgate.internal.settings.store import StoreLimitOptions
 
 
@@ -27,6 +27,7 @@ class CacheSettings(StoreLimitOptions, ServiceSettings):
     tenants: Path | None = Field(
         None, description="The tenants file, for the store's shares and TTLs. --kv-store needs it."
     )
+    tenants_secret: SecretName | None = Field(None, description=TENANTS_SECRET)
     max_tenant_labels: Positive = Field(200, description=TENANT_LABELS)
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """The base class of all options, and the field types that several services use."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -23,6 +24,12 @@ def _check_credential(value: str) -> str:
     return value
 
 
+def _check_secret_name(value: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,62}/[a-z0-9][a-z0-9.-]{0,252}", value):
+        raise ValueError("must be a Kubernetes Secret, as NAMESPACE/NAME")
+    return value
+
+
 def as_values(given: object) -> list[str]:
     """Returns the values of a repeatable option, given as a list or as a variable's text.
 
@@ -41,6 +48,7 @@ Seconds = Annotated[float, Field(ge=0)]
 Timeout = Annotated[float, Field(ge=0.001, le=1_000_000)]
 Addresses = Annotated[str, AfterValidator(_check_addresses)]
 Credential = Annotated[str, AfterValidator(_check_credential), Field(repr=False)]
+SecretName = Annotated[str, AfterValidator(_check_secret_name)]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 

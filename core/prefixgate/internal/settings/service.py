@@ -13,10 +13,15 @@ from prefixgate.internal.settings.fields import (
     Port,
     Positive,
     Seconds,
+    SecretName,
     Timeout,
 )
 
 TENANT_LABELS = "Tenants with their own metric series. The rest count as _other."
+TENANTS_SECRET = (
+    "The Kubernetes Secret that --tenants is mounted from, as NAMESPACE/NAME. "
+    "Its edits are then read from the API server, without waiting for the kubelet."
+)
 
 
 class ConnectionOptions(Options):
@@ -72,6 +77,7 @@ class TenantAwareSettings(ServiceSettings):
     """The options that gateways and workers share: the tenants file and the cache services."""
 
     tenants: Path = Field(description="The tenants file. Edits take effect within two seconds.")
+    tenants_secret: SecretName | None = Field(None, description=TENANTS_SECRET)
     cache_addresses: Addresses = Field(
         "127.0.0.1:50052",
         description="Cache services, as HOST:PORT,... A name may have many addresses.",
