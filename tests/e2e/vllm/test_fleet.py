@@ -1,6 +1,7 @@
 """Two stock vLLM servers behind one gateway."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 import signal
@@ -13,6 +14,9 @@ from tests.support.system import B, eventually, tokens
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("dns")]
 
 CHATS, TURNS = 32, 4
+# Routing rightly moves a chat off a server that has fallen far behind. With so few follow-ups at
+# once, no queue outweighs a chat's prefix, however unevenly a busy machine runs the two servers.
+FOLLOW_UPS_AT_ONCE = 6
 
 
 @pytest.fixture(params=["events", "no events"])
@@ -31,6 +35,7 @@ async def fleet(request, start_vllm, start):
 
 async def test_chats_stay_where_they_are_held_and_a_kill_loses_no_request(fleet):
     system, servers = fleet
+    all_have_begun, slots = asyncio.Barrier(CHATS), asyncio.Semaphore(FOLLOW_UPS_AT_ONCE)
 
     async def chat(number):
         """Returns, for each turn, where it went and the part of the turn before that it reused."""
@@ -40,7 +45,10 @@ async def test_chats_stay_where_they_are_held_and_a_kill_loses_no_request(fleet)
             await asyncio.sleep(rng.uniform(0, 0.05))
             num_held = (len(history) - 1) // B * B
             history += tokens(24, f"{number} {turn}")
-            answer = await client.generate(token_ids=history, max_tokens=16, ignore_eos=True)
+            async with slots if turn else contextlib.nullcontext():
+                answer = await client.generate(token_ids=history, max_tokens=16, ignore_eos=True)
+            if not turn:
+                await all_have_begun.wait()
             history += answer.token_ids
             turns.append((answer.worker_id, answer.usage.cached_tokens >= num_held))
         return turns
