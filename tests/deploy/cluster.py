@@ -37,13 +37,17 @@ def wait_until(condition, seconds=90):
 
 
 class Cluster:
+    addresses = ()  # at which the API server is reached, besides 127.0.0.1
+
     def __init__(self, group):
+        self.group = group
         folder, token = group.folder, secrets.token_hex(16)
         etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         port = free_port()
-        tls = make_certificates(folder)
+        self.tls = tls = make_certificates(folder, addresses=self.addresses)
+        self.port, self.ca_file = port, tls.ca
         (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-        kubeconfig = folder / "kubeconfig"
+        self.kubeconfig = kubeconfig = folder / "kubeconfig"
         kubeconfig.write_text(_kubeconfig(port, tls.ca, token))
         kubeconfig.chmod(0o600)
         self.env = os.environ | {"KUBECONFIG": str(kubeconfig), "KUBECACHEDIR": str(folder / "c")}
@@ -55,12 +59,7 @@ class Cluster:
             trust_env=False,
             timeout=30,
         )
-
-        def spawn(name, **flags):
-            argv = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
-            return group.spawn(name, [program(name), *argv], self.env)
-
-        spawn(
+        self.spawn(
             "etcd",
             data_dir=folder / "etcd",
             listen_client_urls=etcd,
@@ -68,7 +67,7 @@ class Cluster:
             listen_peer_urls=peer,
             unsafe_no_fsync="true",
         )
-        self._server = spawn(
+        self._server = self.spawn(
             "kube-apiserver",
             etcd_servers=etcd,
             bind_address="127.0.0.1",
@@ -78,6 +77,7 @@ class Cluster:
             tls_cert_file=tls.cert,
             tls_private_key_file=tls.key,
             token_auth_file=folder / "tokens.csv",
+            authorization_mode="RBAC",
             service_account_issuer="tests",
             service_account_key_file=tls.cert,
             service_account_signing_key_file=tls.key,
@@ -85,7 +85,7 @@ class Cluster:
         )
         wait_until(self._is_ready)
         # Pod Security judges pods and not Deployments, so something must make the pods.
-        spawn(
+        self.spawn(
             "kube-controller-manager",
             kubeconfig=kubeconfig,
             controllers="deployment,replicaset,statefulset,job,serviceaccount",
@@ -96,6 +96,10 @@ class Cluster:
         self.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", nvidia)
         for kind in ("ServiceMonitor", "PrometheusRule"):
             _define_monitoring_kind(self, kind)
+
+    def spawn(self, name, **flags):
+        argv = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+        return self.group.spawn(name, [program(name), *argv], self.env)
 
     def restricted_namespace(self):
         namespace = Namespace(self, f"test-{secrets.token_hex(4)}")

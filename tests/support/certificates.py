@@ -12,15 +12,16 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 class Certificates(NamedTuple):
     ca: Path
-    cert: Path  # for the host and 127.0.0.1, as a server or a client
+    cert: Path  # for the host, 127.0.0.1 and any other addresses, as a server or a client
     key: Path
 
 
-def make_certificates(folder: Path, host: str = "localhost") -> Certificates:
+def make_certificates(folder: Path, host: str = "localhost", addresses=()) -> Certificates:
     folder.mkdir(parents=True, exist_ok=True)
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     signs = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-    names = [x509.DNSName(host), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    names = [x509.DNSName(host)]
+    names += [x509.IPAddress(ipaddress.ip_address(each)) for each in ("127.0.0.1", *addresses)]
     paths = Certificates(folder / "ca.pem", folder / "cert.pem", folder / "key.pem")
     paths.ca.write_bytes(_issue("test-ca", ca_key, ca_key, x509.BasicConstraints(True, 0), signs))
     paths.cert.write_bytes(_issue(host, key, ca_key, x509.SubjectAlternativeName(names)))
