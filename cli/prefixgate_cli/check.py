@@ -18,8 +18,10 @@ from prefixgate.internal.settings.fields import Options
 from prefixgate.internal.settings.gateway import GatewaySettings
 from prefixgate.internal.settings.service import ServiceSettings
 from prefixgate.internal.settings.worker import NATIVE_ONLY, WorkerSettings
-from prefixgate_cli.common.options import variable
+from prefixgate_cli.common.options import argument, variable
 from prefixgate_cli.common.output import printable, stderr
+
+RESOLVER_FILE = Path("/etc/resolv.conf")
 
 
 class Strictness(Options):
@@ -39,6 +41,10 @@ class CacheCheck(Strictness, CacheSettings):
 
 class WorkerCheck(Strictness, WorkerSettings):
     pass
+
+
+class ClusterDomainCheck(Options):
+    domain: str = argument("The domain that the services' addresses end in, as in cluster.local.")
 
 
 def gateway(options: GatewayCheck) -> None:
@@ -79,6 +85,28 @@ def worker(options: WorkerCheck) -> None:
     TenantsFile(options.tenants)
     _check_tls(options)
     print("The worker's options are valid.")
+
+
+def cluster_domain(options: ClusterDomainCheck) -> None:
+    """Check, in a Kubernetes pod, that DOMAIN is the cluster's DNS domain."""
+    domains = _searched_cluster_domains()
+    if not domains:
+        print(f"{RESOLVER_FILE} names no cluster, so the domain is not checked.")
+    elif options.domain.lower().removesuffix(".") in domains:
+        print("The cluster's domain is right.")
+    else:
+        raise ConfigError(
+            f"this cluster's DNS domain is {domains[0]}, and not {options.domain}. "
+            f"With the Helm chart, set dns.clusterDomain={domains[0]}"
+        )
+
+
+def _searched_cluster_domains() -> list[str]:
+    """Returns each DOMAIN whose svc.DOMAIN the resolver searches, as a kubelet has it do."""
+    lines = RESOLVER_FILE.read_text().lower().splitlines() if RESOLVER_FILE.is_file() else []
+    names = [name for line in lines if line.startswith("search") for name in line.split()[1:]]
+    # The first is NAMESPACE.svc.DOMAIN, and a namespace may be called svc.
+    return [n.removeprefix("svc.").removesuffix(".") for n in names[1:] if n.startswith("svc.")]
 
 
 def _report_unused_variables(

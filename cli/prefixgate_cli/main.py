@@ -50,6 +50,7 @@ checks = _group("Check a service's options and files, without starting it.")
 checks.command("gateway")(command(check.gateway, "gateway"))
 checks.command("cache-service")(command(check.cache_service, "cache-service"))
 checks.command("worker")(command(check.worker))
+checks.command("cluster-domain")(command(check.cluster_domain))
 app.add_typer(checks, name="check")
 
 tenants = _group("Manage tenants, in a tenants file or through a gateway.")

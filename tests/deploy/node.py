@@ -9,6 +9,7 @@ import os
 import random
 import re
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import httpx
 
 from tests.deploy.chart import expand, part_of, selects
 from tests.deploy.cluster import wait_until
+from tests.support.needs import program
 
 # What an image would bring: its programs, and its way to the model hub.
 _IMAGE_ENV = {
@@ -50,7 +52,7 @@ class Inputs:
             paths[mount["mountPath"]] = self._mount(name, volumes[mount["name"]])
 
         env = {}
-        for each in container["env"]:
+        for each in container.get("env", []):
             if source := each.get("valueFrom", {}).get("secretKeyRef"):
                 value = self._secrets[source["name"]][source["key"]]
             else:
@@ -117,10 +119,15 @@ class Pod:
             if tcp := probe.get("tcpSocket"):
                 socket.create_connection((self.ip, self.port(tcp["port"]))).close()
                 return True
+            if command := probe.get("exec", {}).get("command"):
+                assert command[0] == "redis-cli"
+                argv = [program("redis-cli"), "-h", self.ip, *command[1:]]
+                done = subprocess.run(argv, capture_output=True, timeout=probe["timeoutSeconds"])
+                return not done.returncode
             get = probe["httpGet"]
             url = f"{get['scheme'].lower()}://{self.ip}:{self.port(get['port'])}{get['path']}"
             return httpx.get(url, verify=False, trust_env=False).is_success
-        except (OSError, httpx.TransportError):
+        except (OSError, httpx.TransportError, subprocess.TimeoutExpired):
             return False
 
 
@@ -180,4 +187,5 @@ class Node:
             """For a Service without pods, an address at which nothing listens."""
             return ",".join(self.endpoints(*match.groups())) or f"{pod.ip}:{match[2]}"
 
-        return re.sub(rf"({'|'.join(self.services)}):(\d+)", addresses, value)
+        domain = re.escape(f".{self._namespace.name}.svc.cluster.local.")
+        return re.sub(rf"({'|'.join(self.services)}){domain}:(\d+)", addresses, value)

@@ -79,7 +79,8 @@ def test_mutual_tls_is_refused_without_the_gateways_certificate(secrets):
 
 def test_each_service_is_checked_with_its_own_variables_and_mounts_and_no_claim():
     spec = hook_pod(*ALL)["spec"]
-    assert {c["name"]: (c["env"], c["volumeMounts"]) for c in spec["containers"]} == {
+    services = [each for each in spec["containers"] if each["name"] != "dns"]
+    assert {c["name"]: (c["env"], c["volumeMounts"]) for c in services} == {
         part: (container["env"], container["volumeMounts"])
         for part, pod in pods(*ALL).items()
         for container in pod["spec"]["containers"]
@@ -112,7 +113,8 @@ def test_the_pod_runs_where_a_gateway_can_in_the_slim_image_and_outside_a_mesh()
     assert not (pod["spec"]["enableServiceLinks"] or pod["spec"]["automountServiceAccountToken"])
     images = {each["name"]: each["image"] for each in pod["spec"]["containers"]}
     slim = pods(*values)["cache-service"]["spec"]["containers"][0]["image"]
-    assert images == {"gateway": "prefixgate:next", "cache-service": slim, "worker": slim}
+    assert images.pop("gateway") == "prefixgate:next"
+    assert images == dict.fromkeys(["cache-service", "worker", "dns"], slim)
     assert "nvidia" not in json.dumps(pod)
     assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
     assert pod["metadata"]["annotations"] == {"linkerd.io/inject": "disabled"}

@@ -177,7 +177,7 @@ def test_network_policies_admit_just_the_calls_that_the_services_make(values, nu
         for service in objects
         if service["kind"] == "Service"
         for caller, pod in templates.items()
-        if any(f"{service['metadata']['name']}:" in (value or "") for value in env(pod).values())
+        if any(f"{service['metadata']['name']}.llm." in (value or "") for value in env(pod).values())
     }
     assert admitted == dialled and len(dialled) == num_calls
 

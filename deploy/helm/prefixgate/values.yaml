@@ -81,6 +81,11 @@ tls:
     serverName: ""  # a name in that certificate
     mutual: false
 
+# The services find each other through the cluster's DNS.
+dns:
+  clusterDomain: cluster.local
+  cacheSeconds: 30  # the longest that it caches an answer. A rollout waits this long for each new pod.
+
 bindAddress: 0.0.0.0  # "::" in an IPv6 cluster
 logLevel: info
 

@@ -97,7 +97,7 @@ is a repeated flag, whose variable has one value on each line.
   "revision" $model.revision
   "block-size" $model.blockSize
   "tenants" "/etc/prefixgate/tenants/tenants.yaml"
-  "cache-addresses" (printf "%s-cache-service:50052" (include "prefixgate.name" .root))
+  "cache-addresses" (print (include "prefixgate.host" (list .root "cache-service")) ":50052")
   "max-tenant-labels" .root.Values.monitoring.maxTenantLabels
 ) }}
 {{- end }}
@@ -112,7 +112,7 @@ dict with `root` and `models`. Sets its `model`, in the shape of a worker's, and
 {{- $lines := dict }}
 {{- range $each := .models }}
   {{- $for := ternary "" (print .served "=") (empty $several) }}
-  {{- $own := dict "id" .id "name" (ternary .name .served (empty $several)) "addresses" (printf "%s-%s:50053" (include "prefixgate.name" $.root) .part) }}
+  {{- $own := dict "id" .id "name" (ternary .name .served (empty $several)) "addresses" (print (include "prefixgate.host" (list $.root .part)) ":50053") }}
   {{- $path := and .chatTemplate (printf "/etc/prefixgate/chat-templates/%s.jinja" .part) }}
   {{- range $key, $value := dict "revision" .revision "blockSize" (int .blockSize) "chatTemplate" $path "samplingDefaults" .samplingDefaults }}
     {{- if $value }}{{ $_ := set $own $key (print $for $value) }}{{ end }}

@@ -6,20 +6,25 @@ takes `database`. `waitSeconds` is how long a started pod may wait for others be
 
 {{/* A Deployment, or the gateways' `workload`, down to where its pod's containers begin. */}}
 {{- define "prefixgate.workload" -}}
-{{- $kind := (.workload).kind | default "Deployment" -}}
+{{- $kind := (.workload).kind | default "Deployment" }}
+{{- $replicas := dict "root" .root "part" .part "own" .own "kind" $kind "name" (include "prefixgate.metadata" . | fromYaml).name }}
+{{- include "prefixgate.readReplicas" $replicas }}
+{{- /* Gateways are behind a Service's own address, but the others are found only through DNS. */}}
+{{- $discoverySeconds := ternary 0 (include "prefixgate.discoverySeconds" .root) (eq .part "gateway") -}}
 apiVersion: apps/v1
 kind: {{ $kind }}
 metadata:
   {{- include "prefixgate.metadata" . | nindent 2 }}
-spec:
-  {{- if eq .part "redis" }}
-  replicas: 1
-  strategy: {type: Recreate}  # Two at once would each hold part of the index.
-  {{- else }}
-  {{- if not .own.autoscaling.enabled }}
-  replicas: {{ .own.replicas }}
+  {{- with $replicas.annotations }}
+  annotations: {{ toJson . }}
   {{- end }}
-  {{- if eq $kind "StatefulSet" }}
+spec:
+  {{- with $replicas.count }}
+  replicas: {{ . }}
+  {{- end }}
+  {{- if eq .part "redis" }}
+  strategy: {type: Recreate}  # Two at once would each hold part of the index.
+  {{- else if eq $kind "StatefulSet" }}
   serviceName: {{ include "prefixgate.name" .root }}-metrics
   podManagementPolicy: Parallel  # Or one gateway that is not ready would block scaling.
   volumeClaimTemplates:
@@ -29,8 +34,10 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate: {{ toJson .own.rollingUpdate }}
-  progressDeadlineSeconds: {{ add .own.startupSeconds .waitSeconds 600 }}
+  {{- with $discoverySeconds }}
+  minReadySeconds: {{ . }}  # An old pod stays until every caller has found its successor.
   {{- end }}
+  progressDeadlineSeconds: {{ add .own.startupSeconds .waitSeconds $discoverySeconds 600 }}
   {{- end }}
   selector:
     matchLabels:
@@ -110,15 +117,22 @@ startupProbe:
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: {{ div .own.startupSeconds 2 }}
+  terminationGracePeriodSeconds: 5
 readinessProbe:
   httpGet: {path: /readyz, port: metrics, scheme: {{ $scheme }}}
   periodSeconds: 5
   timeoutSeconds: 3
 livenessProbe:
   httpGet: {path: /healthz, port: metrics, scheme: {{ $scheme }}}
-  periodSeconds: 10
   timeoutSeconds: 5
-  failureThreshold: 6
+  {{- include "prefixgate.liveness" . | nindent 2 }}
+{{- end }}
+
+{{/* Restarts a frozen container in about a minute. It cannot drain, so it does not get the pod's grace period. */}}
+{{- define "prefixgate.liveness" -}}
+periodSeconds: 10
+failureThreshold: 6
+terminationGracePeriodSeconds: 5
 {{- end }}
 
 {{- define "prefixgate.tenantsVolume" -}}

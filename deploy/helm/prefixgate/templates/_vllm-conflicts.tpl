@@ -74,8 +74,6 @@
 {{- end }}
 
 {{- define "prefixgate.checkVllmEnv" }}
-{{- $set := list }}
-{{- range include "prefixgate.vllmEnv" .model | fromYamlArray }}{{ $set = append $set .name }}{{ end }}
 {{- $workers := list }}
 {{- range .model.own.extraEnv }}
   {{- $workers = append $workers .name }}
@@ -85,9 +83,7 @@
 {{- end }}
 {{- $place := get .places "vllm.extraEnv" }}
 {{- range .model.vllm.extraEnv }}
-  {{- if has .name $set }}
-    {{- fail (printf "%s cannot set %s, which the chart sets" $place .name) }}
-  {{- else if hasPrefix "VLLM_DP_" .name }}
+  {{- if hasPrefix "VLLM_DP_" .name }}
     {{- fail (printf "%s cannot set %s: a worker follows one cache, so raise worker.replicas in place of data parallelism" $place .name) }}
   {{- else if and (eq .name "VLLM_API_KEY") (not (has "PREFIXGATE_VLLM_API_KEY" $workers)) }}
     {{- fail (printf "%s sets VLLM_API_KEY, so %s needs the same key as PREFIXGATE_VLLM_API_KEY" $place $.places.extraEnv) }}

@@ -121,9 +121,8 @@ livenessProbe:
         vllm.request("GET", "/health");
         sys.exit(vllm.getresponse().status != 200)
   initialDelaySeconds: {{ int $model.own.startupSeconds }}
-  periodSeconds: 10
   timeoutSeconds: 10
-  failureThreshold: 6
+  {{- include "prefixgate.liveness" . | nindent 2 }}
 volumeMounts:
   - {name: vllm-tmp, mountPath: /tmp}
   - {name: vllm-shm, mountPath: /dev/shm}

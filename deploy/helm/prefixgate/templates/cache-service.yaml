@@ -13,7 +13,7 @@
             {{- else }}
             {{- include "prefixgate.fromSecret" (list "REDIS_PASSWORD" (include "prefixgate.credentials" .) "redis-password") | nindent 12 }}
             - name: PREFIXGATE_REDIS_URL
-              value: redis://:$(REDIS_PASSWORD)@{{ include "prefixgate.name" . }}-redis:6379
+              value: redis://:$(REDIS_PASSWORD)@{{ include "prefixgate.host" (list . "redis") }}:6379
             {{- end }}
             {{- if $it.store }}
             {{- include "prefixgate.options" (dict "tenants" "/etc/prefixgate/tenants/tenants.yaml" "max-tenant-labels" .Values.monitoring.maxTenantLabels) | trim | nindent 12 }}

@@ -37,20 +37,10 @@ annotations:
   {{- $_ = set $data "url" (b64enc .) }}
 {{- end }}
 
-{{- $pods := dict }}
-{{- range $file := list "gateway" "cache-service" "worker" }}
-  {{- range include (printf "%s/%s.yaml" $.Template.BasePath $file) $ | splitList "\n---\n" }}
-    {{- with (fromYaml . | default dict).spec }}
-      {{- with .template }}
-        {{- $_ := set $pods (get .metadata.labels "app.kubernetes.io/component") .spec }}
-      {{- end }}
-    {{- end }}
-  {{- end }}
-{{- end }}
-
+{{- include "prefixgate.readPods" $all }}
 {{- $containers := list }}
 {{- $volumes := dict }}
-{{- range $part, $pod := $pods }}
+{{- range $part, $pod := $all.pods }}
   {{- $service := first $pod.containers }}
   {{- range $service.env }}
     {{- with (.valueFrom).secretKeyRef }}{{ $_ := set . "name" (get $replaced .name | default .name) }}{{ end }}
@@ -72,6 +62,9 @@ annotations:
   {{- $_ = set $container "terminationMessagePolicy" "FallbackToLogsOnError" }}
   {{- $containers = append $containers (merge $container (pick $service "env" "volumeMounts")) }}
 {{- end }}
+{{- $dns := include "prefixgate.container" (dict "root" . "part" "dns" "own" .Values.check) | fromYaml }}
+{{- $_ := set $dns "command" (list "prefixgate" "check" "cluster-domain" .Values.dns.clusterDomain) }}
+{{- $containers = append $containers (set $dns "terminationMessagePolicy" "FallbackToLogsOnError") }}
 
 {{- with $data }}
 ---
@@ -111,12 +104,7 @@ spec:
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      restartPolicy: Never
-      {{- pick $pods.gateway "enableServiceLinks" "automountServiceAccountToken" "securityContext" "imagePullSecrets" "nodeSelector" "tolerations" | toYaml | nindent 6 }}
-      {{- /* A gateway's affinity to other pods may be impossible for the hook to meet. */}}
-      {{- with ($pods.gateway.affinity).nodeAffinity }}
-      affinity: {nodeAffinity: {{ toJson . }}}
-      {{- end }}
+      {{- include "prefixgate.hookPodSpec" $all.pods.gateway | nindent 6 }}
       containers:
         {{- toYaml $containers | nindent 8 }}
       volumes:

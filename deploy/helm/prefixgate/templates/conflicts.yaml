@@ -50,6 +50,7 @@ refuse is left to the service: check.yaml runs its checks.
 {{- include "prefixgate.checkVllm" $all }}
 {{- include "prefixgate.checkStore" $all }}
 {{- include "prefixgate.checkMemory" $all }}
+{{- include "prefixgate.checkVariables" $all }}
 
 {{- range $key := list "credentials" "tenants" }}
 {{- $secret := printf "%s-%s" $name $key }}

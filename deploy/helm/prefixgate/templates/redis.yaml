@@ -20,8 +20,11 @@
           readinessProbe:
             tcpSocket: {port: redis}
             periodSeconds: 2
+          # The kernel accepts connections for a frozen server. Any answer passes, even a refusal.
           livenessProbe:
-            tcpSocket: {port: redis}
+            exec: {command: [redis-cli, ping]}
+            timeoutSeconds: 5
+            {{- include "prefixgate.liveness" . | nindent 12 }}
 ---
 apiVersion: v1
 kind: Service
