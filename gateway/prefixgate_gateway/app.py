@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from grpc_health.v1 import health as grpc_health
 from grpc_reflection.v1alpha import reflection
 
-from prefixgate.internal.config.tenants import TenantsFile
 from prefixgate.internal.rpc.grpc_connections import GrpcConnections
 from prefixgate.internal.rpc.grpc_server import public_server
 from prefixgate.internal.runtime.connections import connections_per_port
 from prefixgate.internal.runtime.http_server import http_listener, metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
+from prefixgate.internal.runtime.tenants_secret import open_tenants
 from prefixgate.internal.settings.gateway import GatewaySettings
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api.service import SERVICES, add_services
@@ -33,8 +33,9 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
     A gateway that has never read its database, or whose workers are of another release, is not
     ready. Otherwise a rollout would let it replace a gateway that can serve.
     """
-    tenants = TenantsFile(settings.tenants)
+    tenants = open_tenants(settings.tenants, settings.tenants_secret)
     models = [await asyncio.to_thread(load_model, spec) for spec in settings.served()]
+    await tenants.catch_up()  # Or a restarted container would accept a key that was just revoked.
     gateway = Gateway(settings, tenants, models)
     server = public_server(settings, tenants.current)
     connections = GrpcConnections(settings.grpc_port, connections_per_port(settings))

@@ -41,6 +41,14 @@ def test_a_bad_option_or_tenants_file_gets_the_services_message(flags, service, 
     assert result.returncode == 1 and "line 2: tenants.a.keys: missing" in result.stderr
 
 
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_tenants_secret_is_checked_by_its_form_alone(flags, service):
+    result = cli.run(*flags(service), "--strict", PREFIXGATE_TENANTS_SECRET="llm/pg-tenants")
+    assert (result.returncode, result.stderr) == (0, "")
+    result = cli.run(*flags(service), "--tenants-secret=pg-tenants")
+    assert result.returncode == 1 and "as NAMESPACE/NAME" in result.stderr
+
+
 def test_an_unused_variable_is_a_warning_unless_the_check_is_strict(flags):
     problem = "a worker has no use for PREFIXGATE_KV_BLOCK\n"
     result = cli.run(*flags("worker"), PREFIXGATE_KV_BLOCK="9")

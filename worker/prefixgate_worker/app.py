@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator, Callable
 
 import structlog
 
-from prefixgate.internal.config.tenants import TenantsFile
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
-from prefixgate.internal.rpc.protocol import PROTOCOL
+from prefixgate.internal.rpc.protocol import PROTOCOL, RELEASE
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Health, background
 from prefixgate.internal.runtime.telemetry import log_rejected_file, new_registry
+from prefixgate.internal.runtime.tenants_secret import open_tenants
 from prefixgate.internal.settings.worker import WorkerSettings
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
@@ -35,13 +35,14 @@ log = structlog.get_logger()
 @contextlib.asynccontextmanager
 async def run_worker(settings: WorkerSettings) -> AsyncIterator[Loaded]:
     """Serves during the block, and drains on leaving it."""
-    tenants = TenantsFile(settings.tenants)
+    tenants = open_tenants(settings.tenants, settings.tenants_secret)
     worker_id = new_worker_id()
     link = Link(settings.cache_addresses, Dialer(settings), worker_id)
     loading: asyncio.Future[Loaded] = asyncio.get_running_loop().create_future()
     opening, loading_status = _engine(settings, link)
     loading_status.worker_id = worker_id
     loading_status.declaration.protocol = PROTOCOL
+    loading_status.declaration.version = RELEASE
     loading_status.declaration.model = settings.model
     loading_status.declaration.model_name = settings.model_name or ""
     service = WorkerService(loading_status, link, loading)

@@ -6,11 +6,12 @@ from functools import partial
 
 from prefixgate.internal.cache.hashing import HASH_BYTES
 from prefixgate.internal.config.quotas import Quota, QuotaChanges
-from prefixgate.internal.config.tenants import NAME_RULE, TenantsFile
+from prefixgate.internal.config.tenants import NAME_RULE
 from prefixgate.internal.rpc.quotas import QuotaService
 from prefixgate.internal.rpc.refusals import Kind, Refusal, store_unavailable
 from prefixgate.internal.runtime.serving import Job
 from prefixgate.internal.runtime.telemetry import log_rejected_file
+from prefixgate.internal.runtime.tenants_secret import open_tenants
 from prefixgate.internal.settings.cache_service import CacheSettings
 from prefixgate.internal.store.errors import StoreUnavailable
 from prefixgate.internal.store.paths import ObjectPath, is_owner
@@ -34,7 +35,7 @@ class StoreService:
         """Raises ConfigError for a tenants file or a folder that cannot be used."""
         assert settings.kv_store and settings.tenants
         own = StoreMetrics(metrics.registry, settings.max_tenant_labels)
-        self._file = TenantsFile(settings.tenants)
+        self._file = open_tenants(settings.tenants, settings.tenants_secret)
         self._store = WatchedStore(settings, own.errors)
         self._index = StoreIndex(index, settings.kv_store)
         self._index_errors = metrics.errors

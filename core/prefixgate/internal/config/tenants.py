@@ -34,6 +34,7 @@ _ID_RULE = "must be the letter f and 16 hex digits, in lower case, as `tenant ad
 POLL_SECONDS = 0.5
 _API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
+Content = bytes | str  # A tenants file's bytes, or why they cannot be read.
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 _BlankIsEmptyList = BeforeValidator(lambda value: [] if value is None else value)
 _BlankIsEmptyMapping = BeforeValidator(lambda value: {} if value is None else value)
@@ -142,24 +143,20 @@ class TenantsFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._source = str(path)  # What error messages name.
         self._content = read(path)
+        self._handled: Content = self._content
         self.current = parse(self._content, path)
 
-    async def edits(self) -> AsyncIterator[Tenants | ConfigError]:
-        """Yields each new version, or what is wrong with it.
+    async def catch_up(self) -> None:
+        """Updates `current` from a source that is ahead of the file. A plain file has none."""
 
-        Content is compared, as Kubernetes swaps the file under a symlink. It must hold for two
-        polls, because half of a file that is being saved can be valid, and would purge tenants.
-        """
-        handled: bytes | str = self._content
-        previous = handled
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            seen = await asyncio.to_thread(self._content_or_problem)
-            if seen == previous and seen != handled:
-                handled = seen
-                yield await self._load(seen)
-            previous = seen
+    async def edits(self) -> AsyncIterator[Tenants | ConfigError]:
+        """Yields each new version, or what is wrong with it."""
+        async for content in self._contents():
+            if content != self._handled:
+                self._handled = content
+                yield await self._load(content)
 
     async def follow(
         self,
@@ -176,17 +173,33 @@ class TenantsFile:
                 await apply(dict.fromkeys(before) | after)
                 before = after
 
-    def _content_or_problem(self) -> bytes | str:
+    async def _contents(self) -> AsyncIterator[Content]:
+        """Yields each new content of the file.
+
+        Content is compared, as Kubernetes swaps the file under a symlink. It must hold for two
+        polls, because half of a file that is being saved can be valid, and would purge tenants.
+        """
+        settled: Content = self._content
+        previous = settled
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            seen = await asyncio.to_thread(self._content_or_problem)
+            if seen == previous and seen != settled:
+                settled = seen
+                yield seen
+            previous = seen
+
+    def _content_or_problem(self) -> Content:
         try:
             return read(self._path)
         except ConfigError as error:
             return str(error)
 
-    async def _load(self, seen: bytes | str) -> Tenants | ConfigError:
+    async def _load(self, seen: Content) -> Tenants | ConfigError:
         if isinstance(seen, str):
             return ConfigError(seen)
         try:
-            self.current = await asyncio.to_thread(parse, seen, self._path)
+            self.current = await asyncio.to_thread(parse, seen, self._source)
         except ConfigError as error:
             return error
         return self.current

@@ -5,6 +5,8 @@ service refuses any other number. Workers and cache services also put their own 
 replies, and the caller uses no reply that has another. A missing number counts as 0.
 """
 
+from importlib.metadata import version
+
 import grpc
 
 from prefixgate.internal.rpc.refusals import Kind
@@ -13,6 +15,7 @@ from prefixgate.internal.v1 import cache_pb2
 # Raise it when a mix of this release and the last could answer, bill or purge wrongly.
 # Give the upgrade step in CHANGELOG.md.
 PROTOCOL = 2
+RELEASE = version("prefixgate")  # For `prefixgate status`. Releases may share a protocol.
 PROTOCOL_HEADER = "x-prefixgate-protocol"
 MISMATCH_CODE = Kind.PROTOCOL_MISMATCH.code
 
