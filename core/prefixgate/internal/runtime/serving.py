@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import gc
-import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 import grpc
@@ -21,14 +20,17 @@ log = structlog.get_logger()
 
 
 def run_until_signalled(service: contextlib.AbstractAsyncContextManager[object]) -> None:
-    """Enters `service`, and leaves it, which drains it, at SIGTERM or SIGINT."""
+    """Enters `service`, and leaves it, which drains it, at SIGTERM or SIGINT.
+
+    Until the service has started, the signals keep the handlers that they have. A handler of the
+    event loop's would have to wait for whatever blocks the loop, such as the import of torch.
+    """
 
     async def main() -> None:
         stop = asyncio.Event()
-        # Until it has started there is nothing to drain, and a model may take minutes to load.
-        _on_signals(lambda: os._exit(0))
         async with service:
-            _on_signals(stop.set)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
             gc.freeze()  # Keeps the libraries' objects out of every later collection.
             gc.set_threshold(10_000)  # At 700, a long prompt sets off collections by itself.
             log.info("started")
@@ -36,11 +38,6 @@ def run_until_signalled(service: contextlib.AbstractAsyncContextManager[object])
             log.info("draining")
 
     uvloop.run(main())
-
-
-def _on_signals(handler: Callable[[], None]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, handler)
 
 
 @contextlib.asynccontextmanager
