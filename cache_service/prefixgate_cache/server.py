@@ -12,7 +12,7 @@ import structlog
 from prefixgate.internal.rpc.calls import Context, abort
 from prefixgate.internal.rpc.grpc_server import internal_server
 from prefixgate.internal.rpc.multiplex import serve_multiplexed
-from prefixgate.internal.rpc.protocol import PROTOCOL
+from prefixgate.internal.rpc.protocol import PROTOCOL, RELEASE
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.http_server import metrics_listener
@@ -109,6 +109,11 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
         if refusal := await asyncio.shield(erasing):
             await abort(context, refusal)
         return pb.EraseObjectsResponse(protocol=PROTOCOL)
+
+    async def GetVersion(
+        self, request: pb.GetVersionRequest, context: Context
+    ) -> pb.GetVersionResponse:
+        return pb.GetVersionResponse(version=RELEASE)
 
     async def _acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse | IndexUnavailable:
         try:

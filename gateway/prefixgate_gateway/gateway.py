@@ -53,8 +53,8 @@ class Gateway:
         dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
         quota_feed = QuotaFeed(dialer.metadata)
         feed_to_peers = quota_feed if database else None  # They read the file's quotas themselves.
-        self._index = IndexClient(dialer, metrics, feed_to_peers)
-        router = Router(self._index, settings.index_timeout_seconds, metrics)
+        self.index = IndexClient(dialer, metrics, feed_to_peers)
+        router = Router(self.index, settings.index_timeout_seconds, metrics)
         self.serving_changed = asyncio.Event()
         self.models = ServedModels([self._served_model(model, router) for model in models])
         memos = [model.prompts.memo for model in self.models]
@@ -66,7 +66,7 @@ class Gateway:
         # What calls do
         self.threads = InputThreads()
         self.generation = Generation(self.models, metrics, self.threads, settings)
-        self.purger = Purger(settings, follower, self.registry, self._index)
+        self.purger = Purger(settings, follower, self.registry, self.index)
         self._public_prefixes = PublicPrefixes(self.models, metrics, file.current.public_prefixes)
         self.tenants = TenantLifecycle(
             file,
@@ -87,7 +87,7 @@ class Gateway:
             async with (
                 self.database.running() if self.database else contextlib.nullcontext(),
                 background(
-                    self._index.run(self.settings.cache_addresses),
+                    self.index.run(self.settings.cache_addresses),
                     self.registry.run(self.settings.worker_addresses),
                     self._purge_follower.run(),
                     self._public_prefixes.keep_current(),

@@ -11,7 +11,7 @@ from prefixgate import Error
 from prefixgate.internal.client import wire
 from prefixgate.v1 import admin_pb2
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
-from prefixgate_cli.common.output import percent, print_table, stderr
+from prefixgate_cli.common.output import percent, print_table, printable, stderr
 from prefixgate_cli.remote.options import RemoteOptions
 
 _TIMEOUT_SECONDS = 90
@@ -26,7 +26,7 @@ class StatusOptions(RemoteOptions):
 
 
 def status(options: StatusOptions) -> None:
-    """Show tenants, workers and pending erasures. A tenant's key shows that tenant only."""
+    """Show tenants, services and pending erasures. A tenant's key shows that tenant only."""
     try:
         report = _as_admin(options)
     except Error as error:
@@ -53,10 +53,12 @@ def _as_admin(options: StatusOptions) -> dict[str, Any]:
     with channel, wire.translating_errors():
         admin = AdminServiceStub(channel)
         listed = admin.ListTenants(admin_pb2.ListTenantsRequest(), **call)
-        workers = admin.ListWorkers(admin_pb2.ListWorkersRequest(), **call).workers
+        fleet = admin.ListWorkers(admin_pb2.ListWorkersRequest(), **call)
         report: dict[str, Any] = {
             "tenants": [asdict(wire.cache_status(tenant)) for tenant in listed.tenants],
-            "workers": [_fields(worker) for worker in workers],
+            "gateway": {"address": options.address, "version": fleet.gateway_version},
+            "cache_services": [_fields(each) for each in fleet.cache_services],
+            "workers": [_fields(worker) for worker in fleet.workers],
             "pending_erasures": [_fields(each) for each in listed.pending_erasures],
         }
         if options.check_index:
@@ -71,6 +73,23 @@ def _fields(message: Any) -> dict[str, Any]:
 def _figures(part: dict[str, Any]) -> list[object]:
     hit_rate = percent(part["cached_tokens"], part["prompt_tokens"])
     return [hit_rate, *(part[f"{name}_tokens"] for name in _COUNTS)]
+
+
+def _print_versions(report: dict[str, Any]) -> None:
+    services = [
+        ("gateway", report["gateway"]),
+        *(("cache service", each) for each in report["cache_services"]),
+        *(("worker", each) for each in report["workers"]),
+    ]
+    print_table(
+        ("service", "address", "version"),
+        [(kind, each["address"], each["version"] or "unknown") for kind, each in services],
+        "Versions",
+    )
+    for each in report["cache_services"]:
+        if each["problem"]:
+            problem = f"the cache service at {each['address']} did not answer ({each['problem']})"
+            stderr.print("warning:", printable(problem))
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -91,6 +110,7 @@ def _print(report: dict[str, Any]) -> None:
             "By model",
         )
     if "workers" in report:
+        _print_versions(report)
         print_table(
             ("worker", "address", "model", "blocks used", "running", "waiting", "load", "state"),
             [

@@ -718,23 +718,59 @@ global___ListWorkersRequest = ListWorkersRequest
 
 @typing.final
 class ListWorkersResponse(google.protobuf.message.Message):
-    """The workers found by DNS or the static list."""
+    """The workers and cache services found by DNS or the static lists."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKERS_FIELD_NUMBER: builtins.int
+    CACHE_SERVICES_FIELD_NUMBER: builtins.int
+    GATEWAY_VERSION_FIELD_NUMBER: builtins.int
+    gateway_version: builtins.str
+    """The release of the gateway that answers, such as 0.2.0."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Worker]:
+        """In order of address."""
+
+    @property
+    def cache_services(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CacheService]:
         """In order of address."""
 
     def __init__(
         self,
         *,
         workers: collections.abc.Iterable[global___Worker] | None = ...,
+        cache_services: collections.abc.Iterable[global___CacheService] | None = ...,
+        gateway_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_services", b"cache_services", "gateway_version", b"gateway_version", "workers", b"workers"]) -> None: ...
 
 global___ListWorkersResponse = ListWorkersResponse
+
+@typing.final
+class CacheService(google.protobuf.message.Message):
+    """One replica of the cache service."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    """Where the gateway reaches it."""
+    version: builtins.str
+    """Its release; empty if it did not answer, or is too old to say."""
+    problem: builtins.str
+    """Why it did not answer; empty when it did."""
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        version: builtins.str = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "problem", b"problem", "version", b"version"]) -> None: ...
+
+global___CacheService = CacheService
 
 @typing.final
 class Worker(google.protobuf.message.Message):
@@ -752,6 +788,7 @@ class Worker(google.protobuf.message.Message):
     LOAD_TOKENS_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start; empty if the worker has never answered."""
     address: builtins.str
@@ -772,6 +809,8 @@ class Worker(google.protobuf.message.Message):
     """It did not answer in time, so its blocks and requests are not known, and read 0."""
     model: builtins.str
     """The served model that it works for; empty if it matches none, or has not said yet."""
+    version: builtins.str
+    """Its release; empty if it has never answered, or is too old to say."""
     def __init__(
         self,
         *,
@@ -785,8 +824,9 @@ class Worker(google.protobuf.message.Message):
         load_tokens: builtins.int = ...,
         missing: builtins.bool = ...,
         model: builtins.str = ...,
+        version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "free_blocks", b"free_blocks", "load_tokens", b"load_tokens", "missing", b"missing", "model", b"model", "problem", b"problem", "running_requests", b"running_requests", "total_blocks", b"total_blocks", "waiting_requests", b"waiting_requests", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "free_blocks", b"free_blocks", "load_tokens", b"load_tokens", "missing", b"missing", "model", b"model", "problem", b"problem", "running_requests", b"running_requests", "total_blocks", b"total_blocks", "version", b"version", "waiting_requests", b"waiting_requests", "worker_id", b"worker_id"]) -> None: ...
 
 global___Worker = Worker
 

@@ -164,7 +164,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListWorkers(self, request, context):
-        """Reports each worker that this gateway knows of.
+        """Reports each worker and each cache service that this gateway knows of, with their versions.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

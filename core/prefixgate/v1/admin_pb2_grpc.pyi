@@ -81,7 +81,7 @@ class AdminServiceStub:
         prefixgate.v1.admin_pb2.ListWorkersRequest,
         prefixgate.v1.admin_pb2.ListWorkersResponse,
     ]
-    """Reports each worker that this gateway knows of."""
+    """Reports each worker and each cache service that this gateway knows of, with their versions."""
 
     PurgeTenantCache: grpc.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.PurgeTenantCacheRequest,
@@ -158,7 +158,7 @@ class AdminServiceAsyncStub:
         prefixgate.v1.admin_pb2.ListWorkersRequest,
         prefixgate.v1.admin_pb2.ListWorkersResponse,
     ]
-    """Reports each worker that this gateway knows of."""
+    """Reports each worker and each cache service that this gateway knows of, with their versions."""
 
     PurgeTenantCache: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.PurgeTenantCacheRequest,
@@ -253,7 +253,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.v1.admin_pb2.ListWorkersRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.v1.admin_pb2.ListWorkersResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.ListWorkersResponse]]:
-        """Reports each worker that this gateway knows of."""
+        """Reports each worker and each cache service that this gateway knows of, with their versions."""
 
     @abc.abstractmethod
     def PurgeTenantCache(

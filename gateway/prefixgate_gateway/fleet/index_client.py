@@ -19,6 +19,7 @@ from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import Detached, cancel, is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate.v1 import admin_pb2
 from prefixgate_gateway.fleet.quota_feed import QuotaFeed
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 
@@ -157,6 +158,29 @@ class IndexClient:
             else:
                 return ""
         return problem
+
+    async def describe_replicas(self, seconds: float) -> list[admin_pb2.CacheService]:
+        """Asks every cache service for its version, and returns them in order of address."""
+        replicas = sorted(self._replicas.items())
+        return await asyncio.gather(*(self._describe(*each, seconds) for each in replicas))
+
+    async def _describe(
+        self, address: str, replica: _Replica, seconds: float
+    ) -> admin_pb2.CacheService:
+        described = admin_pb2.CacheService(address=address)
+        try:
+            reply = await replica.stub.GetVersion(
+                pb.GetVersionRequest(), metadata=self._dialer.metadata, timeout=seconds
+            )
+            described.version = reply.version
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:  # An older release lacks the call.
+                described.problem = f"{error.code().name}: {error.details()}"
+        except asyncio.CancelledError:
+            if is_cancelling():
+                raise
+            described.problem = "no longer in DNS"
+        return described
 
     async def _call(
         self, address: str, request: pb.AcquireRequest, seconds: float

@@ -1,14 +1,17 @@
 """Gathers every worker's report: tenants' cache status, the workers' own, and the index check."""
 
+import asyncio
 from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
 from prefixgate.internal.config.full_names import name_of
+from prefixgate.internal.rpc.protocol import RELEASE
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.v1 import worker_pb2
 from prefixgate.v1 import admin_pb2, gateway_pb2
 from prefixgate_gateway.fleet import broadcast
+from prefixgate_gateway.fleet.index_client import IndexClient
 from prefixgate_gateway.fleet.registry import WorkerRegistry
 from prefixgate_gateway.fleet.worker import Worker
 
@@ -69,7 +72,18 @@ def _add(total: Message, part: gateway_pb2.CacheStatus) -> None:
             setattr(total, name, getattr(total, name) + count)
 
 
-async def list_workers(registry: WorkerRegistry) -> list[admin_pb2.Worker]:
+async def list_services(
+    registry: WorkerRegistry, index: IndexClient
+) -> admin_pb2.ListWorkersResponse:
+    workers, cache_services = await asyncio.gather(
+        _list_workers(registry), index.describe_replicas(_REPORT_SECONDS)
+    )
+    return admin_pb2.ListWorkersResponse(
+        workers=workers, cache_services=cache_services, gateway_version=RELEASE
+    )
+
+
+async def _list_workers(registry: WorkerRegistry) -> list[admin_pb2.Worker]:
     reports, missing = await _reports(registry, [])
     return [
         admin_pb2.Worker(
@@ -83,6 +97,7 @@ async def list_workers(registry: WorkerRegistry) -> list[admin_pb2.Worker]:
             load_tokens=worker.load,
             missing=worker in missing,
             model=worker.model,
+            version=worker.status.declaration.version,
         )
         for worker, report in sorted(reports.items(), key=lambda item: item[0].address)
     ]

@@ -132,7 +132,7 @@ class AdminService:
         )
 
     async def ListWorkers(self, _: Key, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
-        return pb.ListWorkersResponse(workers=await status.list_workers(self._gateway.registry))
+        return await status.list_services(self._gateway.registry, self._gateway.index)
 
     async def PurgeTenantCache(
         self, _: Key, request: pb.PurgeTenantCacheRequest

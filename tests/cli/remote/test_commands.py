@@ -1,7 +1,12 @@
 """`generate` and `status`."""
 
 import json
+from importlib.metadata import version
 
+import grpc
+
+from prefixgate_cache.server import CacheService
+from prefixgate_worker import app as worker_app
 from tests.support.cli import run, run_against, run_process
 from tests.support.system import ADMIN, cached, key_of, tokens
 
@@ -46,3 +51,34 @@ async def test_status_shows_an_admin_everything_and_a_tenant_itself(start):
 
     own = json.loads((await run_against(system, key_of("b"), "status", "--json")).stdout)
     assert (list(own), [tenant["tenant"] for tenant in own["tenants"]]) == (["tenants"], ["b"])
+
+
+async def test_status_shows_each_services_version(start):
+    system = await start(workers=2)
+    release = version("prefixgate")
+    lines = (await run_against(system, key_of(ADMIN), "status")).stdout.splitlines()
+    rows = [" ".join(line.split()) for line in lines]
+    assert [row for row in rows if row.endswith(release)] == [
+        f"gateway {system.gateway.address} {release}",
+        f"cache service {system.cache_services[0].address} {release}",
+        *sorted(f"worker {each.address} {release}" for each in system.workers),
+    ]
+    report = json.loads((await run_against(system, key_of(ADMIN), "status", "--json")).stdout)
+    services = [report["gateway"], *report["cache_services"], *report["workers"]]
+    assert [each["version"] for each in services] == [release] * 4
+
+
+async def test_the_version_of_an_older_or_stopped_service_is_unknown(start, monkeypatch):
+    async def lacks_the_call(self, request, context):
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
+
+    monkeypatch.setattr(CacheService, "GetVersion", lacks_the_call)
+    monkeypatch.setattr(worker_app, "RELEASE", "")
+    system = await start(cache_services=2)
+    await (stopped := system.cache_services.pop()).stop()
+    result = await run_against(system, key_of(ADMIN), "status")
+    rows = [line.split() for line in result.stdout.splitlines()]
+    unknown = {row[-2] for row in rows if row[-1:] == ["unknown"]}
+    assert unknown == {each.address for each in (stopped, *system.cache_services, *system.workers)}
+    [warning] = result.stderr.splitlines()
+    assert f"the cache service at {stopped.address} did not answer (UNAVAILABLE" in warning

@@ -640,3 +640,33 @@ class EraseObjectsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["protocol", b"protocol"]) -> None: ...
 
 global___EraseObjectsResponse = EraseObjectsResponse
+
+@typing.final
+class GetVersionRequest(google.protobuf.message.Message):
+    """Takes no arguments."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetVersionRequest = GetVersionRequest
+
+@typing.final
+class GetVersionResponse(google.protobuf.message.Message):
+    """For operators. Only the protocol number decides whether two services work together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """The package's version, such as 0.2.0."""
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___GetVersionResponse = GetVersionResponse

@@ -65,6 +65,11 @@ class CacheServiceStub(object):
                 request_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.EraseObjectsRequest.SerializeToString,
                 response_deserializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.EraseObjectsResponse.FromString,
                 _registered_method=True)
+        self.GetVersion = channel.unary_unary(
+                '/prefixgate.internal.v1.CacheService/GetVersion',
+                request_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.GetVersionRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.GetVersionResponse.FromString,
+                _registered_method=True)
 
 
 class CacheServiceServicer(object):
@@ -114,6 +119,13 @@ class CacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVersion(self, request, context):
+        """Tells which release this is. It needs neither Redis nor the store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CacheServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +158,11 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     servicer.EraseObjects,
                     request_deserializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.EraseObjectsRequest.FromString,
                     response_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.EraseObjectsResponse.SerializeToString,
+            ),
+            'GetVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVersion,
+                    request_deserializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.GetVersionRequest.FromString,
+                    response_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.GetVersionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -311,6 +328,33 @@ class CacheService(object):
             '/prefixgate.internal.v1.CacheService/EraseObjects',
             prefixgate_dot_internal_dot_v1_dot_cache__pb2.EraseObjectsRequest.SerializeToString,
             prefixgate_dot_internal_dot_v1_dot_cache__pb2.EraseObjectsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.internal.v1.CacheService/GetVersion',
+            prefixgate_dot_internal_dot_v1_dot_cache__pb2.GetVersionRequest.SerializeToString,
+            prefixgate_dot_internal_dot_v1_dot_cache__pb2.GetVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -59,6 +59,12 @@ class CacheServiceStub:
     FAILED_PRECONDITION means that this service has no store.
     """
 
+    GetVersion: grpc.UnaryUnaryMultiCallable[
+        prefixgate.internal.v1.cache_pb2.GetVersionRequest,
+        prefixgate.internal.v1.cache_pb2.GetVersionResponse,
+    ]
+    """Tells which release this is. It needs neither Redis nor the store."""
+
 class CacheServiceAsyncStub:
     """Internal: the index. Calls carry the internal token. ABORTED means that Redis did not answer."""
 
@@ -99,6 +105,12 @@ class CacheServiceAsyncStub:
     """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left.
     FAILED_PRECONDITION means that this service has no store.
     """
+
+    GetVersion: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.internal.v1.cache_pb2.GetVersionRequest,
+        prefixgate.internal.v1.cache_pb2.GetVersionResponse,
+    ]
+    """Tells which release this is. It needs neither Redis nor the store."""
 
 class CacheServiceServicer(metaclass=abc.ABCMeta):
     """Internal: the index. Calls carry the internal token. ABORTED means that Redis did not answer."""
@@ -152,5 +164,13 @@ class CacheServiceServicer(metaclass=abc.ABCMeta):
         """Deletes secrets from the store, and then their objects. UNAVAILABLE if any may be left.
         FAILED_PRECONDITION means that this service has no store.
         """
+
+    @abc.abstractmethod
+    def GetVersion(
+        self,
+        request: prefixgate.internal.v1.cache_pb2.GetVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.internal.v1.cache_pb2.GetVersionResponse, collections.abc.Awaitable[prefixgate.internal.v1.cache_pb2.GetVersionResponse]]:
+        """Tells which release this is. It needs neither Redis nor the store."""
 
 def add_CacheServiceServicer_to_server(servicer: CacheServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

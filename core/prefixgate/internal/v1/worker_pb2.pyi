@@ -536,11 +536,14 @@ class Declaration(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
     MODEL_NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     model: builtins.str
     """Its --model."""
     model_name: builtins.str
     """Its --model-name, if it has one."""
+    version: builtins.str
+    """The package's version, such as 0.2.0. It is only shown to operators."""
     protocol: builtins.int
     """The worker's protocol number. See prefixgate.internal.rpc.protocol."""
     @property
@@ -553,9 +556,10 @@ class Declaration(google.protobuf.message.Message):
         model: builtins.str = ...,
         capabilities: collections.abc.Iterable[global___Capability.ValueType] | None = ...,
         model_name: builtins.str = ...,
+        version: builtins.str = ...,
         protocol: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "model", b"model", "model_name", b"model_name", "protocol", b"protocol"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "model", b"model", "model_name", b"model_name", "protocol", b"protocol", "version", b"version"]) -> None: ...
 
 global___Declaration = Declaration
 
