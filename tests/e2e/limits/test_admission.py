@@ -9,6 +9,7 @@ from collections import Counter
 
 import grpc
 import pytest
+from grpc_health.v1.health import aio as grpc_health
 from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_reflection.v1alpha import reflection_pb2
@@ -476,6 +477,34 @@ async def test_unfinished_health_checks_displace_only_each_other(system, kind):
         assert (await wire.outcome(slow))[0] == Code.OK
         large = await wire.send(other, wire.HEALTH, bytes(keyless.MAX_MESSAGE_BYTES + 1))
         assert large == (Code.RESOURCE_EXHAUSTED, "the message is over the limit of 4096 bytes")
+
+
+async def test_a_health_watch_that_loses_its_place_in_its_first_write_still_ends(
+    start, monkeypatch
+):
+    watch, timeout = grpc_health.HealthServicer.Watch, None
+
+    class Interrupted:
+        def __init__(self, context):
+            self._context = context
+
+        def write(self, message):
+            timeout.reschedule(0)
+            return self._context.write(message)
+
+    async def watch_until_first_write(servicer, request, context):
+        nonlocal timeout
+        async with asyncio.timeout(None) as timeout:
+            await watch(servicer, request, Interrupted(context))
+
+    monkeypatch.setattr(grpc_health.HealthServicer, "Watch", watch_until_first_write)
+    system = await start()
+    for _ in range(10):
+        call = system.channel().unary_stream("/grpc.health.v1.Health/Watch")(b"", timeout=10)
+        with pytest.raises(grpc.aio.AioRpcError) as caught:
+            async for _ in call:
+                pass
+        assert caught.value.code() == Code.RESOURCE_EXHAUSTED
 
 
 async def test_health_watches_are_limited_and_one_that_stays_sees_changes(start, monkeypatch):

@@ -49,6 +49,17 @@ class _CallLimit:
                 self.calls.discard(call)
 
 
+class _ContextWithWrite:
+    """A call's context with another `write`, for the health library's Watch, which calls that."""
+
+    def __init__(self, context: Context, write: Write) -> None:
+        self._context = context
+        self.write = write
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 class KeylessGuard(grpc.aio.ServerInterceptor):
     def __init__(self) -> None:
         self._open = _CallLimit(MAX_CALLS)
@@ -84,7 +95,7 @@ class KeylessGuard(grpc.aio.ServerInterceptor):
                 await write(response)
         elif (request := await self._request(handler, context)) is None:
             raise Refusal(Kind.INVALID, "the call has no message")
-        elif (response := await method(request, context)) is not None:
+        elif (response := await method(request, _ContextWithWrite(context, write))) is not None:
             await write(response)
 
     async def _requests(self, handler: Any, context: Context) -> AsyncIterator[object]:
