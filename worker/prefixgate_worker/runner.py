@@ -16,6 +16,15 @@ Mask = NDArray[np.bool_]  # by token id, whether it may come next; one at least 
 # How one token's logit is moved. `count` is of the answer's tokens.
 SHIFT = np.dtype([("token_id", "i8"), ("bias", "f8"), ("repetition", "f8"), ("count", "i8")])
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+MAX_COPIED_BYTES = 1 << 28  # of KV that one step brings to the device, or reads for the store
+# A step drafts only while it is under about 1/16 of a full step. Reading the weights then takes
+# longer than computing the tokens, so extra tokens are nearly free.
+_DRAFTING_DIVISOR = 16
+
+
+def drafting_tokens(step_tokens: int, max_drafted: int) -> int:
+    """Returns the most tokens that a step with drafts may have, given `Runner.step_tokens`."""
+    return max(1 + max_drafted, step_tokens // _DRAFTING_DIVISOR)
 
 
 class DeviceLost(Exception):

@@ -84,7 +84,8 @@ def _worker_settings(
         include={*SharedComputeOptions.model_fields, *WorkerStoreOptions.model_fields}
     )
     for_vllm = {name: value for name, value in shared.items() if name not in NATIVE_ONLY}
-    shared["colocated_workers"] = sum(own.workers for _, own, servers in groups if not servers)
+    devices = [own.device for _, own, servers in groups if not servers for _ in range(own.workers)]
+    shared["colocated_devices"] = ",".join(devices)
     settings: list[dict[str, object]] = []
     for model, own, servers in groups:
         native = [shared | own.model_dump(exclude={"workers"})] * own.workers

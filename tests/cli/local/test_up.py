@@ -97,7 +97,7 @@ def test_it_serves_several_models_and_shows_what_is_wrong_with_a_template(tmp_pa
         usages = [run(*suggested, "--max-tokens", 2, *choice).stderr for choice in choices]
         assert [re.search(r"cached_tokens=(\d+)", u)[1] for u in usages] == ["0", "0", "48", "32"]
         workers = [c for c in psutil.Process(process.pid).children() if "worker" in c.cmdline()]
-        assert [c.environ()["PREFIXGATE_COLOCATED_WORKERS"] for c in workers] == ["3"] * 3
+        assert [c.environ()["PREFIXGATE_COLOCATED_DEVICES"].count(",") for c in workers] == [2] * 3
     log = (tmp_path / "log").read_text()
     assert log.count("warning: large: the chat template prints the current date") == 1
 

@@ -123,11 +123,19 @@ def test_template_options_are_json_or_text_and_a_models_own_win():
 def test_up_runs_each_models_workers_and_they_all_share_the_machine():
     line = f"{TWO} --workers org/a=2 --kv-blocks 10 --kv-blocks 20 --dtype /models/b=bfloat16"
     workers = _worker_settings(parse(f"{line} --model-name /models/b=big --block-size big=8"))
-    fields = ("model", "model_name", "block_size", "kv_blocks", "dtype", "colocated_workers")
+    fields = ("model", "model_name", "block_size", "kv_blocks", "dtype", "colocated_devices")
     assert [[worker[field] for field in fields] for worker in workers] == [
-        ["org/a", "org/a", 16, 10, "auto", 3],
-        ["org/a", "org/a", 16, 10, "auto", 3],
-        ["/models/b", "big", 8, 20, "bfloat16", 3],
+        ["org/a", "org/a", 16, 10, "auto", "auto,auto,auto"],
+        ["org/a", "org/a", 16, 10, "auto", "auto,auto,auto"],
+        ["/models/b", "big", 8, 20, "bfloat16", "auto,auto,auto"],
+    ]
+
+
+def test_up_tells_each_worker_the_devices_of_all():
+    workers = _worker_settings(parse(f"{TWO} --device org/a=cuda:0 --device /models/b=cuda:1"))
+    assert [(each["device"], each["colocated_devices"]) for each in workers] == [
+        ("cuda:0", "cuda:0,cuda:1"),
+        ("cuda:1", "cuda:0,cuda:1"),
     ]
 
 

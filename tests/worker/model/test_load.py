@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_worker.model import host
 from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.model.native.config import parse_config
 from prefixgate_worker.model.native.decoder import NativeDecoder
@@ -177,15 +176,6 @@ def test_the_fingerprint_ignores_sharding_and_kv_memory_size(folder_of, tmp_path
     monkeypatch.setattr("prefixgate_worker.model.weights._PIECE_BYTES", 1000)
     sharded = load(make_checkpoint(tmp_path, sharded=True), num_blocks=9)
     assert sharded.fingerprint == whole.fingerprint
-
-
-def test_the_kv_memory_takes_its_fraction_of_free_memory(folder_of, monkeypatch):
-    block_bytes = load(folder_of("llama")).block(0).nbytes
-    monkeypatch.setattr(host, "free_memory_bytes", lambda: 101 * block_bytes)
-    assert load(folder_of("llama"), num_blocks=None, memory_fraction=0.5).num_blocks == 50
-    assert (
-        load(folder_of("llama"), num_blocks=None, memory_fraction=0.5, colocated=2).num_blocks == 25
-    )
 
 
 @pytest.mark.slow

@@ -31,15 +31,12 @@ from prefixgate_worker.kv.miss_reasons import MissMemory
 from prefixgate_worker.policy.events import Dropped
 from prefixgate_worker.policy.queues import Queues
 from prefixgate_worker.request import Request, State
-from prefixgate_worker.runner import Mask, Runner, Sampled
+from prefixgate_worker.runner import Mask, Runner, Sampled, drafting_tokens
 from prefixgate_worker.stats import Stats
 from prefixgate_worker.store.tier import Storage, StoreTier
 
 _MIN_PREFILL_TOKENS = 32  # A shorter prefill measures a step's overhead more than prefill's speed.
 _SPECULATIVE_TOKENS = 7
-# A step drafts only while it is under about 1/16 of a full step. Reading the weights then takes
-# longer than computing the tokens, so extra tokens are nearly free.
-_DRAFTING_DIVISOR = 16
 
 log = structlog.get_logger()
 
@@ -88,7 +85,7 @@ class Engine:
         self._transfers = Transfers(kv, self.store, step_tokens, runner.block_bytes)
         usual = _SPECULATIVE_TOKENS if runner.is_exact else 0
         self.max_drafted = usual if (asked := options.speculative_tokens) is None else asked
-        self._drafting_tokens = max(1 + self.max_drafted, runner.step_tokens // _DRAFTING_DIVISOR)
+        self._drafting_tokens = drafting_tokens(runner.step_tokens, self.max_drafted)
         self._max_waiting = options.max_waiting_requests
         self._executor = executor
         self._events = kv.cache.events.subscribe()

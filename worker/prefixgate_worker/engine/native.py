@@ -19,8 +19,10 @@ from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker import public_prefixes
 from prefixgate_worker.engine import erasure, metrics, status
 from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.grammars import trial
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.index_sync.link import Link
+from prefixgate_worker.model import host
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Runner
@@ -38,6 +40,7 @@ CAPABILITIES = [
     pb.CAPABILITY_GRAMMARS,
 ]
 _MODEL_FREE_BLOCKS = 4096
+_TORCH_BYTES = 320 << 20  # what importing it takes, in its build for CUDA
 
 log = structlog.get_logger()
 
@@ -152,8 +155,10 @@ def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
             settings.kv_host_bytes or 0,
         )
     else:
+        host.require_memory({"torch, before it loads any weights": _TORCH_BYTES})
         from prefixgate_worker.model.load import load_runner
 
+        store_buffers = settings.kv_store_buffer_bytes if settings.kv_store else 0
         runner = load_runner(
             checkpoint,
             block_size=settings.block_size,
@@ -166,6 +171,10 @@ def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
             decoder=settings.decoder,
             memory_fraction=settings.kv_memory_fraction,
             threads=settings.threads,
-            colocated=settings.colocated_workers,
+            step_tokens=settings.step_tokens,
+            max_running=settings.max_running_requests,
+            speculative_tokens=settings.speculative_tokens or 0,
+            spare_bytes=trial.MAX_BYTES + store_buffers,
+            colocated=settings.colocated(),
         )
     return runner, checkpoint, checkpoint.tokenizer_fingerprint()

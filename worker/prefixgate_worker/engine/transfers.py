@@ -11,6 +11,7 @@ from typing import NamedTuple
 from prefixgate_worker.kv.manager import KVManager
 from prefixgate_worker.policy.protocols import Transfer
 from prefixgate_worker.request import Request
+from prefixgate_worker.runner import MAX_COPIED_BYTES
 from prefixgate_worker.store.reader import Load, Piece
 from prefixgate_worker.store.tier import StoreTier
 from prefixgate_worker.store.writer import Copy
@@ -19,7 +20,6 @@ from prefixgate_worker.store.writer import Copy
 # that a full step computes, and 8 more for each token that this step computes.
 _PER_STEP_TOKEN = 2
 _PER_COMPUTED_TOKEN = 8
-_MAX_STEP_BYTES = 1 << 28
 
 
 @dataclass(eq=False)
@@ -157,4 +157,4 @@ class Transfers:
     def _budget(self, num_computed: int) -> int:
         """Returns how many blocks a step may copy if it computes `num_computed` tokens."""
         num_tokens = _PER_STEP_TOKEN * self._step_tokens + _PER_COMPUTED_TOKEN * num_computed
-        return max(1, min(num_tokens // self._kv.block_size, _MAX_STEP_BYTES // self._block_bytes))
+        return max(1, min(num_tokens // self._kv.block_size, MAX_COPIED_BYTES // self._block_bytes))

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from functools import partial
 
 import structlog
@@ -13,19 +14,17 @@ from prefixgate_worker.model import host
 from prefixgate_worker.model.backends.pick import pick_backend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.exactness import rounding_of, why_not_exact
-from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
+from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.native.config import ModelConfig, NotNative, parse_config
 from prefixgate_worker.model.native.decoder import NativeDecoder
 from prefixgate_worker.model.operations import Decoder
+from prefixgate_worker.model.pool_size import WORKING_BYTES, PoolOptions, host_blocks, pool_blocks
 from prefixgate_worker.model.torch_runner import TorchRunner
 from prefixgate_worker.model.weights import CheckpointWeights
 
 log = structlog.get_logger()
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# The KV memory's part of what is free once the weights are loaded. A GPU belongs to the
-# worker; main memory is shared with the other services.
-_MEMORY_FRACTIONS = {"cpu": 0.25, "cuda": 0.85}
 _GIB = 1 << 30
 
 
@@ -42,19 +41,35 @@ def load_runner(
     decoder: str = "auto",
     memory_fraction: float | None = None,
     threads: int | None = None,
-    colocated: int = 1,
+    step_tokens: int | None = None,
+    max_running: int = 64,
+    speculative_tokens: int = 0,
+    spare_bytes: int = 0,
+    colocated: Sequence[str] = (),
 ) -> TorchRunner:
     """Loads the model and allocates its KV memory. Call it on the thread that will call `step`.
 
-    `colocated` workers on one machine each take their part of its cores and its memory.
+    The pool leaves room for a full step, and under a memory limit for `spare_bytes` too.
+    `colocated` has the device of each worker on this machine, if there are several. They divide
+    its cores, and those on one device divide that device's memory.
     """
     started = time.monotonic()
     _check_settings(block_size, num_blocks, memory_fraction, threads)
     torch_device = _pick_device(device)
     torch_dtype = _pick_dtype(dtype, torch_device)
     kv_type = _pick_kv_dtype(kv_dtype, torch_dtype)
-    threads = threads or max(1, host.usable_cores() // colocated)
-    fraction = (memory_fraction or _MEMORY_FRACTIONS[torch_device.type]) / colocated
+    threads = threads or max(1, host.usable_cores() // max(len(colocated), 1))
+    pool = PoolOptions(
+        block_size=block_size,
+        num_blocks=num_blocks,
+        memory_fraction=memory_fraction,
+        host_bytes=host_bytes,
+        step_tokens=step_tokens,
+        max_running=max_running,
+        speculative_tokens=speculative_tokens,
+        spare_bytes=spare_bytes,
+        workers_on_device=max([*map(_full_name, colocated)].count(_full_name(device)), 1),
+    )
     torch.set_num_threads(threads)
     config = _native_config(checkpoint, decoder)
     pick = partial(
@@ -65,10 +80,11 @@ def load_runner(
         kv_dtype=kv_type,
         exact=exact,
     )
+    read_weights = partial(_weights_that_fit, checkpoint, torch_dtype, torch_device, host_bytes)
     model: Decoder
     try:
         if config:
-            weights, backend = CheckpointWeights(checkpoint), pick(config.attention_layers())
+            weights, backend = read_weights(), pick(config.attention_layers())
             model, described = NativeDecoder(config, weights, backend), config.describe()
         else:
             # Imported here because transformers takes seconds, which the native decoder is spared.
@@ -76,15 +92,17 @@ def load_runner(
 
             plain = TorchBackend(torch.float32, torch_device)
             model, backend, weights, described = load_decoder(
-                checkpoint, torch_dtype, plain, partial(pick, rotates=False)
+                checkpoint, read_weights, torch_dtype, plain, partial(pick, rotates=False)
             )
         if (inexact := why_not_exact(model, backend)) and exact:
             raise ConfigError(f"--exact: answers cannot be identical, because {inexact}")
-        memory = _allocate_memory(model, kv_type, torch_device, block_size, num_blocks, fraction)
+        num_blocks = pool_blocks(pool, model, backend, weights, kv_type)
+        memory = KVMemory(model.layers, num_blocks, block_size, kv_type, torch_device)
         fingerprint = _fingerprint(described, torch_dtype, kv_type, weights, threads)
-        host_blocks = _host_blocks(memory, host_bytes)
+        untouched = memory.num_bytes if torch_device.type == "cpu" else 0
+        on_host = host_blocks(host_bytes, memory.num_bytes // num_blocks, untouched)
         rounding = None if inexact else rounding_of(model, backend)
-        runner = TorchRunner(model, memory, backend, fingerprint, host_blocks, rounding)
+        runner = TorchRunner(model, memory, backend, fingerprint, on_host, rounding)
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
@@ -135,12 +153,16 @@ def _native_config(checkpoint: Checkpoint, decoder: str) -> ModelConfig | None:
         return None
 
 
+def _full_name(device: str) -> str:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return "cuda:0" if device == "cuda" else device
+
+
 def _pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
+    if (name := _full_name(name)) == "cpu":
         return torch.device("cpu")
-    kind, _, index = (name if ":" in name else f"{name}:0").partition(":")
+    kind, _, index = name.partition(":")
     if kind != "cuda" or not index.isdecimal():
         raise ConfigError(f"device {name} is not one of auto, cpu, cuda and cuda:N")
     if not torch.cuda.is_available():
@@ -174,53 +196,18 @@ def _pick_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     return _DTYPES.get(name, dtype)
 
 
-def _allocate_memory(
-    decoder: Decoder,
-    dtype: torch.dtype,
-    device: torch.device,
-    block_size: int,
-    num_blocks: int | None,
-    fraction: float,
-) -> KVMemory:
-    free = _free_bytes(device)
-    per_block = block_bytes(decoder.layers, block_size, dtype)
-    if num_blocks is None:
-        num_blocks = int(free * fraction) // per_block
-        if num_blocks == 0:
-            raise ConfigError(
-                f"a KV block of {per_block} bytes does not fit in a memory fraction of {fraction} "
-                f"of the {free / _GIB:.2f} GiB free on {device}"
-            )
-    if num_blocks * per_block > free:
-        raise ConfigError(
-            f"a KV memory of {num_blocks} blocks ({num_blocks * per_block / _GIB:.2f} GiB) "
-            f"does not fit in the {free / _GIB:.2f} GiB free on {device}"
-        )
-    return KVMemory(decoder.layers, num_blocks, block_size, dtype, device)
-
-
-def _host_blocks(memory: KVMemory, host_bytes: int) -> int:
-    per_block = memory.num_bytes // memory.num_blocks
-    if 0 < host_bytes < per_block:
-        raise ConfigError(
-            f"--kv-host-bytes {host_bytes} is less than one block of {per_block} bytes; "
-            "give it a unit, as in 20GiB"
-        )
-    # A CPU's own KV memory has yet to take its pages.
-    free = host.free_memory_bytes() - (memory.num_bytes if memory.device.type == "cpu" else 0)
-    if host_bytes > max(free, 0):
-        raise ConfigError(
-            f"--kv-host-bytes: {host_bytes / _GIB:.2f} GiB does not fit in the "
-            f"{free / _GIB:.2f} GiB of host memory that is free"
-        )
-    return host_bytes // per_block
-
-
-def _free_bytes(device: torch.device) -> int:
+def _weights_that_fit(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, host_bytes: int
+) -> CheckpointWeights:
+    """Returns the weights unread, or raises ConfigError if main memory cannot hold their load."""
+    weights, needs = CheckpointWeights(checkpoint), {}
+    working = WORKING_BYTES
     if device.type == "cpu":
-        return host.free_memory_bytes()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+        sizes = weights.bytes_when_loaded(dtype)
+        needs["the weights"] = sum(sizes)
+        working = max([working, *sizes])  # A tensor is held twice while it is laid out.
+    host.require_memory(needs | {"working memory": working, "--kv-host-bytes": host_bytes})
+    return weights
 
 
 def _fingerprint(

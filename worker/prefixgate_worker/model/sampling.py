@@ -15,6 +15,8 @@ from prefixgate_worker.runner import LEAST_LOGPROB, Sampled, Steering
 _MIN_TEMPERATURE = 1e-6
 # Bounds the [rows, vocab] temporaries of a draw.
 _MAX_DRAW_ELEMENTS = 1 << 22
+# How many float32 tensors of each of those shapes are alive at once, at most.
+_COPIES_OF_LOGITS, _COPIES_IN_A_DRAW = 6, 8
 
 
 def sample(
@@ -53,6 +55,12 @@ def sample(
             token_ids.tolist(), chosen, _likeliest(logprobs, samplings), strict=True
         )
     ]
+
+
+def working_bytes(num_rows: int, vocab_size: int) -> int:
+    """Returns the most memory that `sample` takes, with its logits."""
+    drawn = min(num_rows * vocab_size, max(_MAX_DRAW_ELEMENTS, vocab_size))
+    return 4 * (_COPIES_OF_LOGITS * num_rows * vocab_size + _COPIES_IN_A_DRAW * drawn)
 
 
 def _argmax(scores: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class TorchRunner:
         self.context_tokens = decoder.context_tokens
         self.vocab_size = decoder.vocab_size
         self.refused_ids = decoder.refused_ids
-        self.step_tokens = _step_tokens(backend.device)
+        self.step_tokens = default_step_tokens(backend.device)
         self.fingerprint = fingerprint
 
     def step(self, chunks: Sequence[Chunk]) -> list[list[Sampled]]:
@@ -111,7 +111,7 @@ class TorchRunner:
         return verify(batch.chunks, draw)
 
 
-def _step_tokens(device: torch.device) -> int:
+def default_step_tokens(device: torch.device) -> int:
     """About the fewest at which prefill runs at full speed, since decodes wait for each step."""
     if device.type == "cuda":
         return 2048

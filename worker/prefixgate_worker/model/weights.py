@@ -58,6 +58,22 @@ class CheckpointWeights:
                 f"weight {name} is {tensor.dtype}; quantised checkpoints are not supported"
             )
 
+    def bytes_when_loaded(self, dtype: torch.dtype) -> list[int]:
+        """Returns each tensor's size in main memory. For float32, weights keep their type."""
+        sizes = []
+        for name in self:
+            tensor = self.view(name)
+            if tensor.dtype == torch.uint8 and name.endswith("_blocks"):
+                sizes.append(4 * tensor.numel())  # Two MXFP4 numbers become two of bfloat16.
+            else:
+                sizes.append(tensor.numel() * min(tensor.itemsize, dtype.itemsize))
+        return sizes
+
+    def widest_except(self, vocab_size: int) -> int:
+        """Returns the longest axis of any tensor that has no axis for the vocabulary."""
+        shapes = (self.view(name).shape for name in self)
+        return max((max(shape) for shape in shapes if shape and vocab_size not in shape), default=1)
+
     def digest(self, threads: int) -> bytes:
         """Covers every byte of every tensor, and does not depend on how they are sharded."""
         with ThreadPoolExecutor(threads) as executor:

@@ -78,7 +78,8 @@ class SharedComputeOptions(Options):
         gt=0,
         le=1,
         description="Part of free memory for the pool, without --kv-blocks. "
-        "By default, 0.85 on a GPU and 0.25 on a CPU.",
+        "The pool always leaves room for a full step. By default it takes the rest of a GPU, or of "
+        "the worker's own memory limit. On a CPU with no such limit, the default is 0.25.",
     )
     exact: bool = Field(
         False,
@@ -183,6 +184,15 @@ class WorkerSettings(
     colocated_workers: Positive = Field(
         1, description="Workers on this machine. Each takes its part of the cores and the memory."
     )
+    colocated_devices: str | None = Field(
+        None, description=f"{INTERNAL} In place of that count, each worker's --device, with commas."
+    )
+
+    def colocated(self) -> list[str]:
+        """Returns the device of each worker on this machine. By default, all have this one's."""
+        if self.colocated_devices:
+            return self.colocated_devices.split(",")
+        return [self.device] * self.colocated_workers
 
     @property
     def served_name(self) -> str:

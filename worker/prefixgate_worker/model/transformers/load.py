@@ -21,6 +21,7 @@ from prefixgate_worker.model.transformers.usage import Usage
 from prefixgate_worker.model.transformers.widening import Widening
 from prefixgate_worker.model.weights import CheckpointWeights
 
+ReadWeights = Callable[[], CheckpointWeights]
 PickBackend = Callable[[Sequence[AttentionLayer]], Backend]
 
 _MAX_QUOTED_CHARS = 300
@@ -34,7 +35,7 @@ class Loaded(NamedTuple):
 
 
 def load_decoder(
-    checkpoint: Checkpoint, dtype: torch.dtype, plain: Backend, pick: PickBackend
+    checkpoint: Checkpoint, read: ReadWeights, dtype: torch.dtype, plain: Backend, pick: PickBackend
 ) -> Loaded:
     """`plain` is torch's backend in float32, on the device. Raises ConfigError."""
     # Its notes and progress bars would break the log's JSON lines.
@@ -43,7 +44,7 @@ def load_decoder(
     family = checkpoint.read_json("config.json").get("model_type")
     try:
         with torch.no_grad():
-            return _load(checkpoint, dtype, plain, pick)
+            return _load(checkpoint, read, dtype, plain, pick)
     except (ConfigError, torch.OutOfMemoryError):
         raise
     except Unservable as reason:
@@ -56,9 +57,11 @@ def load_decoder(
         ) from error
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype, plain: Backend, pick: PickBackend) -> Loaded:
+def _load(
+    checkpoint: Checkpoint, read: ReadWeights, dtype: torch.dtype, plain: Backend, pick: PickBackend
+) -> Loaded:
     kind, settings = config.read_config(checkpoint)
-    weights = CheckpointWeights(checkpoint)
+    weights = read()
     reader = Reader(weights, dtype, plain.device)
     model = reader.build(kind, settings)
     model.set_attn_implementation(IMPLEMENTATION)

@@ -1,0 +1,82 @@
+"""Finds out how much memory a worker's largest step takes, so that the pool can leave that much.
+
+On CUDA the step is run once. On a CPU that would delay the start, so the memory is estimated.
+"""
+
+import contextlib
+import gc
+from typing import NamedTuple
+
+import torch
+
+from prefixgate.internal.v1.worker_pb2 import Sampling
+from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
+from prefixgate_worker.model.operations import Backend, Decoder
+from prefixgate_worker.model.sampling import working_bytes
+from prefixgate_worker.model.torch_runner import TorchRunner
+from prefixgate_worker.runner import Chunk, Steering
+
+# Only SDPA's memory grows with the context. Beyond this, one of its steps may fail.
+_MAX_CONTEXT_TOKENS = 32_768
+# A row's live activations, in units of its widest one. A mixture of experts has the most.
+_WIDEST_ACTIVATIONS_AT_ONCE = 8
+_COSTLIEST_SAMPLING = Sampling(temperature=1, top_p=0.9, min_p=0.01, top_logprobs=20)
+
+
+class FullStep(NamedTuple):
+    """The most that one step computes."""
+
+    prompt_tokens: int
+    sampled_rows: int
+
+
+class Rehearsal(NamedTuple):
+    step_bytes: int  # what torch took for the step and for the CUDA graphs
+    free_bytes: int  # what was free on the device, with those counted as free
+
+
+def estimate_on_cpu(step: FullStep, decoder: Decoder, backend: Backend, widest: int) -> int:
+    """Returns the step's bytes. `widest` is the most outputs of any product in a layer."""
+    rows, itemsize = step.prompt_tokens + step.sampled_rows, backend.dtype.itemsize
+    needed = rows * widest * _WIDEST_ACTIVATIONS_AT_ONCE * itemsize
+    if backend.name == "sdpa":  # It makes a mask, and gathers a layer's KV.
+        heads = [layer.heads for layer in decoder.layers]
+        per_key = max(2 * rows * each.group_size + 4 * each.num_kv * each.size for each in heads)
+        needed += per_key * min(decoder.context_tokens, _MAX_CONTEXT_TOKENS) * itemsize
+    return needed + working_bytes(step.sampled_rows, decoder.vocab_size)
+
+
+def rehearse_on_cuda(
+    step: FullStep, decoder: Decoder, backend: Backend, block_size: int, kv_dtype: torch.dtype
+) -> Rehearsal:
+    """Captures the graphs and runs the step on a small KV memory, and then frees all of that.
+
+    A graph holds the KV memory's address, so the real memory needs graphs of its own.
+    """
+    device = backend.device
+    torch.cuda.empty_cache()
+    per_token = block_bytes(decoder.layers, 1, kv_dtype)
+    longest = torch.cuda.mem_get_info(device)[0] // per_token
+    context = max(min(decoder.context_tokens, _MAX_CONTEXT_TOKENS, longest), 1)
+    memory = KVMemory(decoder.layers, 1, block_size, kv_dtype, device)
+    before = torch.cuda.memory_reserved(device)
+    runner = TorchRunner(decoder, memory, backend, "")
+    with contextlib.suppress(ArithmeticError):  # The logits mean nothing, and may overflow.
+        runner.step(_chunks(step, context, block_size))
+    # torch keeps what the step has freed, so this is the peak.
+    taken = torch.cuda.memory_reserved(device) - before
+    free = torch.cuda.mem_get_info(device)[0] + taken + memory.num_bytes
+    del runner, memory
+    gc.collect()
+    torch.cuda.empty_cache()
+    return Rehearsal(taken, free)
+
+
+def _chunks(step: FullStep, context: int, block_size: int) -> list[Chunk]:
+    """Prompts that end at `context`, and decodes. All their blocks are block 0."""
+    table = [0] * -(-context // block_size)
+    whole, rest = divmod(step.prompt_tokens, context)
+    lengths = [length for length in [*[context] * whole, rest] if length]
+    prompts = [Chunk([0] * length, context - length, table, None) for length in lengths]
+    decode = Chunk([0], 0, [0], _COSTLIEST_SAMPLING, Steering())
+    return [*prompts, *[decode] * step.sampled_rows]
