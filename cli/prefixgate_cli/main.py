@@ -12,13 +12,13 @@ import typer
 
 from prefixgate import Error
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_cli import check, services
+from prefixgate_cli import check, pin, services
 from prefixgate_cli.audit import command as audit
 from prefixgate_cli.common.options import command
 from prefixgate_cli.common.output import ERROR_PREFIX, printable, stderr
 from prefixgate_cli.explain import command as explain
 from prefixgate_cli.local import demo, up
-from prefixgate_cli.remote import generate, status, usage
+from prefixgate_cli.remote import generate, smoke, status, usage
 from prefixgate_cli.replay import command as replay
 from prefixgate_cli.tenants import command as tenant
 
@@ -37,6 +37,7 @@ app = _group("A multi-tenant prefix-caching gateway for LLM inference.")
 app.command("demo")(command(demo.demo, "gateway", "cache-service", "worker"))
 app.command("up")(command(up.up, "gateway", "cache-service"))
 app.command("generate")(command(generate.generate))
+app.command("smoke-test")(command(smoke.smoke_test))
 app.command("status")(command(status.status))
 app.command("usage")(command(usage.usage))
 app.command("audit")(command(audit.audit))
@@ -45,6 +46,7 @@ app.command("explain")(command(explain.explain, "gateway"))
 app.command("gateway")(command(services.gateway, "gateway"))
 app.command("cache-service")(command(services.cache_service, "cache-service"))
 app.command("worker")(command(services.worker, services.worker_extra))
+app.command("pin-revisions")(command(pin.pin_revisions, "gateway"))
 
 checks = _group("Check a service's options and files, without starting it.")
 checks.command("gateway")(command(check.gateway, "gateway"))

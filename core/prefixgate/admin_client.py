@@ -32,10 +32,11 @@ class AdminClient:
         *,
         tls: bool = False,
         ca_file: str | Path | None = None,
+        tls_server_name: str | None = None,
         timeout: float | None = 90,
     ) -> None:
         self._metadata = wire.authorization(api_key)
-        self._channel = wire.open_channel(grpc, address, tls, ca_file)
+        self._channel = wire.open_channel(grpc, address, tls, ca_file, tls_server_name)
         self._stub = AdminServiceStub(self._channel)
         self._timeout = timeout
 

@@ -32,9 +32,10 @@ class AsyncClient:
         *,
         tls: bool = False,
         ca_file: str | Path | None = None,
+        tls_server_name: str | None = None,
     ) -> None:
         self._metadata = wire.authorization(api_key)
-        self._target = (address, tls, ca_file)
+        self._target = (address, tls, ca_file, tls_server_name)
 
     @cached_property
     def _channel(self) -> Any:

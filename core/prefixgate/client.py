@@ -25,7 +25,8 @@ class Client:
     """One tenant's connection to a gateway. Threads may share it. Calls raise `Error`.
 
     `address` and `api_key` default to PREFIXGATE_ADDRESS and PREFIXGATE_API_KEY. `tls` trusts the
-    usual roots, and `ca_file` those in a PEM file. Each `timeout` is in seconds, for a whole call.
+    usual roots, and `ca_file` those in a PEM file. `tls_server_name` is the name to expect in the
+    certificate, if not the address's. Each `timeout` is in seconds, for a whole call.
     """
 
     def __init__(
@@ -35,9 +36,10 @@ class Client:
         *,
         tls: bool = False,
         ca_file: str | Path | None = None,
+        tls_server_name: str | None = None,
     ) -> None:
         self._metadata = wire.authorization(api_key)
-        self._channel = wire.open_channel(grpc, address, tls, ca_file)
+        self._channel = wire.open_channel(grpc, address, tls, ca_file, tls_server_name)
         self._stub = GatewayServiceStub(self._channel)
 
     def generate(

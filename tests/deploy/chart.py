@@ -25,6 +25,8 @@ VLLM = ("-f", CHART / "values-vllm.yaml")
 EVERYTHING = ("-f", ROOT / "tests/deploy/values-everything.yaml")
 MODELS = ("-f", ROOT / "tests/deploy/values-models.yaml")
 TIERS = ("-f", ROOT / "tests/deploy/values-tiers.yaml")
+HOOKS = ("check", "pin", "test")
+COMMIT = "0123456789" * 4
 
 
 class Failed(Exception):
@@ -52,13 +54,13 @@ def load_yaml(source):
 
 
 def render(*arguments, release="pg"):
-    """Returns the release's objects, without its hook."""
-    return [each for each in _template(arguments, release) if part_of(each) != "check"]
+    """Returns the release's objects, without its hooks."""
+    return [each for each in _template(arguments, release) if part_of(each) not in HOOKS]
 
 
-def render_hook(*arguments):
-    """Returns the hook's objects, under their kind."""
-    return {each["kind"]: each for each in _template(arguments, "pg") if part_of(each) == "check"}
+def render_hook(*arguments, part="check"):
+    """Returns a hook's objects, under their kind."""
+    return {each["kind"]: each for each in _template(arguments, "pg") if part_of(each) == part}
 
 
 def _template(arguments, release):
@@ -119,7 +121,7 @@ def settings_of(pod):
 
 def expand(text, variables):
     """As the kubelet does with a container's variables and arguments."""
-    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables[m[1]] if m[1] else "$", text)
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
 
 
 def part_of(resource):

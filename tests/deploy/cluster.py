@@ -6,6 +6,7 @@ import os
 import secrets
 import ssl
 import time
+from pathlib import Path
 
 import httpx
 
@@ -163,7 +164,18 @@ class Namespace:
         return {each["metadata"]["name"]: decoded(each) for each in opaque}
 
     def config_maps(self):
-        return {each["metadata"]["name"]: each["data"] for each in self.list("configmaps")}
+        return {each["metadata"]["name"]: each.get("data", {}) for each in self.list("configmaps")}
+
+    def token(self, account):
+        return self.call("POST", f"serviceaccounts/{account}/token", {"spec": {}})["status"][
+            "token"
+        ]
+
+    def run_script(self, script, folder):
+        """Runs commands of the manual, which are written for the namespace llm."""
+        path = f"{Path(program('kubectl')).parent}{os.pathsep}{os.environ['PATH']}"
+        script = script.replace("-n llm", f"-n {self.name}")
+        return run("bash", "-euc", script, env=self.env | {"PATH": path}, cwd=folder)
 
 
 def _kubeconfig(port, ca_file, token):

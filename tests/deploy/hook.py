@@ -1,14 +1,18 @@
-"""Runs the chart's hook as rendered: its commands, variables and files."""
+"""Runs the chart's hooks as rendered: their commands, variables and files."""
 
 import concurrent.futures
 import contextlib
 import http.server
+import shutil
 import ssl
+import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
-from tests.deploy.chart import Failed, decoded, part_of, render_hook
+from prefixgate.internal.runtime import kubernetes
+from tests.deploy.chart import HOOKS, Failed, decoded, part_of, render_hook
 from tests.deploy.cluster import wait_until
 from tests.deploy.node import Inputs
 from tests.support import cli
@@ -33,43 +37,53 @@ def check(*values, secrets=None):
                 raise Failed(f"{container['name']}: {result.stdout}{result.stderr}")
 
 
-def helm_with_hook(namespace, command, *arguments):
-    """Runs Helm, and stands in for the node on which the hook's pod runs."""
+def helm_with_hook(namespace, command, *arguments, rewrite=str):
+    """Runs Helm, and stands in for the node on which its hooks' pods run.
+
+    `rewrite` adapts each of their variables.
+    """
 
     def new_pod():
-        pods = [pod for pod in namespace.list("pods") if part_of(pod) == "check"]
+        pods = [pod for pod in namespace.list("pods") if part_of(pod) in HOOKS]
         return next((pod for pod in pods if pod["status"]["phase"] == "Pending"), None)
 
-    logs = {}
+    logs, names = {}, []
     with (
         tempfile.TemporaryDirectory() as folder,
         _node_serving(logs, namespace, Path(folder)),
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
         helm = pool.submit(namespace.helm, command, *arguments, "--timeout=90s", hooks=True)
-        wait_until(lambda: helm.done() or new_pod())
-        pod = new_pod()
-        assert pod, f"the hook did not run: {helm.exception()}"
-        _run_pod(pod, logs, namespace, Path(folder))
-        try:
-            return helm.result()
-        finally:  # As the garbage collector would, at the latest when the Job is next replaced.
-            namespace.call("DELETE", f"pods/{pod['metadata']['name']}")
+        while (pod := wait_until(lambda: helm.done() or new_pod())) is not True:
+            names.append(pod["metadata"]["name"])
+            _run_pod(pod, logs, namespace, Path(folder, names[-1]), rewrite)
+        assert names, f"no hook ran: {helm.exception()}"
+        for name in names:  # As the garbage collector would, when the Job is next replaced.
+            namespace.call("DELETE", f"pods/{name}")
+        return helm.result()
 
 
-def _run_container(container, spec, inputs):
-    (program, *arguments), env = inputs.prepare(container["name"], spec, container)
-    assert program == "prefixgate"
-    return cli.run(*arguments, **env)
+def _run_container(container, spec, inputs, rewrite=str, **more):
+    argv, env = inputs.prepare(container["name"], spec, container, rewrite)
+    if argv[0] == "sh":
+        return subprocess.run(argv, capture_output=True, text=True)
+    assert argv[0] == "prefixgate"
+    return cli.run(*argv[1:], **env | more)
 
 
-def _run_pod(pod, logs, namespace, folder):
-    name, spec = pod["metadata"]["name"], pod["spec"]
+def _run_pod(pod, logs, namespace, folder, rewrite):
+    name, spec, cluster = pod["metadata"]["name"], pod["spec"], namespace.cluster
     binding = {"metadata": {"name": name}, "target": {"name": namespace.name}}
     namespace.call("POST", f"pods/{name}/binding", binding)
     inputs, phase = Inputs(folder, namespace.secrets(), namespace.config_maps()), "Succeeded"
+    (account := folder / "account").mkdir(parents=True)
+    if any("projected" in each for each in spec.get("volumes", [])):
+        (account / "token").write_text(namespace.token(spec["serviceAccountName"]))
+        shutil.copy(cluster.ca_file, account / "ca.crt")
+    api = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(cluster.port)}
     for container in spec["containers"]:
-        result = _run_container(container, spec, inputs)
+        with mock.patch.object(kubernetes, "ACCOUNT_FOLDER", account):
+            result = _run_container(container, spec, inputs, rewrite, **api)
         logs[container["name"]] = result.stdout + result.stderr
         if result.returncode:
             phase = "Failed"

@@ -52,9 +52,15 @@ class Inputs:
             paths[mount["mountPath"]] = self._mount(name, volumes[mount["name"]])
 
         env = {}
+        for each in container.get("envFrom", []):
+            env |= self._config_maps[each["configMapRef"]["name"]]
         for each in container.get("env", []):
             if source := each.get("valueFrom", {}).get("secretKeyRef"):
                 value = self._secrets[source["name"]][source["key"]]
+            elif source := each.get("valueFrom", {}).get("configMapKeyRef"):
+                value = self._config_maps.get(source["name"], {}).get(source["key"])
+                if value is None and source.get("optional"):
+                    continue
             else:
                 value = expand(each.get("value", ""), env)
             env[each["name"]] = rewrite(_with_local_paths(value, paths))
@@ -172,20 +178,20 @@ class Node:
 
     def _start(self, pod):
         def rewrite(value):
-            return self._with_local_addresses(value, pod)
+            return self.with_local_addresses(value, pod.ip)
 
         argv, env = self._inputs.prepare(pod.ip, pod.template["spec"], pod.container, rewrite)
         if argv[0] == "redis-server":
             argv += ["--bind", pod.ip]
         pod.process = self._group.spawn(pod.ip, argv, _IMAGE_ENV | env)
 
-    def _with_local_addresses(self, value, pod):
+    def with_local_addresses(self, value, own_ip="127.0.0.1"):
         if value == "0.0.0.0":
-            return pod.ip
+            return own_ip
 
         def addresses(match):
             """For a Service without pods, an address at which nothing listens."""
-            return ",".join(self.endpoints(*match.groups())) or f"{pod.ip}:{match[2]}"
+            return ",".join(self.endpoints(*match.groups())) or f"{own_ip}:{match[2]}"
 
         domain = re.escape(f".{self._namespace.name}.svc.cluster.local.")
         return re.sub(rf"({'|'.join(self.services)}){domain}:(\d+)", addresses, value)

@@ -2,13 +2,13 @@
 
 import json
 import re
-import subprocess
 from unittest import mock
 
 import pytest
 
 from prefixgate.internal.config.tenants import key_digest, parse
 from tests.deploy.chart import (
+    COMMIT,
     CPU,
     EVERYTHING,
     VLLM,
@@ -24,7 +24,6 @@ from tests.deploy.chart import (
 )
 from tests.deploy.cluster import wait_until
 from tests.deploy.hook import helm_with_hook
-from tests.support.needs import program
 from tests.support.system import write_tenants
 
 pytestmark = pytest.mark.slow
@@ -78,12 +77,13 @@ def test_the_hook_stops_a_bad_install_upgrade_or_rollback_before_anything_change
     (file := tmp_path / "tenants.yaml").write_text("tenants:\n  a: {keys: [], wieght: 2}\n")
     values = ("--set-file", f"tenants.file={file}", "--set", f"database.url={URL}")
     values += ("--set-literal", "model.chatTemplate={{ messages }}")
+    values += ("--set-string", f"model.revision={COMMIT}")
     assert "line 2: tenants.a.wieght: unknown key" in refused("install", *values)
     assert not objects()
 
     write_tenants(file, {"a": {}})
     helm_with_hook(namespace, "upgrade", "--install", *values)
-    assert namespace.secrets()["pg-prefixgate-tenants"] == {"tenants.yaml": file.read_text()}
+    assert namespace.secrets()["pg-prefixgate-tenants-file"] == {"tenants.yaml": file.read_text()}
     assert "check" not in map(part_of, namespace.list("jobs,secrets,configmaps"))
 
     message = "error: --kv-memory-fraction: must be less than or equal to 1"
@@ -94,8 +94,8 @@ def test_the_hook_stops_a_bad_install_upgrade_or_rollback_before_anything_change
 @pytest.mark.parametrize(
     ("values", "parts", "num_secrets"),
     [
-        ((), SERVICES | {"redis"}, 2),
-        pytest.param(CPU, SERVICES | {"redis"}, 2, marks=pytest.mark.long),
+        ((), SERVICES | {"redis"}, 3),
+        pytest.param(CPU, SERVICES | {"redis"}, 3, marks=pytest.mark.long),
         (EVERYTHING, SERVICES, 0),
     ],
     ids=["default", "cpu", "everything"],
@@ -175,10 +175,10 @@ def test_each_install_has_its_own_secrets(cluster):
     values = []
     for namespace in (cluster.restricted_namespace(), cluster.restricted_namespace()):
         namespace.helm("install")
-        credentials, tenants = namespace.secrets().values()
+        credentials, starter, tenants = namespace.secrets().values()
         [key] = parse(tenants["tenants.yaml"].encode(), "").tenants["starter"].keys
-        assert key.sha256 == key_digest(tenants["starter-key"])
-        values += [*credentials.values(), tenants["starter-key"]]
+        assert key.sha256 == key_digest(starter["starter-key"])
+        values += [*credentials.values(), starter["starter-key"]]
     assert len(set(values)) == 8
 
 
@@ -192,32 +192,24 @@ def test_a_tenants_file_restarts_nothing_and_cannot_be_left_out_later(namespace,
     with pytest.raises(Failed, match="would remove every tenant"):
         namespace.helm("upgrade", "--set", "worker.replicas=2")
     namespace.helm("upgrade", "--reuse-values", "--set", "worker.replicas=2")
-    assert namespace.secrets()["pg-prefixgate-tenants"] == {"tenants.yaml": file.read_text()}
+    assert namespace.secrets()["pg-prefixgate-tenants-file"] == {"tenants.yaml": file.read_text()}
 
 
 @pytest.mark.long
 def test_a_rollback_brings_back_no_key_of_the_manuals_tenants(namespace, tmp_path):
-    commands = example("3. Add your tenants").replace("-n llm", f"-n {namespace.name}")
+    commands = example("3. Add your tenants")
     script = re.search("^kubectl.*(?=^helm)", commands, re.MULTILINE | re.DOTALL)[0]
-    script = script.replace("kubectl", str(program("kubectl")))
     file, values = tmp_path / "tenants.yaml", tmp_path / "my-values.yaml"
     for command, tenants in ("install", {"a": {}, "b": {}}), ("upgrade", {"a": {}}):
         write_tenants(file, tenants)
         values.unlink(missing_ok=True)
-        subprocess.run(["bash", "-euc", script], env=namespace.env, cwd=tmp_path, check=True)
+        namespace.run_script(script, tmp_path)
         namespace.helm(command, "-f", values)
 
     namespace.helm("rollback", 1)
     pod = workloads(namespace.list("deployments"))["gateway"]["spec"]["template"]
     [mounted] = [each["secret"] for each in pod["spec"]["volumes"] if each["name"] == "tenants"]
     assert namespace.secrets()[mounted["secretName"]] == {"tenants.yaml": file.read_text()}
-
-
-def test_an_upgrade_leaves_the_replicas_to_the_autoscaler(namespace):
-    namespace.helm("install", *EVERYTHING)
-    namespace.kubectl("scale", "deployment/pg-prefixgate-worker", "--replicas=3")
-    namespace.helm("upgrade", *EVERYTHING, "--set", "logLevel=debug")
-    assert by_part(namespace.list("deployments"), "Deployment")["worker"]["spec"]["replicas"] == 3
 
 
 def test_an_upgrade_cannot_delete_the_secret_that_it_names(namespace):

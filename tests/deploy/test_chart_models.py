@@ -8,6 +8,7 @@ import pytest
 from prefixgate.internal.settings.gateway import ServedModelOptions
 from prefixgate_cli.common.options import variable
 from tests.deploy.chart import (
+    COMMIT,
     EVERYTHING,
     MODELS,
     Failed,
@@ -18,6 +19,7 @@ from tests.deploy.chart import (
     pods,
     render,
     selects,
+    workloads,
 )
 from tests.deploy.hook import check
 
@@ -136,24 +138,29 @@ def test_a_gateway_reads_each_models_options_as_they_were_written(values, extra)
     variables = {"text": "true", "flag": False, "big": 10**7, "more": ["a=b:c\n\x85$(HOME)", {}]}
     model = {"id": "a", "name": "a:1:2", "revision": "r1", "samplingDefaults": "model"}
     model["templateOptions"] = variables
-    given = env(
-        pods(*values(model=model, extraModels=extra, modelAliases={"x": "a:1:2"}))["gateway"]
-    )
+    objects = render(*values(model=model, extraModels=extra, modelAliases={"x": "a:1:2"}))
+    [branches] = by_part(objects, "ConfigMap").values()
+    given = env(workloads(objects)["gateway"]["spec"]["template"])
     options = {
-        name: expand(given.get(variable(name), ""), {}) for name in ServedModelOptions.model_fields
+        name: expand(given.get(variable(name), ""), branches["data"])
+        for name in ServedModelOptions.model_fields
     }
     assert [
         (m.source, m.name, m.revision, m.sampling_defaults, m.template_options, m.aliases)
         for m in ServedModelOptions(**options).served()
     ] == [
         ("a", "a:1:2", "r1", "model", variables, ("x",)),
-        *((each["id"], each["name"], each.get("revision"), "openai", {}, ()) for each in extra),
+        *(
+            (each["id"], each["name"], each.get("revision", "main"), "openai", {}, ())
+            for each in extra
+        ),
     ]
 
 
 def test_a_chat_template_arrives_whole_and_an_edit_rolls_only_the_gateways(values):
     text = '  {{ "é\\n" }}\t\r\n---\n{% if x %}\x85\u2028$(HOME){% endif %}\n\n'
-    [config] = by_part(render(*values(model={"chatTemplate": text})), "ConfigMap").values()
+    objects = render(*values(model={"revision": COMMIT, "chatTemplate": text}))
+    [config] = by_part(objects, "ConfigMap").values()
     assert config["data"] == {"worker.jinja": text}
     before, after = (pods(*values(model={"chatTemplate": each})) for each in (text, text + "."))
     assert {part for part in before if before[part] != after[part]} == {"gateway"}

@@ -42,6 +42,10 @@ def start(group, namespace, claims):
     return node
 
 
+def helm_test(namespace, node):
+    return helm_with_hook(namespace, "test", "--logs", rewrite=node.with_local_addresses)
+
+
 def follow_notes(output, namespace, node, folder, **env):
     """Runs the notes' commands, but for the two that need a kubelet. Returns the cached tokens."""
     lines = [line for line in output.partition("NOTES:")[2].splitlines() if line.startswith("  ")]
@@ -126,6 +130,12 @@ def test_each_model_is_served_by_its_own_group_with_its_own_options(
     assert (cold.cached_tokens, warm.cached_tokens) == (0, (length - 1) // 4 * 4)
     assert metric(large, "prefixgate_worker_info", model="acme/Large:8B") == 1
     assert metric(first, "prefixgate_worker_steps_total") == steps
+
+    log = helm_test(namespace, node)
+    assert re.findall(r"^(\S+): \d+ of \d+ tokens hit", log, re.MULTILINE) == [
+        "tiny",
+        "acme/Large:8B",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["folder", "bucket"])
@@ -225,6 +235,9 @@ def test_everything_on_serves_a_hit_over_tls_and_is_scraped(group, namespace, ti
     cold, warm = follow_notes(output, namespace, node, tmp_path, PREFIXGATE_API_KEY=key_of("a"))
     assert cold == 0 < warm
     assert metric(worker, "prefixgate_worker_reused_blocks_total", source="planned") * 8 == warm
+
+    namespace.create("secrets", "test-key", stringData={"api-key": key_of("a")})
+    assert "tiny: 48 of 50 tokens hit" in helm_test(namespace, node)
 
     monitors = by_part(namespace.list("servicemonitors"), "ServiceMonitor")
     [rule] = namespace.list("prometheusrules")

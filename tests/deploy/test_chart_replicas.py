@@ -30,13 +30,10 @@ def autoscale(namespace, part, count):
 
 @pytest.mark.parametrize(
     "values",
-    [
-        (SERVER,),
-        pytest.param((CLIENT,), marks=pytest.mark.long),
-        pytest.param((SERVER, *STATEFUL), marks=pytest.mark.long),
-    ],
+    [(SERVER,), (CLIENT,), (SERVER, *STATEFUL)],
     ids=["server-side", "client-side", "stateful"],
 )
+@pytest.mark.long
 def test_turning_autoscaling_on_keeps_the_pods_and_so_does_each_later_upgrade(namespace, values):
     namespace.helm("install", *values, *COUNTS)
     for level in ("debug", "info"):
@@ -61,18 +58,17 @@ def test_an_install_with_autoscaling_keeps_its_pods_through_upgrade_and_rollback
     assert counts(namespace)[-1] == 4
 
 
-@pytest.mark.long
-def test_autoscaling_starts_a_model_that_had_no_workers(namespace):
-    namespace.helm("install", "--set", "worker.replicas=0")
+def test_turning_autoscaling_on_keeps_the_pods_and_starts_a_model_that_had_none(namespace):
+    namespace.helm("install", *COUNTS, "--set", "worker.replicas=0")
     namespace.helm("upgrade", *AUTOSCALING, "--set", "worker.replicas=0")
-    assert counts(namespace) == [2, 2, 1]
+    assert counts(namespace) == [3, 5, 1]
 
 
 def test_an_upgrade_after_a_scale_by_hand_is_refused_whole_and_its_remedy_works(namespace):
     namespace.helm("install")
     namespace.kubectl("scale", "deployment/pg-prefixgate-worker", "--replicas=3")
     before = [each["spec"] for each in namespace.list("deployments")]
-    with pytest.raises(Failed, match="worker was scaled to 3 outside Helm") as refusal:
+    with pytest.raises(Failed, match="worker was scaled to 3 outside Helm"):
         namespace.helm("upgrade", "--set", "logLevel=debug")
     assert [each["spec"] for each in namespace.list("deployments")] == before
 
@@ -80,9 +76,20 @@ def test_an_upgrade_after_a_scale_by_hand_is_refused_whole_and_its_remedy_works(
     with pytest.raises(Failed, match="cannot set its replicas to 2") as refusal:
         namespace.helm("upgrade", "--set", "worker.replicas=2")
     namespace.kubectl(*shlex.split(re.search("kubectl (.*)", str(refusal.value))[1]))
-    for count in (2, 1):
-        namespace.helm("upgrade", "--set", f"worker.replicas={count}")
-        assert counts(namespace)[-1] == count
+    namespace.helm("upgrade", "--set", "worker.replicas=2")
+    assert counts(namespace)[-1] == 2
+
+
+@pytest.mark.long
+def test_autoscaling_can_be_turned_off_after_the_autoscaler_has_acted(namespace):
+    namespace.helm("install", *AUTOSCALING)
+    autoscale(namespace, "worker", 3)
+    off = (*AUTOSCALING, "--set", "worker.autoscaling.enabled=false,worker.replicas=2")
+    with pytest.raises(Failed, match="worker was scaled to 3") as refusal:
+        namespace.helm("upgrade", *off)
+    namespace.kubectl(*shlex.split(re.search("kubectl (.*)", str(refusal.value))[1]))
+    namespace.helm("upgrade", *off)
+    assert counts(namespace)[-1] == 2
 
 
 @pytest.mark.long
@@ -102,6 +109,6 @@ def test_rendered_manifests_keep_their_pods_with_the_manuals_step(namespace, tmp
 
     namespace.kubectl("apply", "-f", render(*COUNTS))
     render(*AUTOSCALING)
-    namespace.run_script(example("Scaling without Helm's releases"), tmp_path)
+    namespace.run_script(example("Autoscaling with rendered manifests"), tmp_path)
     assert counts(namespace) == [3, 5, 4]
     assert len(namespace.list("horizontalpodautoscalers")) == 3

@@ -76,9 +76,13 @@ def test_version_ids_are_ignored_only_on_request():
             assert settings_of(rendered[part]).kv_store_ignore_version_ids is expected
 
 
+def accounts(*values):
+    return {e["metadata"]["name"]: e for e in render(*values) if e["kind"] == "ServiceAccount"}
+
+
 def test_the_manuals_values_make_an_account_for_the_bucket(tmp_path):
     (file := tmp_path / "values.yaml").write_text(example("Host memory and the store"))
-    [account] = by_part(render("-f", file), "ServiceAccount").values()
+    account = accounts("-f", file)["pg-prefixgate-store"]
     assert "eks.amazonaws.com/role-arn" in account["metadata"]["annotations"]
     rendered = pods("-f", file)
     named = f'"serviceAccountName": "{account["metadata"]["name"]}"'
@@ -89,7 +93,7 @@ def test_the_manuals_values_make_an_account_for_the_bucket(tmp_path):
 
 def test_an_account_that_exists_is_used_and_not_made():
     values = ("--set", f"{BUCKET},store.s3.serviceAccount.name=mine")
-    assert not by_part(render(*values), "ServiceAccount")
+    assert accounts(*values).keys() == {"pg-prefixgate-services"}
     assert having('"serviceAccountName": "mine"', pods(*values)) == {"worker", "cache-service"}
 
 

@@ -72,6 +72,9 @@ def test_lint(values):
         ("tls.internal.mutual=true", "mutual needs"),
         ("redis.external.tlsSecret=mine", "needs redis.external.urlSecret.name"),
         ("redis.maxMemory=1Gi", "maxMemory"),
+        ("dns.clusterDomain=.local", "clusterDomain.* does not match"),
+        ("dns.cacheSeconds=-1", "cacheSeconds.*minimum"),
+        ("gateway.extraEnv[0].value=1", "extraEnv.*missing property 'name'"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(setting, message):
@@ -100,6 +103,41 @@ def test_every_variable_is_one_that_the_service_has_and_no_option_can_replace_it
     from_options = set(re.findall(r"([\w-]+):", "".join(re.findall("options: {.*", given))))
     guard = (CHART / "templates/_env.tpl").read_text().partition("prefixgate.checkOptions")[2]
     assert options - from_options <= set(re.findall(r'"([\w-]+)"', guard))
+
+
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [
+        ("gateway.extraEnv", "PREFIXGATE_STALL_SECONDS"),
+        ("cacheService.extraEnv", "REDIS_PASSWORD"),
+        ("worker.extraEnv", "TRITON_CACHE_DIR"),
+        ("extraModels[0].worker.extraEnv", "HF_HOME"),
+        ("extraModels[0].worker.vllm.extraEnv", "HOME"),
+    ],
+)
+def test_no_container_gets_a_variable_twice(place, name):
+    given = "gateway.options.stall-seconds=9,extraModels[0].id=b"
+    given += ",extraModels[0].worker.vllm.enabled=true"
+    with pytest.raises(Failed, match=re.escape(f"{place} cannot set {name}, which the chart sets")):
+        render("--set", f"{given},{place}[0].name={name}")
+    with pytest.raises(Failed, match=re.escape(f"{place} has TZ twice")):
+        render("--set", f"{given},{place}[0].name=TZ,{place}[1].name=TZ")
+
+
+def test_every_frozen_container_is_restarted_in_about_a_minute():
+    values = ("--set", "extraModels[0].id=b,extraModels[0].worker.vllm.enabled=true")
+    lasting = [
+        container
+        for pod in pods(*values, *TIERS).values()
+        for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+        if container["name"] != "copy-plugin"
+    ]
+    assert len(lasting) == 6
+    for container in lasting:
+        probe = container["livenessProbe"]
+        assert "tcpSocket" not in probe, "the kernel accepts connections for a frozen process"
+        failing_seconds = probe["periodSeconds"] * probe["failureThreshold"]
+        assert 45 <= failing_seconds + probe["terminationGracePeriodSeconds"] <= 70
 
 
 def test_the_gateways_can_have_an_image_of_their_own():
@@ -177,7 +215,9 @@ def test_network_policies_admit_just_the_calls_that_the_services_make(values, nu
         for service in objects
         if service["kind"] == "Service"
         for caller, pod in templates.items()
-        if any(f"{service['metadata']['name']}.llm." in (value or "") for value in env(pod).values())
+        if any(
+            f"{service['metadata']['name']}.llm." in (value or "") for value in env(pod).values()
+        )
     }
     assert admitted == dialled and len(dialled) == num_calls
 

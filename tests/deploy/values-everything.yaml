@@ -32,6 +32,7 @@ redis:
   external:
     urlSecret: {name: own-redis}
     tlsSecret: redis-tls
+test: {keySecret: {name: test-key}}
 networkPolicy:
   callers: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: apps}}}]
   scrapers: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]

@@ -1,7 +1,7 @@
 """The options of the commands that call a running gateway."""
 
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, FilePath, StringConstraints
 
@@ -28,12 +28,18 @@ class RemoteOptions(Options):
     api_key: ApiKey = Field(repr=False, description="The key to call with.")
     tls: bool = Field(False, description="Use TLS, trusting the usual roots.")
     ca_file: FilePath | None = Field(None, description="Use TLS, trusting these PEM roots.")
+    tls_server_name: str | None = Field(
+        None, description="Use TLS, expecting this name in the certificate and not the address's."
+    )
 
     def client(self, api_key: str | None = None) -> Client:
-        return Client(self.address, api_key or self.api_key, tls=self.tls, ca_file=self.ca_file)
+        return Client(self.address, api_key or self.api_key, **self._tls())
 
     def admin(self) -> AdminClient:
-        return AdminClient(self.address, self.api_key, tls=self.tls, ca_file=self.ca_file)
+        return AdminClient(self.address, self.api_key, **self._tls())
+
+    def _tls(self) -> dict[str, Any]:
+        return self.model_dump(include={"tls", "ca_file", "tls_server_name"})
 
 
 class RemoteModelOptions(RemoteOptions):

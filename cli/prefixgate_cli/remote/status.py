@@ -45,7 +45,9 @@ def status(options: StatusOptions) -> None:
 
 
 def _as_admin(options: StatusOptions) -> dict[str, Any]:
-    channel = wire.open_channel(grpc, options.address, options.tls, options.ca_file)
+    channel = wire.open_channel(
+        grpc, options.address, options.tls, options.ca_file, options.tls_server_name
+    )
     call: dict[str, Any] = {
         "metadata": wire.authorization(options.api_key),
         "timeout": _TIMEOUT_SECONDS,

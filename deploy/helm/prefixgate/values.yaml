@@ -10,7 +10,7 @@ imagePullSecrets: []  # as in a pod: [{name: ...}]
 # It answers a request that names no model.
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct  # or a folder under /models, with existingClaim
-  revision: ""  # Name a commit, so that pods started on different days load the same weights.
+  revision: ""  # A commit, tag or branch; by default, main. Pods keep the commit that it first named.
   name: ""  # what callers and metrics call it; by default, the id
   blockSize: 16
   existingClaim: ""  # a claim of checkpoints, mounted read-only at /models
@@ -34,7 +34,7 @@ modelAliases: {}  # other names for the models, as in {gpt-4o-mini: granite}
 # Give at most one. With neither, the chart makes the tenant `starter` and a key for it.
 tenants:
   file: ""  # the file's content: --set-file tenants.file=tenants.yaml
-  existingSecret: ""  # with the key tenants.yaml
+  existingSecret: ""  # with the key tenants.yaml, and no other
 
 credentials:
   # With the keys secret, internal-token and, for the bundled Redis, redis-password.
@@ -229,6 +229,16 @@ check:
   # A service mesh's sidecar would keep the Job from ending.
   podLabels: {sidecar.istio.io/inject: "false"}
   podAnnotations: {linkerd.io/inject: disabled}
+
+# `helm test`. Its pod, and the Job that pins revisions, take the resources, labels and annotations of `check`.
+test:
+  keySecret: {name: "", key: api-key}  # a tenant's API key; by default, that of `starter`
+  waitSeconds: 120  # for a model whose workers are still starting
+
+# Two Roles. One lets the services watch the tenants' Secret, and one lets a hook record the models'
+# commits. Without them, a tenants edit takes a minute or two, and a branch is not pinned.
+rbac:
+  enabled: true
 
 # Where the platform assigns ids, as OpenShift does, set these three to null.
 podSecurityContext:

@@ -41,13 +41,16 @@ Metadata = tuple[tuple[str, str], ...]
 _Part = TypeVar("_Part", Chunk, ToolCallDelta)
 
 
-def open_channel(api: Any, address: str | None, tls: bool, ca_file: str | Path | None) -> Any:
+def open_channel(
+    api: Any, address: str | None, tls: bool, ca_file: str | Path | None, server_name: str | None
+) -> Any:
     """Opens a channel to a gateway. `api` is the module grpc or grpc.aio."""
     target = address or os.environ.get("PREFIXGATE_ADDRESS") or DEFAULT_ADDRESS
-    if not (tls or ca_file):
+    if not (tls or ca_file or server_name):
         return api.insecure_channel(target, _CHANNEL_OPTIONS)
     roots = read_pem(Path(ca_file)) if ca_file else None
-    return api.secure_channel(target, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+    name = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+    return api.secure_channel(target, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS + name)
 
 
 def authorization(api_key: str | None) -> Metadata:

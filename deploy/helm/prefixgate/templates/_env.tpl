@@ -29,7 +29,7 @@ is a repeated flag, whose variable has one value on each line.
 {{- define "prefixgate.checkOptions" }}
 {{- $owned := list
   "host" "grpc-port" "http-port" "metrics-port" "log-level" "drain-seconds" "max-tenant-labels"
-  "cache-addresses" "worker-addresses" "tenants" "state-dir" "kv-store" "kv-store-ignore-version-ids"
+  "cache-addresses" "worker-addresses" "tenants" "tenants-secret" "state-dir" "kv-store" "kv-store-ignore-version-ids"
   "tls-cert" "tls-key" "client-tls-cert" "client-tls-key" "internal-ca" "internal-tls-name" "mutual-tls"
   "model" "model-name" "model-alias" "revision" "block-size" "chat-template" "template-option"
   "sampling-defaults" "device" "vllm-url" "vllm-events"
@@ -94,12 +94,13 @@ is a repeated flag, whose variable has one value on each line.
 {{ include "prefixgate.hubEnv" $model }}
 {{- include "prefixgate.options" (dict
   "model" $model.id
-  "revision" $model.revision
   "block-size" $model.blockSize
-  "tenants" "/etc/prefixgate/tenants/tenants.yaml"
   "cache-addresses" (print (include "prefixgate.host" (list .root "cache-service")) ":50052")
-  "max-tenant-labels" .root.Values.monitoring.maxTenantLabels
 ) }}
+{{- with $model.givenRevision }}
+- {name: PREFIXGATE_REVISION, value: {{ quote . }}}
+{{- end }}
+{{ include "prefixgate.tenantsEnv" . }}
 {{- end }}
 
 {{/*
@@ -114,9 +115,10 @@ dict with `root` and `models`. Sets its `model`, in the shape of a worker's, and
   {{- $for := ternary "" (print .served "=") (empty $several) }}
   {{- $own := dict "id" .id "name" (ternary .name .served (empty $several)) "addresses" (print (include "prefixgate.host" (list $.root .part)) ":50053") }}
   {{- $path := and .chatTemplate (printf "/etc/prefixgate/chat-templates/%s.jinja" .part) }}
-  {{- range $key, $value := dict "revision" .revision "blockSize" (int .blockSize) "chatTemplate" $path "samplingDefaults" .samplingDefaults }}
+  {{- range $key, $value := dict "blockSize" (int .blockSize) "chatTemplate" $path "samplingDefaults" .samplingDefaults }}
     {{- if $value }}{{ $_ := set $own $key (print $for $value) }}{{ end }}
   {{- end }}
+  {{- with .givenRevision }}{{ $_ := set $own "givenRevision" (print (replace "$" "$$" $for) .) }}{{ end }}
   {{- /* Always JSON, so that the text "true" stays text and a line break stays within its line. */}}
   {{- $variables := list }}
   {{- range $key, $value := .templateOptions }}
@@ -128,7 +130,7 @@ dict with `root` and `models`. Sets its `model`, in the shape of a worker's, and
   {{- if .tokenSecret.name }}{{ $_ := set $model "tokenSecret" .tokenSecret }}{{ end }}
   {{- if .existingClaim }}{{ $_ := set $model "existingClaim" .existingClaim }}{{ end }}
 {{- end }}
-{{- range $key := list "id" "revision" "blockSize" }}{{ $_ := set $model $key (get $lines $key) }}{{ end }}
+{{- range $key := list "id" "givenRevision" "blockSize" }}{{ $_ := set $model $key (get $lines $key) }}{{ end }}
 {{- $aliases := list }}
 {{- range $alias, $target := .root.Values.modelAliases }}
   {{- if kindIs "string" $target }}{{ $aliases = append $aliases (print $alias "=" $target) }}{{ end }}

@@ -9,6 +9,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
   own      its workers' values
   vllm     its values of vLLM, if it is served through that
   store    the location of the store, if its workers use one
+  pin, givenRevision   see _revisions.tpl
 */}}
 {{- define "prefixgate.readModels" }}
 {{- $values := .root.Values }}
@@ -37,6 +38,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
     {{- end }}
   {{- end }}
   {{- include "prefixgate.readVllm" (dict "root" $.root "model" $model) }}
+  {{- include "prefixgate.readRevision" (dict "root" $.root "model" $model) }}
   {{- $usesStore := or (not $model.vllm) (and $model.vllm.plugin $model.vllm.store) }}
   {{- $_ = set $model "store" (ternary (include "prefixgate.store" $.root) "" (not (empty $usesStore))) }}
   {{- $models = append $models (set $model "own" $own) }}

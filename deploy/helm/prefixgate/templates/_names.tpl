@@ -1,4 +1,4 @@
-{{/* Names and labels. `part` is gateway, cache-service, redis, check, worker or worker-GROUP. */}}
+{{/* Names and labels. `part` is gateway, cache-service, redis, worker, worker-GROUP, or a hook: check, pin or test. */}}
 
 {{- define "prefixgate.name" -}}
 {{- ternary .Release.Name (printf "%s-prefixgate" .Release.Name) (contains "prefixgate" .Release.Name) -}}

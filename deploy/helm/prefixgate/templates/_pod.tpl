@@ -50,12 +50,8 @@ spec:
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      # Service links would set PREFIXGATE_* variables, which are the services' options.
-      enableServiceLinks: false
-      automountServiceAccountToken: false
-      {{- with and .store (include "prefixgate.storeAccount" .root) }}
-      serviceAccountName: {{ quote . }}
-      {{- end }}
+      {{- $account := and .store (include "prefixgate.storeAccount" .root) | default (and .watched (include "prefixgate.servicesAccount" .root)) }}
+      {{- include "prefixgate.podBasics" (dict "root" .root "account" $account) | nindent 6 }}
       {{- /* After its drain, a worker has as long again to finish its writes to the store. */}}
       {{- $flushSeconds := and .store (hasPrefix "worker" .part) .own.drainSeconds | default 0 }}
       {{- /* A gateway then writes its last usage, and any service that traces sends its last spans. */}}
@@ -65,13 +61,6 @@ spec:
       {{- if has .name (list "OTEL_EXPORTER_OTLP_ENDPOINT" "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") }}{{ $spanSeconds = 10 }}{{ end }}
       {{- end }}
       terminationGracePeriodSeconds: {{ add .own.drainSeconds $flushSeconds $usageSeconds $spanSeconds .own.preStopSeconds 10 }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
-        fsGroupChangePolicy: OnRootMismatch
-        {{- with .root.Values.podSecurityContext }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -79,14 +68,25 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "prefixgate.selector" . | nindent 14 }}
-      {{- with .root.Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
       {{- range $field, $value := pick .own "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
       {{- if $value }}
       {{ $field }}: {{ toJson $value }}
       {{- end }}
       {{- end }}
+{{- end }}
+
+{{/* Of every pod, also a hook's. Takes root and perhaps `account`. */}}
+{{- define "prefixgate.podBasics" -}}
+# Service links would set PREFIXGATE_* variables, which are the services' options.
+enableServiceLinks: false
+{{ include "prefixgate.podAccount" . }}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+  fsGroupChangePolicy: OnRootMismatch
+  {{- with .root.Values.podSecurityContext }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- end }}
 
 {{- define "prefixgate.container" -}}
@@ -135,21 +135,9 @@ failureThreshold: 6
 terminationGracePeriodSeconds: 5
 {{- end }}
 
-{{- define "prefixgate.tenantsVolume" -}}
-- name: tenants
-  secret:
-    secretName: {{ .root.Values.tenants.existingSecret | default (printf "%s-tenants" (include "prefixgate.name" .root)) | quote }}
-    items: [{key: tenants.yaml, path: tenants.yaml}]
-{{- end }}
-
-{{- define "prefixgate.tenantsMount" -}}
-# The whole folder: the kubelet never updates a file that is mounted by itself.
-- {name: tenants, mountPath: /etc/prefixgate/tenants, readOnly: true}
-{{- end }}
-
 {{/* The volumes of the two services that read the model. Also takes model. */}}
 {{- define "prefixgate.modelVolumes" -}}
-{{ include "prefixgate.tenantsVolume" . }}
+{{ include "prefixgate.tenantsVolumes" . }}
 - name: model-cache
   {{- with (.own.modelCache).existingClaim }}
   persistentVolumeClaim: {claimName: {{ quote . }}}
@@ -163,7 +151,7 @@ terminationGracePeriodSeconds: 5
 {{- end }}
 
 {{- define "prefixgate.modelMounts" -}}
-{{ include "prefixgate.tenantsMount" . }}
+{{ include "prefixgate.tenantsMounts" . }}
 {{ include "prefixgate.checkpointMounts" . }}
 {{- end }}
 

@@ -48,16 +48,3 @@ server-side apply would refuse only after Helm had applied other objects.
   {{- end }}
 {{- end }}
 {{- end }}
-
-{{/*
-Takes the spec of the gateways' pods. Gives that of a hook's pod, but for its containers and volumes.
-It runs where a gateway can, and not under a gateway's account.
-*/}}
-{{- define "prefixgate.hookPodSpec" -}}
-restartPolicy: Never
-{{ pick . "enableServiceLinks" "automountServiceAccountToken" "securityContext" "imagePullSecrets" "nodeSelector" "tolerations" | toYaml }}
-{{- /* A gateway's affinity to other pods may be impossible for the hook to meet. */}}
-{{- with (.affinity).nodeAffinity }}
-affinity: {nodeAffinity: {{ toJson . }}}
-{{- end }}
-{{- end }}

@@ -73,8 +73,8 @@ cache service removes what it does not know.
 {{- end }}
 {{- if and $account $s3.existingSecret }}
   {{- fail "give store.s3.existingSecret or store.s3.serviceAccount, not both: the Secret's keys would hide the account's role" }}
-{{- else if eq $account "default" }}
-  {{- fail "store.s3.serviceAccount.name cannot be default: the gateways and Redis run under that account, and must not reach the store" }}
+{{- else if has $account (list "default" (include "prefixgate.servicesAccount" .root)) }}
+  {{- fail (printf "store.s3.serviceAccount.name cannot be %s: gateways or Redis run under that account, and must not reach the store" $account) }}
 {{- end }}
 
 {{- range .models }}

@@ -86,7 +86,6 @@ vLLM takes the start of a long flag for the whole.
 {{- $args = append $args (print "--kv-events-config=" (toJson $events)) }}
 {{- end }}
 {{- end }}
-{{- with $model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
 {{- if and (gt (int $model.own.gpus) 1) (not $vllm.split) }}
 {{- $args = append $args (print "--tensor-parallel-size=" (int $model.own.gpus)) }}
 {{- end }}
@@ -100,10 +99,16 @@ command:
 command: [vllm, serve]
 {{- end }}
 args:
-  {{- range concat $args $vllm.words }}
+  {{- range $args }}
   - {{ replace "$" "$$" . | quote }}
   {{- end }}
-env:
+  {{- with $model.givenRevision }}
+  - {{ print "--revision=" . | quote }}
+  {{- end }}
+  {{- range $vllm.words }}
+  - {{ replace "$" "$$" . | quote }}
+  {{- end }}
+{{ include "prefixgate.envWithPins" (dict "root" .root "models" (list $model)) }}
   {{- include "prefixgate.vllmEnv" $model | nindent 2 }}
   {{- with $vllm.extraEnv }}
   {{- toYaml . | nindent 2 }}

@@ -1,4 +1,5 @@
 {{- $it := dict "root" . "part" "cache-service" "own" .Values.cacheService "store" (include "prefixgate.store" .) "tls" .Values.tls.internal.secretName }}
+{{- $_ := set $it "watched" (and $it.store (include "prefixgate.watchedSecret" .)) }}
 {{- $external := .Values.redis.external }}
 {{- include "prefixgate.workload" $it }}
       containers:
@@ -16,14 +17,14 @@
               value: redis://:$(REDIS_PASSWORD)@{{ include "prefixgate.host" (list . "redis") }}:6379
             {{- end }}
             {{- if $it.store }}
-            {{- include "prefixgate.options" (dict "tenants" "/etc/prefixgate/tenants/tenants.yaml" "max-tenant-labels" .Values.monitoring.maxTenantLabels) | trim | nindent 12 }}
+            {{- include "prefixgate.tenantsEnv" $it | nindent 12 }}
             {{- end }}
             {{- include "prefixgate.env" $it | nindent 12 }}
           {{- include "prefixgate.probes" $it | nindent 10 }}
           volumeMounts:
             {{- include "prefixgate.mounts" $it | nindent 12 }}
             {{- if $it.store }}
-            {{- include "prefixgate.tenantsMount" $it | nindent 12 }}
+            {{- include "prefixgate.tenantsMounts" $it | nindent 12 }}
             {{- end }}
             {{- if $external.tlsSecret }}
             - {name: redis-tls, mountPath: /etc/prefixgate/redis, readOnly: true}
@@ -31,7 +32,7 @@
       volumes:
         {{- include "prefixgate.volumes" $it | nindent 8 }}
         {{- if $it.store }}
-        {{- include "prefixgate.tenantsVolume" $it | nindent 8 }}
+        {{- include "prefixgate.tenantsVolumes" $it | nindent 8 }}
         {{- end }}
         {{- with $external.tlsSecret }}
         - name: redis-tls

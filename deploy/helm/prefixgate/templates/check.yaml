@@ -4,14 +4,6 @@ are made from the services' rendered ones, so they have the same variables and f
 
 It also runs before a rollback, because a revision that it refused stays in the release's history.
 */}}
-{{- define "prefixgate.hookMetadata" -}}
-{{ include "prefixgate.metadata" (dict "root" .root "part" "check") }}
-annotations:
-  helm.sh/hook: pre-install,pre-upgrade,pre-rollback
-  helm.sh/hook-weight: {{ quote .weight }}
-  helm.sh/hook-delete-policy: before-hook-creation,{{ .deleted }}
-{{- end }}
-
 {{- if .Values.check.enabled }}
 {{- $name := include "prefixgate.name" . }}
 {{- $hook := print $name "-check" }}
@@ -29,7 +21,7 @@ annotations:
   {{- end }}
 {{- end }}
 {{- if not .Values.tenants.existingSecret }}
-  {{- $_ := set $replaced (print $name "-tenants") $hook }}
+  {{- $_ := set $replaced (include "prefixgate.tenantsSecret" .) $hook }}
   {{- $_ = set $data "tenants.yaml" (.Values.tenants.file | default "tenants: {}" | b64enc) }}
 {{- end }}
 {{- with .Values.database.url }}
@@ -46,7 +38,7 @@ annotations:
     {{- with (.valueFrom).secretKeyRef }}{{ $_ := set . "name" (get $replaced .name | default .name) }}{{ end }}
   {{- end }}
 
-  {{- /* A claim becomes an empty folder: no check reads one, and it may be attached elsewhere. */}}
+  {{- /* A claim or a token becomes an empty folder: no check reads one, and a claim may be attached elsewhere. */}}
   {{- range $service.volumeMounts }}{{ $_ := set $volumes .name (dict "name" .name "emptyDir" dict) }}{{ end }}
   {{- range $volume := $pod.volumes }}
     {{- with .secret }}{{ $_ := set . "secretName" (get $replaced .secretName | default .secretName) }}{{ end }}
@@ -55,23 +47,21 @@ annotations:
   {{- end }}
 
   {{- /* A worker is checked in the slim image, since its own takes gigabytes. */}}
-  {{- $container := include "prefixgate.container" (dict "root" $ "part" $part "own" $.Values.check) | fromYaml }}
+  {{- $container := include "prefixgate.hookContainer" (dict "root" $ "part" $part) | fromYaml }}
   {{- if eq $part "gateway" }}{{ $container = merge (pick $service "image" "imagePullPolicy") $container }}{{ end }}
   {{- $_ := set $container "name" $part }}
   {{- $_ = set $container "command" (list "prefixgate" "check" (last $service.command) "--strict") }}
-  {{- $_ = set $container "terminationMessagePolicy" "FallbackToLogsOnError" }}
   {{- $containers = append $containers (merge $container (pick $service "env" "volumeMounts")) }}
 {{- end }}
-{{- $dns := include "prefixgate.container" (dict "root" . "part" "dns" "own" .Values.check) | fromYaml }}
-{{- $_ := set $dns "command" (list "prefixgate" "check" "cluster-domain" .Values.dns.clusterDomain) }}
-{{- $containers = append $containers (set $dns "terminationMessagePolicy" "FallbackToLogsOnError") }}
+{{- $dns := include "prefixgate.hookContainer" (dict "root" . "part" "dns") | fromYaml }}
+{{- $containers = append $containers (set $dns "command" (list "prefixgate" "check" "cluster-domain" .Values.dns.clusterDomain)) }}
 
 {{- with $data }}
 ---
 apiVersion: v1
 kind: Secret
 metadata:
-  {{- include "prefixgate.hookMetadata" (dict "root" $ "weight" -1 "deleted" "hook-succeeded,hook-failed") | nindent 2 }}
+  {{- include "prefixgate.hookMetadata" (dict "root" $ "part" "check" "weight" -1 "deleted" "hook-succeeded,hook-failed") | nindent 2 }}
 data: {{ toJson . }}
 {{- end }}
 {{- with include "prefixgate.chatTemplates" $all.models }}
@@ -79,32 +69,12 @@ data: {{ toJson . }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "prefixgate.hookMetadata" (dict "root" $ "weight" -1 "deleted" "hook-succeeded,hook-failed") | nindent 2 }}
+  {{- include "prefixgate.hookMetadata" (dict "root" $ "part" "check" "weight" -1 "deleted" "hook-succeeded,hook-failed") | nindent 2 }}
 data:
   {{- . | trim | nindent 2 }}
 {{- end }}
 ---
-apiVersion: batch/v1
-kind: Job
-metadata:
-  {{- include "prefixgate.hookMetadata" (dict "root" . "weight" 0 "deleted" "hook-succeeded") | nindent 2 }}
-    helm.sh/hook-output-log-policy: hook-failed
-spec:
-  backoffLimit: 0
-  activeDeadlineSeconds: {{ .Values.check.deadlineSeconds }}
-  ttlSecondsAfterFinished: 3600  # A failed Job stays for its log, and `helm uninstall` leaves hooks.
-  template:
-    metadata:
-      labels:
-        {{- include "prefixgate.selector" (dict "root" . "part" "check") | nindent 8 }}
-        {{- with .Values.check.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      {{- with .Values.check.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
-    spec:
-      {{- include "prefixgate.hookPodSpec" $all.pods.gateway | nindent 6 }}
+{{ include "prefixgate.hookJob" (dict "root" . "part" "check" "weight" 0) }}
       containers:
         {{- toYaml $containers | nindent 8 }}
       volumes:

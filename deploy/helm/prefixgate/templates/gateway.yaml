@@ -1,8 +1,9 @@
 {{- $tls := .Values.tls.gateway.secretName }}
 {{- $it := dict "root" . "part" "gateway" "own" (deepCopy .Values.gateway) "tls" $tls "database" (include "prefixgate.databaseEnv" .) }}
+{{- $_ := set $it "watched" (include "prefixgate.watchedSecret" .) }}
 {{- include "prefixgate.readModels" $it }}
 {{- include "prefixgate.joinModels" $it }}
-{{- $_ := set $it.own "image" (merge ($it.own.image | default dict) .Values.image) }}
+{{- $_ = set $it.own "image" (merge ($it.own.image | default dict) .Values.image) }}
 {{- /* A new gateway may have to wait until an old worker has drained, and its successor has started. */}}
 {{- range $it.models }}
 {{- $_ := set $it "waitSeconds" (max $it.waitSeconds (add (mul 2 .own.drainSeconds) .own.startupSeconds)) }}
@@ -28,7 +29,7 @@
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9091}
-          env:
+          {{- include "prefixgate.envWithPins" $it | nindent 10 }}
             {{- include "prefixgate.fromSecret" (list "PREFIXGATE_SECRET" (include "prefixgate.credentials" .) "secret") | nindent 12 }}
             {{- with $it.database }}
             {{- . | nindent 12 }}

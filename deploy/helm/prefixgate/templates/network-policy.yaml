@@ -26,7 +26,8 @@ spec:
     {{- if eq $part "gateway" }}
     - ports: [{port: grpc}, {port: http}]
       {{- with $.Values.networkPolicy.callers }}
-      from: {{ toJson . }}
+      {{- $test := include "prefixgate.selector" (dict "root" $ "part" "test") | fromYaml }}
+      from: {{ append . (dict "podSelector" (dict "matchLabels" $test)) | toJson }}
       {{- end }}
     {{- else }}
     - ports: [{port: {{ ternary "redis" "grpc" (eq $part "redis") }}}]

@@ -1,19 +1,26 @@
 {{- if not .Values.tenants.existingSecret }}
+{{- $file := .Values.tenants.file }}
+{{- if not $file }}
 {{- $live := (lookup "v1" "Secret" .Release.Namespace (printf "%s-tenants" (include "prefixgate.name" .))).data | default dict }}
+{{- if and (not (hasKey $live "starter-key")) (or $live (lookup "v1" "Secret" .Release.Namespace (include "prefixgate.tenantsSecret" .))) }}
+{{- fail "this upgrade has no tenants.file, so it would remove every tenant. Pass --set-file tenants.file=FILE again, or --reset-then-reuse-values" }}
+{{- end }}
+{{- $key := get $live "starter-key" | b64dec | default (randAlphaNum 48) }}
+{{- $file = printf "tenants:\n  starter:\n    keys: [{id: k1, sha256: %q}]\n" (sha256sum $key) }}
+---
+# The key is apart from the file, whose whole Secret the services may read.
 apiVersion: v1
 kind: Secret
 metadata:
   {{- include "prefixgate.metadata" (dict "root" . "suffix" "tenants") | nindent 2 }}
 data:
-  {{- if .Values.tenants.file }}
-  tenants.yaml: {{ b64enc .Values.tenants.file }}
-  {{- else }}
-  {{- if and $live (not (hasKey $live "starter-key")) }}
-  {{- fail "this upgrade has no tenants.file, so it would remove every tenant. Pass --set-file tenants.file=FILE again, or --reset-then-reuse-values" }}
-  {{- end }}
-  {{- $key := get $live "starter-key" | b64dec | default (randAlphaNum 48) }}
-  {{- /* Pods mount tenants.yaml alone, and never see the key. */}}
   starter-key: {{ b64enc $key }}
-  tenants.yaml: {{ printf "tenants:\n  starter:\n    keys: [{id: k1, sha256: %q}]\n" (sha256sum $key) | b64enc }}
-  {{- end }}
+{{- end }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "prefixgate.metadata" (dict "root" . "suffix" "tenants-file") | nindent 2 }}
+data:
+  tenants.yaml: {{ b64enc $file }}
 {{- end }}

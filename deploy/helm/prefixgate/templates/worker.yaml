@@ -1,7 +1,8 @@
 {{- $all := dict "root" . }}
 {{- include "prefixgate.readModels" $all }}
+{{- $watched := include "prefixgate.watchedSecret" . }}
 {{- range $all.models }}
-{{- $it := dict "root" $ "part" .part "own" .own "model" . "store" .store "tls" $.Values.tls.internal.secretName }}
+{{- $it := dict "root" $ "part" .part "own" .own "model" . "store" .store "watched" $watched "tls" $.Values.tls.internal.secretName }}
 {{- if .vllm }}
 {{- /* vLLM holds the KV, so the GPUs are its own. */}}
 {{- $_ := set $it "own" (omit .own "gpus") }}
@@ -21,7 +22,7 @@
           ports:
             - {name: grpc, containerPort: 50053}
             - {name: metrics, containerPort: 9093}
-          env:
+          {{- include "prefixgate.envWithPins" (dict "root" $ "models" (list .)) | nindent 10 }}
             {{- if .vllm }}
             {{- include "prefixgate.vllmOptions" .vllm | nindent 12 }}
             {{- else }}
