@@ -9,8 +9,8 @@ from collections import Counter
 
 import grpc
 import pytest
-from grpc_health.v1.health import aio as grpc_health
 from grpc_health.v1 import health_pb2
+from grpc_health.v1.health import aio as grpc_health
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_reflection.v1alpha import reflection_pb2
 from structlog.testing import capture_logs

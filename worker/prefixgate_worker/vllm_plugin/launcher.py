@@ -24,6 +24,8 @@ def main() -> None:
         command.serve()
     except Unsupported as error:
         sys.exit(f"prefixgate-vllm: {error}")
+    except KeyboardInterrupt:  # vLLM raises it at SIGTERM, until it serves.
+        return
 
 
 def _exit_on_signals() -> None:
