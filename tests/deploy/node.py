@@ -190,8 +190,9 @@ class Node:
             return own_ip
 
         def addresses(match):
-            """For a Service without pods, an address at which nothing listens."""
-            return ",".join(self.endpoints(*match.groups())) or f"{own_ip}:{match[2]}"
+            """A Service without pods has none, and so leaves its list."""
+            found = self.endpoints(match[2], match[3])
+            return match[1] + ",".join(found) if found else ""
 
         domain = re.escape(f".{self._namespace.name}.svc.cluster.local.")
-        return re.sub(rf"({'|'.join(self.services)}){domain}:(\d+)", addresses, value)
+        return re.sub(rf"(,?)({'|'.join(self.services)}){domain}:(\d+)", addresses, value)

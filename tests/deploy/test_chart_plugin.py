@@ -25,7 +25,7 @@ def test_the_workers_image_gives_the_plugin_before_vllm_starts_without_events():
     for field in ("image", "imagePullPolicy", "resources", "securityContext"):
         assert copier[field] == own[field]
     assert sidecar["image"] == f"vllm/vllm-openai:v{NEWEST}"
-    assert flags(pod).keys() == {"--host", "--port", "--block-size"}
+    assert flags(pod).keys() == {"--host", "--port", "--block-size", "--revision"}
     assert settings_of(pod).vllm_url and settings_of(pod).vllm_events is None
 
 

@@ -56,6 +56,8 @@ def test_an_install_with_autoscaling_keeps_its_pods_through_upgrade_and_rollback
     autoscale(namespace, "worker", 4)
     namespace.helm("rollback", 1)
     assert counts(namespace)[-1] == 4
+    namespace.helm("upgrade", mode)
+    assert counts(namespace) == [2, 2, 1]
 
 
 def test_turning_autoscaling_on_keeps_the_pods_and_starts_a_model_that_had_none(namespace):
@@ -82,7 +84,8 @@ def test_an_upgrade_after_a_scale_by_hand_is_refused_whole_and_its_remedy_works(
 
 @pytest.mark.long
 def test_autoscaling_can_be_turned_off_after_the_autoscaler_has_acted(namespace):
-    namespace.helm("install", *AUTOSCALING)
+    namespace.helm("install")
+    namespace.helm("upgrade", *AUTOSCALING)
     autoscale(namespace, "worker", 3)
     off = (*AUTOSCALING, "--set", "worker.autoscaling.enabled=false,worker.replicas=2")
     with pytest.raises(Failed, match="worker was scaled to 3") as refusal:
@@ -112,3 +115,12 @@ def test_rendered_manifests_keep_their_pods_with_the_manuals_step(namespace, tmp
     namespace.run_script(example("Autoscaling with rendered manifests"), tmp_path)
     assert counts(namespace) == [3, 5, 4]
     assert len(namespace.list("horizontalpodautoscalers")) == 3
+
+
+@pytest.mark.long
+def test_a_rollback_after_a_scale_works_with_the_manuals_flag(namespace):
+    namespace.helm("install", *COUNTS)
+    namespace.helm("upgrade", *AUTOSCALING)
+    autoscale(namespace, "worker", 2)
+    namespace.helm("rollback", 1, "--force-conflicts")
+    assert counts(namespace) == [3, 5, 4]

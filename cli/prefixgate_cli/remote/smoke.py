@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -25,7 +26,9 @@ class SmokeTestOptions(RemoteOptions):
         (), description="A served model's name or alias. May be repeated. By default, every model."
     )
     wait_seconds: float = Field(
-        0, ge=0, description="How long to wait for a gateway or a model that is unavailable."
+        0,
+        ge=0,
+        description="How long to wait for a gateway, a model or a purge that is unavailable.",
     )
     skip_purge: bool = Field(
         False, description="Leave the prompts in the cache, for workers that cannot erase."
@@ -45,7 +48,9 @@ def smoke_test(options: SmokeTestOptions) -> None:
         problems = [problem for each in models if (problem := _try(client, each, scope, deadline))]
         if not options.skip_purge:
             try:
-                print(f"Purged {client.purge(scope, timeout=_TIMEOUT_SECONDS)} tokens.")
+                # After a rollout, a purge is unavailable until the old workers have left DNS.
+                purge = partial(client.purge, scope, timeout=_TIMEOUT_SECONDS)
+                print(f"Purged {_when_available(purge, deadline)} tokens.")
             except Error as error:
                 problems.append(f"the purge failed: {error}")
     if problems:

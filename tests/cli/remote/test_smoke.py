@@ -47,8 +47,9 @@ async def test_a_model_without_a_worker_fails_unless_one_comes_in_time(start, mo
     system = await start()
     await system.workers[0].stop()
     await system.serving(0)
-    result = await smoke_test(system, "--skip-purge")
+    result = await smoke_test(system)
     assert result.returncode == 1 and "tiny: UNAVAILABLE" in result.stderr
+    assert "the purge failed: UNAVAILABLE" in result.stderr
 
     waiting = asyncio.ensure_future(smoke_test(system, "--wait-seconds=60"))
     await system.workers[0].start()
