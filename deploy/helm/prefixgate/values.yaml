@@ -84,7 +84,7 @@ tls:
 # The services find each other through the cluster's DNS.
 dns:
   clusterDomain: cluster.local
-  cacheSeconds: 30  # the longest that it caches an answer. A rollout waits this long for each new pod.
+  cacheSeconds: 30  # the longest that it caches an answer. Rollouts wait that long for each pod.
 
 bindAddress: 0.0.0.0  # "::" in an IPv6 cluster
 logLevel: info
