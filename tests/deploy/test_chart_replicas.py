@@ -56,7 +56,7 @@ def test_an_install_with_autoscaling_keeps_its_pods_through_upgrade_and_rollback
     autoscale(namespace, "worker", 4)
     namespace.helm("rollback", 1)
     assert counts(namespace)[-1] == 4
-    namespace.helm("upgrade", mode)
+    namespace.helm("upgrade", mode, "--reset-values")
     assert counts(namespace) == [2, 2, 1]
 
 
