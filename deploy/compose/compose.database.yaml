@@ -17,7 +17,7 @@ services:
     restart: unless-stopped
     user: postgres
     read_only: true
-    tmpfs: [/tmp, "/var/run/postgresql:mode=1777"]
+    tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     stop_grace_period: 50s
@@ -27,6 +27,7 @@ services:
       POSTGRES_PASSWORD: *password
     volumes:
       - database:/var/lib/postgresql/data
+      - database-socket:/var/run/postgresql  # Under podman, only root could write to a tmpfs here.
     healthcheck:
       # Over TCP: while it sets up a new volume, the image runs a temporary server on the socket alone.
       test: [CMD, pg_isready, --host=127.0.0.1, --username=prefixgate]
@@ -36,4 +37,5 @@ services:
 
 volumes:
   database:
+  database-socket:
   journal:  # A new volume takes its owner and mode from the image's /state.
