@@ -5,12 +5,17 @@ PROJECT := --constraint constraints.txt --editable '.[dev]'
 JOBS ?= 3
 SLOW_JOBS ?= 4
 TESTS ?= tests
+# A Python with a torch of its own, for test-gpu. By default that target uses .venv.
+GPU_PYTHON ?=
+GPU_PATH := $(CURDIR)/core:$(CURDIR)/gateway:$(CURDIR)/cache_service:$(CURDIR)/worker:$(CURDIR)/cli:$(CURDIR)/.tools/gpu
+ON_GPU := HF_HUB_OFFLINE=1 $(if $(GPU_PYTHON),PYTHONPATH='$(GPU_PATH)' $(GPU_PYTHON),$(BIN)/python)
+GPU_TESTS := tests/worker/model tests/e2e/answers
 PARALLEL := --dist loadgroup --no-loadscope-reorder --numprocesses
 
 # Compiling every installed module takes minutes, so Python compiles and keeps those that are used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-vllm demo test test-slow test-all test-faults test-gpu lint protos reference
+.PHONY: install install-vllm install-gpu demo test test-slow test-all test-cluster test-faults test-gpu lint protos reference
 
 install: .venv/.installed  ## Create .venv with everything in it
 
@@ -38,16 +43,25 @@ test-slow: install  ## The rest of CI: real models, faults, Redis topologies, Po
 
 test-all: install install-vllm  ## Every test that needs no GPU, also those that CI leaves out; TESTS=FOLDER runs a part
 	$(BIN)/pytest $(PARALLEL) $(SLOW_JOBS) -m 'not gpu' $(TESTS)
+	$(if $(filter tests tests/,$(TESTS)),$(BIN)/python -m tests.cluster --or-skip)
+
+test-cluster: install install-vllm  ## The chart on a real kubelet, and Compose on a real engine, in a sandbox; needs root
+	$(BIN)/python -m tests.cluster $(FLAGS)
 
 test-faults: install  ## Each fault on each Redis topology and kind of store, five times over, in a seeded order
 	FAULT_ROUNDS=$${FAULT_ROUNDS:-5} $(BIN)/pytest -m 'slow or long' -s tests/e2e/fleet/test_faults.py \
 		tests/e2e/store/test_faults.py
 	$(BIN)/pytest -m 'slow or long' tests/e2e/store/test_damage.py
 
-test-gpu: install  ## The CUDA tests, and a benchmark of an 8B-shaped model; downloads nothing
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device")'
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.model.gpu
+install-gpu:  ## Put all that test-gpu needs in .tools/gpu, beside the torch of GPU_PYTHON
+	$(or $(GPU_PYTHON),$(error Set GPU_PYTHON to a Python that has torch)) -m tests.support.beside_torch .tools/gpu
+
+# It installs nothing, so it keeps the torch that it finds. Most of the tests' time goes to compiling
+# kernels, so several processes share the card. The benchmark runs even if a test fails.
+test-gpu:  ## The CUDA tests and benchmark, after `make install` or `make install-gpu`; downloads nothing
+	$(ON_GPU) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no CUDA device")'
+	$(ON_GPU) -m pytest -q -m gpu --numprocesses auto --maxprocesses 8 --dist worksteal $(GPU_TESTS); \
+		tests=$$?; $(ON_GPU) -m benchmarks.model.gpu && exit $$tests
 
 lint: install  ## Style, types and import rules
 	$(BIN)/ruff check .

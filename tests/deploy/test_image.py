@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import shutil
-import ssl
 import subprocess
 
 import httpx
@@ -16,7 +15,8 @@ from prefixgate_cli.local.private_redis import wait_until_listening
 from tests.deploy import vllm_pod
 from tests.deploy.chart import run
 from tests.deploy.cluster import wait_until
-from tests.support.needs import ROOT, program
+from tests.support.images import Buildah
+from tests.support.needs import ROOT
 from tests.support.ports import free_port
 from tests.support.system import eventually, key_of, write_tenants
 
@@ -28,45 +28,12 @@ pytestmark = [
 ]
 
 
-class Buildah:
-    def __init__(self, folder):
-        self.env = os.environ | {"BUILDAH_ISOLATION": "chroot"}
-        for driver in ("overlay", "vfs"):  # The second copies every layer, but works anywhere.
-            storage = ["--root", folder / driver, "--runroot", folder / f"{driver}-run"]
-            self.argv = [program("buildah"), *storage, f"--storage-driver={driver}"]
-            if not subprocess.run([*self.argv, "images"], capture_output=True).returncode:
-                break
-
-    def __call__(self, *arguments):
-        return run(*self.argv, *arguments, env=self.env).strip()
-
-
-def make_base(buildah):
-    """Debian's Python, trusting what this machine trusts, so that pip works behind a proxy."""
-    container = buildah("from", "scratch")
-    options = ["--variant=essential", "--include=ca-certificates,libstdc++6,passwd,python3-venv"]
-    options += [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")]
-    options += ["--dpkgopt=force-unsafe-io", "--skip=output/dev"]
-    run("mmdebstrap", "--quiet", *options, "bookworm", buildah("mount", container), mirror())
-    roots = "/etc/ssl/certs/ca-certificates.crt"
-    buildah("copy", container, os.path.realpath(ssl.get_default_verify_paths().cafile), roots)
-    env = [f"PIP_CERT={roots}", "PIP_COMPILE=0", "PATH=/usr/sbin:/usr/bin"]
-    buildah("config", *(f"--env={each}" for each in env), container)
-    return buildah("commit", "--quiet", "--rm", container, "base")
-
-
-def mirror():
-    """The one that this machine's apt uses."""
-    query = ["--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
-    return run("apt-get", "indextargets", *query).split()[0]
-
-
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     """Yields a function that builds a target. Its result gives the command line of a container."""
     folder = tmp_path_factory.mktemp("image")
     buildah = Buildah(folder)
-    base = make_base(buildah)
+    base = buildah.make_base(PIP_COMPILE=0)
 
     def build(target):
         options = ["--pull-never", "--build-arg", f"BASE={base}", "--target", target]

@@ -49,12 +49,12 @@ class Bucket(NamedTuple):
 
 
 class Minio:
-    def __init__(self, group):
+    def __init__(self, group, host="127.0.0.1"):
         self.port = free_port()
         self._drive = group.folder / f"minio-{self.port}"
         self._drive.mkdir()
         argv = [needs.program("minio"), "server", "--quiet", str(self._drive)]
-        argv += ["--address", f"127.0.0.1:{self.port}"]
+        argv += ["--address", f"{host}:{self.port}"]
         env = {
             "HOME": str(group.folder),
             "MINIO_ROOT_USER": _USER,

@@ -18,8 +18,8 @@ from tests.support.vllm.remote import Remote
 
 _PLUGIN = "prefixgate_worker.vllm_plugin.launcher:main"
 _STOCK = "vllm.entrypoints.cli.main:main"
-_FLAGS = [
-    *("--host", "127.0.0.1", "--dtype", "float32", "--block-size", "16"),
+CPU_FLAGS = [
+    *("--dtype", "float32"),
     *("--num-gpu-blocks-override", "513", "--kv-cache-memory-bytes", "1G"),
     *("--enforce-eager", "--compilation-config", '{"custom_ops": ["none"]}'),
     *("--kernel-config", '{"enable_jit_warmup": false}'),
@@ -55,7 +55,7 @@ class Vllm(Remote):
         events = None if plugin else events or f"tcp://127.0.0.1:{free_port()}"
         super().__init__(f"http://127.0.0.1:{port}", events)
         self.model, self.release, self.process = model, release, None
-        self.flags = [*_FLAGS, "--port", port]
+        self.flags = [*CPU_FLAGS, "--host", "127.0.0.1", "--port", port, "--block-size", "16"]
         if not plugin:
             config = json.dumps({"enable_kv_cache_events": True, "endpoint": events})
             self.flags += [*_STOCK_FLAGS, "--kv-events-config", config]
