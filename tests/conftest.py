@@ -10,6 +10,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import contextlib
 import gc
+import importlib
 import sys
 from unittest import mock
 
@@ -75,6 +76,12 @@ LONGEST = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--pretend-cuda", action="store_true", help="Run the GPU tests on a pretend card."
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """A file's tests, or a marked group's, go to one process, where they share fixtures."""
@@ -109,6 +116,26 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish():
     gc.unfreeze()  # Or Triton reports its objects as leaked at exit.
+
+
+@pytest.fixture(autouse=True)
+def card(request):
+    """Gives a test that is marked `gpu` a real or a pretend card, or skips it."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    importlib.import_module("prefixgate_worker.model")  # It configures torch, so it comes first.
+    import torch
+
+    from tests.support.pretend_cuda import pretend_cuda
+
+    is_pretend = request.config.getoption("--pretend-cuda")
+    if not (is_pretend or torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device")
+    with pretend_cuda(card_bytes=4 << 30) if is_pretend else contextlib.nullcontext():
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()  # Other test processes share the card.
 
 
 @pytest.fixture

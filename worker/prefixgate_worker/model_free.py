@@ -59,6 +59,12 @@ class ModelFreeRunner:
         ):
             self.blocks[physical_id] = bytes(buffer[start : start + self.block_bytes])
 
+    def register_buffers(self, buffers: Sequence[memoryview]) -> None:
+        """Any buffer is as quick as another."""
+
+    def finish_copies(self) -> None:
+        """Each copy has ended when its call returns."""
+
     @contextlib.contextmanager
     def swapping(self, swaps: Swaps) -> Iterator[None]:
         """Blocks arrive as late as they may, so that an early reader gets a wrong answer."""

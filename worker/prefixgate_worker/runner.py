@@ -118,6 +118,15 @@ class Runner(BlockIO, Protocol):
     def zero(self, physical_ids: Sequence[int]) -> None:
         """Erases the KV of these blocks, and returns when that is done."""
 
+    def register_buffers(self, buffers: Sequence[memoryview]) -> None:
+        """Prepares the buffers that `read` and `write` will get, so that a step need not wait."""
+
+    def finish_copies(self) -> None:
+        """Waits for each `read` and `write`, which may go on after they return.
+
+        Until then, their buffers and the written blocks must not be used. The read blocks may be.
+        """
+
     def swapping(self, swaps: Swaps) -> AbstractContextManager[None]:
         """Swaps blocks while the body of a `with` statement runs, and zeroes what they leave.
 

@@ -109,7 +109,6 @@ async def test_three_real_models_answer_behind_one_gateway(start):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 @pytest.mark.parametrize("family", ["llama3", "qwen3"])
 async def test_auto_takes_cuda_and_matches_transformers_there_too(start, tmp_path, family):
     model = make_checkpoint(tmp_path, family)

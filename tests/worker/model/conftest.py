@@ -5,14 +5,7 @@ import pytest
 
 import prefixgate_worker.model  # noqa: F401
 from tests.support.checkpoints import make_checkpoint, make_tiny
-
-
-def pytest_runtest_setup(item):
-    # Not at the top: the model package must be imported first, to configure torch's threads.
-    import torch
-
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+from tests.support.pretend_cuda import pretend_cuda
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +18,13 @@ def folder_of(tmp_path_factory):
 def tiny_of(tmp_path_factory):
     """The same for any model type."""
     return functools.cache(lambda family: make_tiny(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def machine():
+    """A pretend card, for the test's length."""
+    with pretend_cuda() as machine:
+        yield machine
 
 
 @pytest.fixture

@@ -39,7 +39,8 @@ def test_under_its_own_limit_the_pool_takes_all_that_nothing_else_needs(pool_mib
     whole = pool_mib(4 * GIB, is_alone=True)
     assert 4096 - 140 < whole < 4096 - 128
     assert pool_mib(4 * GIB, is_alone=True, colocated=["cpu", "cpu"]) == whole
-    assert pool_mib(4 * GIB, is_alone=True, spare_bytes=GIB, host_bytes=GIB) == whole - 2048
+    others = dict.fromkeys(["schema_bytes", "store_buffer_bytes", "host_bytes"], GIB)
+    assert pool_mib(4 * GIB, is_alone=True, **others) == whole - 3072
     assert pool_mib(4 * GIB, is_alone=True, step_tokens=8192) < whole - 20
     assert pool_mib(4 * GIB, is_alone=True, max_running=8192) < whole - 100
 
@@ -50,7 +51,7 @@ def test_a_fraction_applies_under_a_limit_too_but_leaves_room_for_a_step(pool_mi
 
 
 def test_a_limit_with_no_room_to_spare_still_gives_a_pool(pool_mib):
-    assert pool_mib(GIB, is_alone=True, spare_bytes=2 * GIB) == 256
+    assert pool_mib(GIB, is_alone=True, store_buffer_bytes=2 * GIB) == 256
 
 
 def test_a_step_that_leaves_no_pool_is_refused_with_the_sizes(pool_mib):

@@ -1,20 +1,22 @@
 import pytest
 import torch
+from structlog.testing import capture_logs
 
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.model.tiers import Tiers
 from prefixgate_worker.runner import Swaps
+from prefixgate_worker.store.buffers import new_buffer
 
 LAYERS = [AttentionLayer.plain(i, Heads(4, 2, size)) for i, size in enumerate([8, 16, 8])]
 ON_DEVICE, ON_HOST = 4, 3
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "pretend", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
-    return torch.device(request.param)
+    if request.param == "pretend":
+        request.getfixturevalue("machine")
+    return torch.device("cpu" if request.param == "cpu" else "cuda:0")
 
 
 def filled(device, dtype=torch.bfloat16):
@@ -52,8 +54,41 @@ def test_blocks_are_read_from_either_tier_and_written_back_bit_for_bit(device):
     tiers, block_bytes = filled(device)
     before, buffer = contents(tiers), memoryview(bytearray(2 * block_bytes))
     tiers.read([5, 1], buffer)
+    tiers.finish_copies()
     tiers.write([3, 0], buffer)
+    tiers.finish_copies()
     assert contents(tiers) == [before[1], *before[1:3], before[5], *before[4:]]
+
+
+def test_a_step_may_reuse_the_blocks_that_it_saves(device):
+    tiers, block_bytes = filled(device)
+    before, buffer = contents(tiers), new_buffer(3 * block_bytes)
+    tiers.register_buffers([buffer])
+    tiers.read([2, 0], buffer[block_bytes:])
+    tiers.zero([0, 2])
+    tiers.finish_copies()
+    tiers.write([0, 1], buffer[block_bytes:])
+    tiers.finish_copies()
+    assert contents(tiers)[:2] == [before[2], before[0]]
+
+
+@pytest.mark.parametrize("can_lock", [True, False])
+def test_the_stores_copies_wait_only_if_its_buffers_cannot_be_locked(machine, can_lock):
+    tiers, block_bytes = filled(torch.device("cuda:0"))
+    before, buffer = contents(tiers), new_buffer(block_bytes)
+    if not can_lock:
+        torch.cuda.cudart().cudaHostRegister = lambda *_: 2
+    with capture_logs() as logs:
+        tiers.register_buffers([buffer])
+    machine.blocking_bytes = 0
+    tiers.read([0], buffer)
+    tiers.zero([0])
+    assert any(buffer) != can_lock, "only a copy that waits has ended by now"
+    tiers.finish_copies()
+    tiers.write([1], buffer)
+    tiers.finish_copies()
+    assert (machine.blocking_bytes, len(logs)) == ((0, 0) if can_lock else (2 * block_bytes, 1))
+    assert contents(tiers)[1] == before[0]
 
 
 def test_zeroing_reaches_both_tiers(device):

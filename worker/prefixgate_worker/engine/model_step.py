@@ -57,7 +57,10 @@ def execute(runner: Runner, step: ModelStep) -> Sequence[Outcome]:
     with runner.swapping(step.swaps):
         for transfer in step.loads:
             transfer.write(runner)
-        return _compute(runner, step.chunks) if step.chunks else []
+        outcomes = _compute(runner, step.chunks) if step.chunks else []
+    if step.saves or step.loads:
+        runner.finish_copies()
+    return outcomes
 
 
 def _compute(runner: Runner, chunks: Sequence[Chunk]) -> Sequence[Outcome]:

@@ -135,6 +135,9 @@ async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[Nat
             storage=storage,
             max_tenant_labels=settings.max_tenant_labels,
         )
+        if engine.store:
+            buffers = engine.store.block_buffers
+            await loop.run_in_executor(model_thread, runner.register_buffers, buffers)
         jobs = [engine.run(), erasure.sweep_periodically(engine)]
         async with background(*jobs, *([engine.store.run()] if engine.store else [])):
             log.info("loaded", kv_blocks=runner.num_blocks, speculative_tokens=engine.max_drafted)
@@ -158,7 +161,6 @@ def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
         host.require_memory({"torch, before it loads any weights": _TORCH_BYTES})
         from prefixgate_worker.model.load import load_runner
 
-        store_buffers = settings.kv_store_buffer_bytes if settings.kv_store else 0
         runner = load_runner(
             checkpoint,
             block_size=settings.block_size,
@@ -174,7 +176,8 @@ def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
             step_tokens=settings.step_tokens,
             max_running=settings.max_running_requests,
             speculative_tokens=settings.speculative_tokens or 0,
-            spare_bytes=trial.MAX_BYTES + store_buffers,
+            schema_bytes=trial.MAX_BYTES,
+            store_buffer_bytes=settings.kv_store_buffer_bytes if settings.kv_store else 0,
             colocated=settings.colocated(),
         )
     return runner, checkpoint, checkpoint.tokenizer_fingerprint()

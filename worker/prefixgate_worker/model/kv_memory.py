@@ -55,9 +55,9 @@ class KVMemory:
         self.synchronize()
 
     def synchronize(self) -> None:
-        """Waits for the device's work. It allocates nothing, so it fails only with the device."""
+        """Waits for the model's stream. It allocates nothing, so it fails only with the device."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            torch.cuda.current_stream(self.device).synchronize()
 
 
 def block_bytes(layers: Sequence[AttentionLayer], block_size: int, dtype: torch.dtype) -> int:

@@ -44,12 +44,13 @@ def load_runner(
     step_tokens: int | None = None,
     max_running: int = 64,
     speculative_tokens: int = 0,
-    spare_bytes: int = 0,
+    schema_bytes: int = 0,
+    store_buffer_bytes: int = 0,
     colocated: Sequence[str] = (),
 ) -> TorchRunner:
     """Loads the model and allocates its KV memory. Call it on the thread that will call `step`.
 
-    The pool leaves room for a full step, and under a memory limit for `spare_bytes` too.
+    The pool leaves room for a full step, and under a memory limit for schemas and the store too.
     `colocated` has the device of each worker on this machine, if there are several. They divide
     its cores, and those on one device divide that device's memory.
     """
@@ -67,7 +68,8 @@ def load_runner(
         step_tokens=step_tokens,
         max_running=max_running,
         speculative_tokens=speculative_tokens,
-        spare_bytes=spare_bytes,
+        schema_bytes=schema_bytes,
+        store_buffer_bytes=store_buffer_bytes,
         workers_on_device=max([*map(_full_name, colocated)].count(_full_name(device)), 1),
     )
     torch.set_num_threads(threads)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from prefixgate.internal.cache.runs import run_blocks
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.full_step import FullStep, estimate_on_cpu, rehearse_on_cuda
@@ -32,7 +33,8 @@ class PoolOptions:
     step_tokens: int | None
     max_running: int
     speculative_tokens: int
-    spare_bytes: int  # main memory that the worker may take later, as for the store's buffers
+    schema_bytes: int  # main memory that compiling a schema may take
+    store_buffer_bytes: int  # 0 without a store
     workers_on_device: int
 
 
@@ -103,7 +105,7 @@ def _room_on_cpu(options: PoolOptions, step_bytes: int) -> _Room:
     free = host.free_memory_bytes() // (1 if is_alone else options.workers_on_device)
     needed, default = step_bytes + WORKING_BYTES + options.host_bytes, int(free * _SHARED_FRACTION)
     if is_alone:
-        default = max(default, free - needed - options.spare_bytes)
+        default = max(default, free - needed - options.schema_bytes - options.store_buffer_bytes)
     return _Room(free, needed, default)
 
 
@@ -112,10 +114,13 @@ def _room_on_cuda(
 ) -> _Room:
     taken, free = rehearse_on_cuda(step, decoder, backend, options.block_size, kv_dtype)
     needed = taken + max(_MIN_CUDA_SLACK_BYTES, int(taken * _CUDA_SLACK_FRACTION))
+    per_block = block_bytes(decoder.layers, options.block_size, kv_dtype)
     if options.host_bytes:  # A step sets aside the blocks that leave, for new ones and for hits.
         new_blocks = -(-step.prompt_tokens // options.block_size) + options.max_running
-        per_block = block_bytes(decoder.layers, options.block_size, kv_dtype)
         needed += min(MAX_COPIED_BYTES + new_blocks * per_block, options.host_bytes)
+    if options.store_buffer_bytes:  # It gathers the runs that it saves, and one run that it loads.
+        run_bytes = run_blocks(options.block_size) * per_block
+        needed += min(MAX_COPIED_BYTES + 2 * run_bytes, options.store_buffer_bytes)
     free //= options.workers_on_device
     return _Room(free, needed, free)
 

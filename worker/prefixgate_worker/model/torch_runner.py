@@ -32,6 +32,7 @@ class TorchRunner:
         self.decoder, self.memory = decoder, memory
         self.tiers = tiers = Tiers(memory, num_host_blocks)
         self.read, self.write, self.swapping = tiers.read, tiers.write, tiers.swapping
+        self.register_buffers, self.finish_copies = tiers.register_buffers, tiers.finish_copies
         self._forward = backend.prepare(decoder, memory)
         self.backend = backend
         self.num_blocks = memory.num_blocks

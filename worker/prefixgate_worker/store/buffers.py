@@ -55,8 +55,9 @@ class Buffers:
         self._free: asyncio.LifoQueue[memoryview] = asyncio.LifoQueue()
         self._line = asyncio.Lock()  # Or a load that has just had one would take the next too.
         self._tenants_lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        for _ in range(count):
-            self.add(new_buffer(num_bytes))
+        self.all = [new_buffer(num_bytes) for _ in range(count)]
+        for buffer in self.all:
+            self.add(buffer)
 
     def add(self, buffer: memoryview) -> None:
         self._free.put_nowait(buffer)

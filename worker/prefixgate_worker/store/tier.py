@@ -65,6 +65,7 @@ class StoreTier:
         size = run_blocks(block_size) * memory.block_bytes
         budget = Budget.of(options.kv_store_buffer_bytes, size)
         reads, copies = (Buffers(n, size, self._threads) for n in (budget.reads, budget.copies))
+        self.block_buffers = [*reads.all, *copies.all]  # those that steps copy to and from
         scratches = [new_buffer(size + OVERHEAD_BYTES) for _ in range(budget.sends)]
         sender = Sender(self._store, storage.record, copies)
         self.speeds = Speeds(budget.reads, options.kv_store_wait_seconds)

@@ -58,3 +58,11 @@ def graphs_of(*shapes):
         mock.patch.object(backend, "graph_shapes", lambda _: [*shapes]),
     ):
         yield
+
+
+def few_graphs():
+    """Only a small and a large graph are captured."""
+    from prefixgate_worker.model.backends.cuda import backend
+
+    shapes = [tiling.Shape(2, 2, 1), tiling.Shape(64, 64, 1)]
+    return mock.patch.object(backend, "graph_shapes", lambda _: shapes)
