@@ -39,8 +39,8 @@ def test_under_its_own_limit_the_pool_takes_all_that_nothing_else_needs(pool_mib
     whole = pool_mib(4 * GIB, is_alone=True)
     assert 4096 - 140 < whole < 4096 - 128
     assert pool_mib(4 * GIB, is_alone=True, colocated=["cpu", "cpu"]) == whole
-    others = dict.fromkeys(["schema_bytes", "store_buffer_bytes", "host_bytes"], GIB)
-    assert pool_mib(4 * GIB, is_alone=True, **others) == whole - 3072
+    others = dict.fromkeys(["schema_bytes", "store_buffer_bytes", "host_bytes"], GIB // 2)
+    assert pool_mib(4 * GIB, is_alone=True, **others) == whole - 1536
     assert pool_mib(4 * GIB, is_alone=True, step_tokens=8192) < whole - 20
     assert pool_mib(4 * GIB, is_alone=True, max_running=8192) < whole - 100
 
