@@ -20,6 +20,8 @@ from prefixgate_worker.runner import Chunk, Steering
 _MAX_CONTEXT_TOKENS = 32_768
 # A row's live activations, in units of its widest one. A mixture of experts has the most.
 _WIDEST_ACTIVATIONS_AT_ONCE = 8
+# Largest first, so that each reuses the last one's memory. The pool's slack covers the gaps.
+_SMALL_STEP_TOKENS = sorted({round(256 * 0.82**n) for n in range(28)}, reverse=True)
 _COSTLIEST_SAMPLING = Sampling(temperature=1, top_p=0.9, min_p=0.01, top_logprobs=20)
 
 
@@ -63,6 +65,10 @@ def rehearse_on_cuda(
     runner = TorchRunner(decoder, memory, backend, "")
     with contextlib.suppress(ArithmeticError):  # The logits mean nothing, and may overflow.
         runner.step(_chunks(step, context, block_size))
+    if not decoder.is_static:
+        # In a small step, transformers may give each token a copy of its experts' weights.
+        for count in _SMALL_STEP_TOKENS:
+            runner.step(_chunks(FullStep(count, 0), min(count, context), block_size))
     # torch keeps what the step has freed, so this is the peak.
     taken = torch.cuda.memory_reserved(device) - before
     free = torch.cuda.mem_get_info(device)[0] + taken + memory.num_bytes

@@ -16,7 +16,7 @@ from prefixgate_worker.model.load import load_runner
 from prefixgate_worker.policy.protocols import Transfer
 from prefixgate_worker.runner import Chunk, Swaps
 from prefixgate_worker.store.buffers import new_buffer
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import make_checkpoint, make_tiny
 from tests.support.models import twin
 from tests.support.pretend_cuda import pretend_cuda
 from tests.worker.model.backends.cuda.stand_ins import few_graphs
@@ -94,3 +94,20 @@ def test_workers_that_up_starts_divide_only_a_card_that_they_share(
             assert runner.step([Chunk([7], 0, [0], Sampling())])[0]
             assert str(runner.memory.device) == ("cuda:0" if share == 2 else own["device"])
         assert 0.8 < runner.memory.num_bytes * share / (256 * MIB) < 1
+
+
+@pytest.mark.long
+def test_it_leaves_room_for_the_experts_that_transformers_copies_in_a_small_step(
+    tmp_path, monkeypatch
+):
+    """transformers gives each token a copy of its experts, up to some number of tokens."""
+    from transformers.integrations import moe
+
+    def implementation(_experts, rows, _chosen):
+        return "batched_mm" if len(rows) <= 40 else "grouped_mm"
+
+    monkeypatch.setattr(moe, "get_best_experts_implementation", implementation)
+    checkpoint = Checkpoint(make_tiny(tmp_path, "qwen3_moe", moe_intermediate_size=512))
+    with pretend_cuda(card_bytes=128 * MIB):
+        runner = load_runner(checkpoint, block_size=16, step_tokens=64, max_running=1)
+        assert runner.step([Chunk([7] * 40, 0, range(3), Sampling())])[0]
