@@ -123,7 +123,7 @@ def save_random(folder, config, *, seed=0, sharded=False, dtype="bfloat16"):
             table.weight.data[table.padding_idx] = 0
     model.to(getattr(torch, dtype))
     model.save_pretrained(folder, max_shard_size="50KB" if sharded else "5GB")
-    _tokenizer().save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -137,7 +137,7 @@ def _scaled(name, noise):
     return gain * noise / noise.shape[1] ** 0.5
 
 
-def _tokenizer():
+def byte_tokenizer():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -1,4 +1,4 @@
-"""The CUDA path on a real device."""
+"""The CUDA path on a real card. With --pretend-cuda, only these tests' own code is tried."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -31,13 +31,24 @@ from tests.worker.model.driver import (
 pytestmark = pytest.mark.gpu
 both_modes = pytest.mark.parametrize("exact", [False, True], ids=["default", "exact"])
 
-LLAMA = kernel_checks.SHAPES[0]
 # Decodes, drafts, and decodes beside a prefill, each on a common prefix.
 SHARING_STEPS = [
     [(2200 + i, 1) for i in range(128)],
     [(2200 + 9 * i, 1 + i % 8) for i in range(24)],
     [(2200, 600), *((2300 + i, 1) for i in range(60))],
 ]
+
+
+@pytest.fixture
+def is_pretend(request):
+    """A pretend card is slow, so there the largest tests have narrow heads."""
+    return request.config.getoption("--pretend-cuda")
+
+
+@pytest.fixture
+def llama(is_pretend):
+    """Llama 3.1 8B's heads, KV heads and head size, and the usual block size."""
+    return (4, 1, 8, 16) if is_pretend else (32, 8, 128, 16)
 
 
 def mixed_requests(runner):
@@ -66,7 +77,8 @@ def mixed_requests(runner):
     ids=str,
 )
 @both_modes
-def test_attention_matches_sdpa(shape, dtype, exact):
+def test_attention_matches_sdpa(is_pretend, shape, dtype, exact):
+    shape = (2, 1, 8, shape[3]) if is_pretend else shape
     long_steps = [[(20_000, 1)], [(3000, 700), (5000, 1)], [(37 * i, 1) for i in range(300)]]
     steps = kernel_checks.STEPS + long_steps + SHARING_STEPS
     kernel_checks.check_attention(shape, dtype, "cuda", steps, exact)
@@ -74,25 +86,27 @@ def test_attention_matches_sdpa(shape, dtype, exact):
 
 @both_modes
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_kv_may_have_another_type(dtype, exact):
+def test_the_kv_may_have_another_type(llama, dtype, exact):
     steps = kernel_checks.STEPS + SHARING_STEPS
-    kernel_checks.check_attention(LLAMA, dtype, "cuda", steps, exact, torch.float16)
+    kernel_checks.check_attention(llama, dtype, "cuda", steps, exact, torch.float16)
 
 
 @both_modes
-def test_shared_prefixes_with_windows_caps_and_sinks_match_torch(exact):
-    shapes = kernel_checks.check_varieties(LLAMA, torch.bfloat16, "cuda", SHARING_STEPS, exact)
+def test_shared_prefixes_with_windows_caps_and_sinks_match_torch(llama, exact):
+    shapes = kernel_checks.check_varieties(llama, torch.bfloat16, "cuda", SHARING_STEPS, exact)
     assert all(shape.shares for shape in shapes)
 
 
 @both_modes
-def test_only_one_chunks_table_is_read_for_a_shared_prefix(exact):
-    layer = AttentionLayer.plain(0, Heads(*LLAMA[:3]))
+def test_only_one_chunks_table_is_read_for_a_shared_prefix(llama, exact):
+    layer = AttentionLayer.plain(0, Heads(*llama[:3]))
     backend = kernel_checks.backend_of(torch.bfloat16, "cuda", exact=exact)
     memory = KVMemory([layer], 257, 16, backend.dtype, backend.device)
     memory.by_block[0].normal_()[:, :, :, 256] = torch.nan
     batch = Batch.of([Chunk([0], 2048, [*range(128), 128 + i], None) for i in range(128)], 16)
-    qkv = torch.randn(128, 48, 128, dtype=backend.dtype, device="cuda")
+    qkv = torch.randn(
+        128, layer.heads.num_qkv, layer.heads.size, dtype=backend.dtype, device="cuda"
+    )
     expected = backend.attention(memory, batch)(layer, qkv.clone(), None)
     for chunk in batch.chunks[1:-1]:  # A group's prefix is found from its outer tables.
         chunk.blocks[:128] = [256] * 128
@@ -109,22 +123,26 @@ def test_exact_products_and_norms_match_torch(dtype):
     [(torch.bfloat16, None), (torch.bfloat16, torch.float16), (torch.float32, None)],
     ids=str,
 )
-def test_exact_logits_have_the_same_bits_however_computed(dtype, kv_dtype):
+def test_exact_logits_have_the_same_bits_however_computed(is_pretend, dtype, kv_dtype):
     sizes = {"hidden_size": 1024, "mlp_size": 8192, "head_size": 128}
-    config = replace(exact_checks.TINY, **sizes, num_heads=32, num_kv_heads=8, qk_norm=True)
+    sizes |= {"num_heads": 32, "num_kv_heads": 8}
+    config = replace(exact_checks.TINY, **{} if is_pretend else sizes, qk_norm=True)
     exact_checks.check_model(config, dtype, "cuda", kv_dtype, num_sharers=40)
 
 
-def test_exact_windows_caps_and_sinks_have_the_same_bits():
-    exact_checks.check_attention(Heads(*LLAMA[:3]), torch.bfloat16, "cuda", num_sharers=40)
+def test_exact_windows_caps_and_sinks_have_the_same_bits(llama):
+    exact_checks.check_attention(Heads(*llama[:3]), torch.bfloat16, "cuda", num_sharers=40)
 
 
-def test_an_exact_prefill_at_a_long_context_has_bounded_scratch_memory():
-    layer = AttentionLayer.plain(0, Heads(*LLAMA[:3]))
+def test_an_exact_prefill_at_a_long_context_has_bounded_scratch_memory(llama, is_pretend):
+    rows = 32 if is_pretend else 2048
+    layer = AttentionLayer.plain(0, Heads(*llama[:3]))
     backend = kernel_checks.backend_of(torch.bfloat16, "cuda", exact=True)
     memory = KVMemory([layer], 8192, 16, backend.dtype, backend.device)
     memory.tensors[0].normal_()
-    qkv = torch.randn(2048, 48, 128, dtype=backend.dtype, device="cuda")
+    qkv = torch.randn(
+        rows, layer.heads.num_qkv, layer.heads.size, dtype=backend.dtype, device="cuda"
+    )
 
     def last_row(rows):
         batch = Batch.of([Chunk([0] * rows, 131_072 - rows, range(8192), None)], 16)
@@ -132,7 +150,7 @@ def test_an_exact_prefill_at_a_long_context_has_bounded_scratch_memory():
 
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert torch.equal(last_row(2048), last_row(1))
+    assert torch.equal(last_row(rows), last_row(1))
     assert torch.cuda.max_memory_allocated() - before < 300 << 20
 
 
@@ -147,8 +165,8 @@ def test_float32_answers_match_transformers(folder_of, family):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @both_modes
-def test_windows_caps_and_sinks_match_torch(dtype, exact):
-    kernel_checks.check_varieties(LLAMA, dtype, "cuda", exact=exact)
+def test_windows_caps_and_sinks_match_torch(llama, dtype, exact):
+    kernel_checks.check_varieties(llama, dtype, "cuda", exact=exact)
 
 
 @pytest.mark.parametrize("family", CURRENT_FAMILIES)
@@ -162,9 +180,10 @@ def test_the_transformers_decoder_matches_transformers(tiny_of, family):
 
 
 def test_the_defaults_are_cuda_bfloat16_and_a_kv_memory_from_free_memory(folder_of):
-    runner = load_runner(Checkpoint(folder_of("qwen3")), block_size=16)
+    # A quarter of the card, since other test processes use it too.
+    runner = load_runner(Checkpoint(folder_of("qwen3")), block_size=16, colocated=["auto"] * 4)
     assert (runner.backend.name, runner.block(0).dtype) == ("triton", torch.bfloat16)
-    assert runner.num_blocks * runner.block(0).nbytes > torch.cuda.mem_get_info()[0]
+    assert runner.memory.num_bytes > torch.cuda.mem_get_info()[1] / 10
     # The highest blocks lie beyond what 32-bit offsets reach.
     blocks = range(runner.num_blocks - 8, runner.num_blocks)
     reference = Reference(folder_of("qwen3"))
