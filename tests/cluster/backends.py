@@ -25,5 +25,5 @@ def bucket(release, group):
     release.namespace.create("secrets", "bucket", stringData=keys)
     s3 = {"url": minio.bucket().url, "endpoint": f"http://{ADDRESS}:{minio.port}"}
     # A tiny model computes faster than any store can be read.
-    worker = {"options": {"kv-store-wait-seconds": 5}}
+    worker = {"options": {"kv-store-wait-seconds": 5, "kv-store-buffer-bytes": "64MiB"}}
     return {"store": {"s3": s3 | {"existingSecret": "bucket"}}, "worker": worker}

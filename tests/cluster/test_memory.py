@@ -14,16 +14,18 @@ REAL = {"model": {"id": "/models/real", "name": "real"}}
 BLOCK_BYTES = 30 * 2 * 3 * 64 * 16 * 4
 
 
-def worker_status(release):
-    [pod] = release.pods("worker")
-    return pod["metadata"]["name"], (pod["status"].get("containerStatuses") or [{}])[0]
+def last_exit(release):
+    """Returns how the worker's container ended before its latest start, if it has."""
+    for pod in release.pods("worker"):
+        for status in pod["status"].get("containerStatuses", []):
+            return status["lastState"].get("terminated")
+    return None
 
 
 def test_a_limit_that_is_too_low_gives_the_sizes_and_one_of_4_gib_goes_to_the_pool(release):
     release.install(REAL | {"worker": {"resources": {"limits": {"memory": "512Mi"}}}})
-    ended = wait_until(lambda: worker_status(release)[1].get("lastState"), 300)["terminated"]
-    assert ended["reason"] != "OOMKilled"
-    log = release.kubectl("logs", worker_status(release)[0], "--previous")
+    assert wait_until(lambda: last_exit(release), 300)["reason"] != "OOMKilled"
+    log = release.kubectl("logs", *release.pod_names("worker"), "--previous")
     assert re.search(r"limit of 512 MiB is too low.* 513 MiB for the weights", log)
 
     release.upgrade({"worker": {"resources": {"limits": {"memory": "4Gi"}}}}, *WAIT)

@@ -38,11 +38,12 @@ def ask(release):
 
 def test_the_plugin_gives_a_hit_a_store_and_a_purge_that_erases(release, group):
     release.node.add_image("worker-vllm", f"docker.io/library/prefixgate-worker-vllm:{VERSION}")
-    release.node.add_image("vllm", f"docker.io/vllm/vllm-openai:v{NEWEST}")
+    release.node.add_image("vllm", f"localhost/vllm-cpu:v{NEWEST}")
     values = backends.bucket(release, group)
     probe = {"name": "VLLM_SERVER_DEV_MODE", "value": "1"}
     small = {"requests": {"cpu": "20m", "memory": "1Gi"}}
     vllm = {"extraArgs": CPU_FLAGS, "extraEnv": [probe], "resources": small}
+    vllm["image"] = {"repository": "localhost/vllm-cpu", "tag": f"v{NEWEST}"}
     values["worker"] |= {"gpus": 0, "vllm": vllm}
     release.install(values, *WAIT, base=VLLM)
     with pytest.raises(Failed, match="No module named 'prefixgate_worker'"):
