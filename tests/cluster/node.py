@@ -60,7 +60,6 @@ _KUBELET = {
     "protectKernelDefaults": True,
     "failCgroupV1": False,
     "failSwapOn": False,
-    "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
     "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
     "evictionHard": {"memory.available": "0%"},
     "imageGCHighThresholdPercent": 100,
@@ -77,14 +76,15 @@ class Node(Cluster):
         super().__init__(group)
         self._start_containerd()
         self.spawn("kube-scheduler", kubeconfig=self.kubeconfig, leader_elect=False, secure_port=0)
-        config = self._write("kubelet.json", json.dumps(_KUBELET))
+        oom_score = int(Path("/proc/self/oom_score_adj").read_text())
+        config = self._write("kubelet.json", json.dumps(_KUBELET | {"oomScoreAdj": oom_score}))
         self.spawn("kubelet", kubeconfig=self.kubeconfig, config=config, node_ip=ADDRESS)
         self.spawn(
             "kube-proxy",
             kubeconfig=self.kubeconfig,
             proxy_mode="nftables",
             cluster_cidr=_PODS,
-            oom_score_adj=_KUBELET["oomScoreAdj"],
+            oom_score_adj=oom_score,
             conntrack_max_per_core=0,  # 0 leaves each of these as it is.
             conntrack_tcp_timeout_established=0,
             conntrack_tcp_timeout_close_wait=0,
