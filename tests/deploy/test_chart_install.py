@@ -1,5 +1,6 @@
 """The chart's life on a real API server, under the restricted Pod Security level."""
 
+import base64
 import json
 import re
 from unittest import mock
@@ -18,11 +19,12 @@ from tests.deploy.chart import (
     example,
     journal_volume,
     part_of,
+    run,
     selects,
     url_source,
     workloads,
 )
-from tests.deploy.cluster import wait_until
+from tests.deploy.cluster import RELEASE, wait_until
 from tests.deploy.hook import helm_with_hook
 from tests.support.system import write_tenants
 
@@ -83,7 +85,7 @@ def test_the_hook_stops_a_bad_install_upgrade_or_rollback_before_anything_change
 
     write_tenants(file, {"a": {}})
     helm_with_hook(namespace, "upgrade", "--install", *values)
-    assert namespace.secrets()["pg-prefixgate-tenants-file"] == {"tenants.yaml": file.read_text()}
+    assert namespace.secrets()["pg-prefixgate-tenants"] == {"tenants.yaml": file.read_text()}
     assert "check" not in map(part_of, namespace.list("jobs,secrets,configmaps"))
 
     message = "error: --kv-memory-fraction: must be less than or equal to 1"
@@ -192,7 +194,37 @@ def test_a_tenants_file_restarts_nothing_and_cannot_be_left_out_later(namespace,
     with pytest.raises(Failed, match="would remove every tenant"):
         namespace.helm("upgrade", "--set", "worker.replicas=2")
     namespace.helm("upgrade", "--reuse-values", "--set", "worker.replicas=2")
-    assert namespace.secrets()["pg-prefixgate-tenants-file"] == {"tenants.yaml": file.read_text()}
+    assert namespace.secrets()["pg-prefixgate-tenants"] == {"tenants.yaml": file.read_text()}
+
+
+def test_tenants_that_were_added_beside_starter_are_not_removed(namespace, tmp_path):
+    write_tenants(file := tmp_path / "tenants.yaml", {"a": {}})
+    namespace.helm("install")
+    edit = {"stringData": {"tenants.yaml": file.read_text()}}
+    namespace.call("PATCH", "secrets/pg-prefixgate-tenants", edit)
+    with pytest.raises(Failed, match="would remove every tenant"):
+        namespace.helm("upgrade")
+
+
+@pytest.mark.parametrize("mode", ["--server-side=true", "--server-side=false"])
+def test_the_pods_of_an_earlier_chart_keep_their_tenants_and_cannot_read_the_key(
+    namespace, tmp_path, mode
+):
+    """That chart's pods mount NAME-tenants, in which it also kept the key of starter."""
+    text = f'tenants:\n  starter:\n    keys: [{{id: k1, sha256: "{key_digest("old")}"}}]\n'
+    name, file, key = "pg-prefixgate-tenants", {"tenants.yaml": text}, {"starter-key": "old"}
+    data = {each: base64.b64encode(value.encode()).decode() for each, value in (file | key).items()}
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}
+    (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: prefixgate, version: 0.1.0}")
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates/tenants.yaml").write_text(json.dumps(secret))
+    run("helm", "install", RELEASE, tmp_path, mode, "-n", namespace.name, env=namespace.env)
+
+    namespace.helm("upgrade")
+    secrets = namespace.secrets()
+    assert (secrets[name], secrets["pg-prefixgate-starter"]) == (file, key)
+    namespace.helm("rollback", 1)
+    assert namespace.secrets() == {name: file | key}
 
 
 @pytest.mark.long

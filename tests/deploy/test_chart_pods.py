@@ -119,7 +119,7 @@ def test_each_model_is_served_by_its_own_group_with_its_own_options(
     steps = metric(first, "prefixgate_worker_steps_total")
 
     [address] = node.endpoints("pg-prefixgate-gateway", 50051)
-    with Client(address, namespace.secrets()["pg-prefixgate-tenants"]["starter-key"]) as client:
+    with Client(address, namespace.secrets()["pg-prefixgate-starter"]["starter-key"]) as client:
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         cold, warm = (client.generate(model=m, **chat).usage for m in ("acme/Large:8B", "gpt-4.1"))
         with pytest.raises(Error, match="UNAVAILABLE"):
@@ -154,7 +154,7 @@ def test_a_prefix_outlives_every_pod(kind, request, namespace, tiny_model, tmp_p
             f",store.s3.existingSecret=kv-keys,store.s3.endpoint={variables['AWS_ENDPOINT_URL']}"
         )
     namespace.helm("install", *CPU, *TIERS, "--set", values)
-    key = namespace.secrets()["pg-prefixgate-tenants"]["starter-key"]
+    key = namespace.secrets()["pg-prefixgate-starter"]["starter-key"]
 
     def answer(is_stored):
         """Starts the pods, asks once, and stops the worker as a kubelet would."""

@@ -111,7 +111,7 @@ def values(tmp_path):
 def test_a_file_that_loads_is_installed_as_it_is(values, text):
     check(*values(text))
     secrets = {e["metadata"]["name"]: e for e in render(*values(text)) if e["kind"] == "Secret"}
-    assert decoded(secrets["pg-prefixgate-tenants-file"]) == {"tenants.yaml": text}
+    assert decoded(secrets["pg-prefixgate-tenants"]) == {"tenants.yaml": text}
 
 
 @pytest.mark.parametrize(("text", "message"), BAD, ids=[message for _, message in BAD])

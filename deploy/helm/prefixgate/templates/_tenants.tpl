@@ -2,7 +2,7 @@
 
 {{/* Takes root. Gives the name of the Secret with the key tenants.yaml. */}}
 {{- define "prefixgate.tenantsSecret" -}}
-{{ .Values.tenants.existingSecret | default (printf "%s-tenants-file" (include "prefixgate.name" .)) }}
+{{ .Values.tenants.existingSecret | default (printf "%s-tenants" (include "prefixgate.name" .)) }}
 {{- end }}
 
 {{/*

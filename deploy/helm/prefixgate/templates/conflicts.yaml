@@ -52,8 +52,8 @@ refuse is left to the service: check.yaml runs its checks.
 {{- include "prefixgate.checkMemory" $all }}
 {{- include "prefixgate.checkVariables" $all }}
 
-{{- range $suffix, $key := dict "credentials" "credentials" "tenants" "tenants" "tenants-file" "tenants" }}
-{{- $secret := printf "%s-%s" $name $suffix }}
+{{- range $key := list "credentials" "tenants" }}
+{{- $secret := printf "%s-%s" $name $key }}
 {{- if eq (get $.Values $key).existingSecret $secret }}
 {{- if eq (dig "metadata" "annotations" "meta.helm.sh/release-name" "" (lookup "v1" "Secret" $.Release.Namespace $secret)) $.Release.Name }}
 {{- fail (printf "%s.existingSecret names the chart's own Secret, which this upgrade would delete: copy it under another name" $key) }}

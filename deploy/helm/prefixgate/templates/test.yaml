@@ -5,7 +5,7 @@
 {{- $hasCA := and $tls.secretName $tls.privateCA }}
 {{- $key := .Values.test.keySecret }}
 {{- if not (or $key.name .Values.tenants.file .Values.tenants.existingSecret) }}
-  {{- $key = dict "name" (printf "%s-tenants" (include "prefixgate.name" .)) "key" "starter-key" }}
+  {{- $key = dict "name" (printf "%s-starter" (include "prefixgate.name" .)) "key" "starter-key" }}
 {{- end }}
 
 {{- $args := list (printf "--wait-seconds=%d" (int .Values.test.waitSeconds)) }}
