@@ -53,7 +53,9 @@ class Inputs:
 
         env = {}
         for each in container.get("envFrom", []):
-            env |= self._config_maps[each["configMapRef"]["name"]]
+            source = each["configMapRef"]
+            if source["name"] in self._config_maps or not source.get("optional"):
+                env |= self._config_maps[source["name"]]
         for each in container.get("env", []):
             if source := each.get("valueFrom", {}).get("secretKeyRef"):
                 value = self._secrets[source["name"]][source["key"]]

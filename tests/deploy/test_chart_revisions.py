@@ -4,17 +4,20 @@ import http.server
 import itertools
 import json
 import re
+import shutil
 import threading
 
 import pytest
 from huggingface_hub import constants
 
+from prefixgate.internal.runtime import kubernetes
 from prefixgate.internal.settings.gateway import ServedModelOptions
 from prefixgate_cli.common.options import variable
 from tests.deploy.chart import COMMIT, EVERYTHING, Failed, pods, render_hook, workloads
 from tests.deploy.hook import helm_with_hook
 from tests.deploy.node import Inputs
 from tests.support import cli
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -52,9 +55,9 @@ def revisions(namespace, tmp_path):
     """Returns what a pod that starts now would load: {model: the revisions of its containers}."""
     names = map(str, itertools.count())
 
-    def revisions():
+    def revisions(deployments=None):
         inputs, found = Inputs(tmp_path, namespace.secrets(), namespace.config_maps()), {}
-        for part, workload in workloads(namespace.list("deployments")).items():
+        for part, workload in workloads(deployments or namespace.list("deployments")).items():
             if part in ("cache-service", "redis"):
                 continue
             spec = workload["spec"]["template"]["spec"]
@@ -102,6 +105,13 @@ def test_the_operator_changes_the_revision_rolls_back_and_uninstalls(
     assert [each["metadata"]["name"] for each in namespace.list("serviceaccounts")] == ["default"]
 
 
+def test_old_pods_can_restart_during_an_upgrade_to_a_commit(namespace, hub, revisions):
+    helm_with_hook(namespace, "install", *SMALL)
+    old = namespace.list("deployments")
+    namespace.helm("upgrade", *SMALL, "--set", f"model.revision={B}")
+    assert revisions(old) == {"acme/small": [A, A]}
+
+
 def test_a_revision_that_the_hub_lacks_is_refused_before_any_change(namespace, hub):
     with pytest.raises(Failed, match="the hub gave no commit for acme/small@typo"):
         helm_with_hook(namespace, "install", *SMALL, "--set", "model.revision=typo")
@@ -132,8 +142,25 @@ def test_an_offline_install_pins_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flag", "message"), [("--pin=acme/small", "--pin: "), ("--pin=K=a@b", "found no API server")]
+    ("flag", "message"), [("--pin=acme/small", "--pin: "), ("--pin=K=a@b", "PORT are not set")]
 )
 def test_the_command_says_what_is_wrong(hub, flag, message):
     result = cli.run("pin-revisions", "--config-map=llm/pins", flag, KUBERNETES_SERVICE_HOST="")
     assert result.returncode == 1 and message in result.stderr
+
+
+async def test_the_api_server_is_not_called_through_the_hubs_proxy(
+    namespace, tmp_path, monkeypatch
+):
+    (tmp_path / "token").write_text(namespace.token("default"))
+    shutil.copy(namespace.cluster.ca_file, tmp_path / "ca.crt")
+    monkeypatch.setattr(kubernetes, "ACCOUNT_FOLDER", tmp_path)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(namespace.cluster.port))
+    for name in ("HTTPS_PROXY", "https_proxy"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    # A refusal must not pass for a ConfigMap without pins.
+    with pytest.raises(kubernetes.ApiError, match="status 403"):
+        await kubernetes.ConfigMap(f"{namespace.name}/pins").read()

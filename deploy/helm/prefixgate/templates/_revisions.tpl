@@ -27,13 +27,14 @@ Takes root and model. Sets the model's `pin`, which is that variable or else not
 
 {{/*
 Takes root and models. A container's `envFrom`, and the start of its `env`. A recorded commit replaces
-the branch that envFrom gives, so pods still start where Helm has run no hooks.
+the branch that envFrom gives, so pods still start where Helm has run no hooks. The branches are
+optional, as an upgrade to a commit deletes them while the old pods may still have to restart.
 */}}
 {{- define "prefixgate.envWithPins" -}}
 {{- include "prefixgate.readPins" . }}
 {{- $name := include "prefixgate.name" .root }}
 {{- if .pins -}}
-envFrom: [{configMapRef: {name: {{ $name }}-branches}}]
+envFrom: [{configMapRef: {name: {{ $name }}-branches, optional: true}}]
 {{ end -}}
 env:
   {{- range $pin, $_ := .pins }}
