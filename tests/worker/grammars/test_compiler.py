@@ -2,6 +2,7 @@
 
 import contextlib
 
+import psutil
 import pytest
 
 from prefixgate.internal.config.checkpoint import Checkpoint
@@ -67,6 +68,19 @@ def test_a_costly_schema_is_refused_and_the_next_compiles(compiler, make, count,
     assert refusal.startswith("the schema is too costly: ")
     assert cause in refusal
     assert compiler.compile(grammar_of(RECORD)).matcher
+
+
+@pytest.mark.slow
+def test_a_large_schema_compiles_and_its_trial_keeps_no_memory(tiny_model, monkeypatch):
+    monkeypatch.setattr(trial, "MAX_SECONDS", 20)
+    before = set(psutil.Process().children())
+    with compiler_of(tiny_model) as compiler:
+        assert compiler.compile(grammar_of(wide(5000))).matcher
+        assert set(psutil.Process().children()) <= before
+        refusal = compiler.compile(grammar_of(wide(12_000))).refusal
+        assert "takes more than 128 MiB to compile" in refusal
+        assert compiler.compile(grammar_of(RECORD)).matcher
+        assert set(psutil.Process().children()) - before, "a small schema's trial is used again"
 
 
 def test_compiling_is_stopped_at_its_time_limit_and_charged_in_full(tiny_model, monkeypatch):

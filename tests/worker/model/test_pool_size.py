@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -10,8 +11,11 @@ from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.load import load_runner
+from prefixgate_worker.model.pool_size import RECORD_BYTES
 from prefixgate_worker.model.weights import CheckpointWeights
 from tests.support.needs import ROOT
+from tests.support.system import tokens
+from tests.worker.helpers import B, cache, make_engine
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -19,12 +23,13 @@ MIB, GIB = 1 << 20, 1 << 30
 @pytest.fixture
 def pool_mib(folder_of, monkeypatch):
     def pool_mib(free, *, is_alone, **settings):
+        """Returns what the blocks take with their records."""
         monkeypatch.setattr(host, "free_memory_bytes", lambda: free)
         monkeypatch.setattr(host, "has_own_memory_limit", lambda: is_alone)
         runner = load_runner(
             Checkpoint(folder_of("llama")), block_size=16, device="cpu", **settings
         )
-        return runner.memory.num_bytes / MIB
+        return round(runner.num_blocks * (runner.block_bytes + RECORD_BYTES) / MIB)
 
     return pool_mib
 
@@ -39,10 +44,22 @@ def test_under_its_own_limit_the_pool_takes_all_that_nothing_else_needs(pool_mib
     whole = pool_mib(4 * GIB, is_alone=True)
     assert 4096 - 140 < whole < 4096 - 128
     assert pool_mib(4 * GIB, is_alone=True, colocated=["cpu", "cpu"]) == whole
-    others = dict.fromkeys(["schema_bytes", "store_buffer_bytes", "host_bytes"], GIB // 2)
-    assert pool_mib(4 * GIB, is_alone=True, **others) == whole - 1536
+    others = dict.fromkeys(["schema_bytes", "store_buffer_bytes"], GIB // 2)
+    assert pool_mib(4 * GIB, is_alone=True, **others) == whole - 1024
+    assert whole - 640 < pool_mib(4 * GIB, is_alone=True, host_bytes=GIB // 2) < whole - 520
     assert pool_mib(4 * GIB, is_alone=True, step_tokens=8192) < whole - 20
     assert pool_mib(4 * GIB, is_alone=True, max_running=8192) < whole - 100
+
+
+def test_a_cached_blocks_records_take_less_than_is_left_for_them():
+    tracemalloc.start()
+    try:
+        engine = make_engine(5000, tenants={"a": {}})
+        for seed in range(50):
+            cache(engine.kv, "a", tokens(100 * B, seed))
+        assert tracemalloc.get_traced_memory()[0] < 5000 * RECORD_BYTES
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_fraction_applies_under_a_limit_too_but_leaves_room_for_a_step(pool_mib):

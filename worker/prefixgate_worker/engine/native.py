@@ -19,8 +19,7 @@ from prefixgate.v1.gateway_pb2 import CacheStatus
 from prefixgate_worker import public_prefixes
 from prefixgate_worker.engine import erasure, metrics, status
 from prefixgate_worker.engine.engine import Engine
-from prefixgate_worker.grammars import trial
-from prefixgate_worker.grammars.grammars import Grammars
+from prefixgate_worker.grammars.grammars import COMPILING_BYTES, Grammars
 from prefixgate_worker.index_sync.link import Link
 from prefixgate_worker.model import host
 from prefixgate_worker.model_free import ModelFreeRunner
@@ -139,6 +138,8 @@ async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[Nat
             buffers = engine.store.block_buffers
             await loop.run_in_executor(model_thread, runner.register_buffers, buffers)
         jobs = [engine.run(), erasure.sweep_periodically(engine)]
+        if host.has_own_memory_limit():
+            jobs.append(grammars.guard_memory(host.free_memory_bytes))
         async with background(*jobs, *([engine.store.run()] if engine.store else [])):
             log.info("loaded", kv_blocks=runner.num_blocks, speculative_tokens=engine.max_drafted)
             yield NativeEngine(engine, fingerprint)
@@ -176,7 +177,7 @@ def _load(settings: WorkerSettings) -> tuple[Runner, Checkpoint, str]:
             step_tokens=settings.step_tokens,
             max_running=settings.max_running_requests,
             speculative_tokens=settings.speculative_tokens or 0,
-            schema_bytes=trial.MAX_BYTES,
+            schema_bytes=COMPILING_BYTES,
             store_buffer_bytes=settings.kv_store_buffer_bytes if settings.kv_store else 0,
             colocated=settings.colocated(),
         )

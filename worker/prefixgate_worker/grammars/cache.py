@@ -60,6 +60,13 @@ class GrammarCache:
             if purge_covers(scope_id, key.scope_id):
                 self._drop(tenant, key)
 
+    def drop_costliest_tenant(self) -> bool:
+        """Returns False if the cache is empty."""
+        weights = {name: sum(x.weight for x in own.values()) for name, own in self._tenants.items()}
+        if weights:
+            self.purge(max(weights, key=weights.__getitem__), b"")
+        return bool(weights)
+
     def expire(self, ttl_of: Callable[[str], float]) -> None:
         for tenant, entries in [*self._tenants.items()]:
             deadline = self._clock() - min(ttl_of(tenant), MAX_IDLE_SECONDS)

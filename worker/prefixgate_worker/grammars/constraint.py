@@ -1,5 +1,6 @@
 """One answer's place in its grammar."""
 
+import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -22,8 +23,11 @@ class Constraint:
         vocab_size: int,
         stop_token_ids: Collection[int],
         answer: Sequence[int],
+        compile_seconds: float = 0.0,
     ) -> None:
         """`answer` is what a resumed request has said so far."""
+        self.seconds = compile_seconds  # of CPU time, with the masks'; its memory grows with that
+        self._why_closed = ""
         self._matcher: LLMatcher | None = matcher.deep_copy()
         self._lane = lane
         self._vocab_size = vocab_size
@@ -45,16 +49,22 @@ class Constraint:
             self.mask = Future()
             self.mask.set_exception(_failed("a step that was run again chose another token"))
 
-    def close(self) -> None:
+    @property
+    def is_open(self) -> bool:
+        return self._matcher is not None
+
+    def close(self, why: str = "the request has ended") -> None:
         """A mask that has not begun is not made."""
-        self._matcher = None
+        self._why_closed, self._matcher = why, None
 
     def _mask_after(self, token_ids: Sequence[int]) -> Mask:
         if not (matcher := self._matcher):
-            raise _failed("the request has ended")
+            raise _failed(self._why_closed)
+        started = time.thread_time()
         for token_id in token_ids:  # One by one, since this call holds the GIL.
             matcher.consume_token(token_id)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        self.seconds += time.thread_time() - started
         if matcher.is_error():
             raise _failed(cause_of(matcher.get_error()))
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)

@@ -12,15 +12,19 @@ from llguidance import LLMatcher, LLTokenizer
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.runtime.pace import Pace
 from prefixgate.internal.v1.worker_pb2 import RunRequest
+from prefixgate_worker.grammars import trial
 from prefixgate_worker.grammars.cache import GrammarCache, Key
 from prefixgate_worker.grammars.compiler import Compiled, Compiler
 from prefixgate_worker.grammars.constraint import Constraint
 from prefixgate_worker.grammars.lane import Lane
 from prefixgate_worker.grammars.matchers import MAX_GRAMMAR_CHARS, GrammarError, too_costly
+from prefixgate_worker.grammars.memory_guard import MemoryGuard
 
 # Long grammars get only the CPU time that the model leaves, so short ones have their own threads.
 LONG_GRAMMAR_CHARS = 32 << 10
 _COMPILING_THREADS = 2  # for each of the two; a tenant takes one at most
+# The most that compiling takes. It cannot be interrupted, so a worker must leave this much free.
+COMPILING_BYTES = 2 * _COMPILING_THREADS * (trial.MAX_BYTES + trial.IDLE_BYTES)
 _MASK_THREADS_PER_TENANT = min(max((os.cpu_count() or 1) // 2, 1), 8)
 CORES_PER_TENANT = 0.25
 BURST_SECONDS = 2.0
@@ -52,6 +56,12 @@ class Grammars:
         self._for_long = ThreadPoolExecutor(_COMPILING_THREADS, "long-grammars")
         self._masking = ThreadPoolExecutor(4 * _MASK_THREADS_PER_TENANT, "masks")
         self._accounts: dict[str, _Account] = {}
+        self._guard: MemoryGuard | None = None
+
+    async def guard_memory(self, free_bytes: Callable[[], int]) -> None:
+        """Keeps cached grammars and answers within a memory limit, until it is cancelled."""
+        self._guard = MemoryGuard(self.cache, free_bytes)
+        await self._guard.run()
 
     async def preload(self) -> LLTokenizer | None:
         """Reading a vocabulary holds the GIL. At the first grammar, it would stall every stream."""
@@ -66,8 +76,11 @@ class Grammars:
         charge: Callable[[float], None],
     ) -> Constraint:
         """Raises GrammarError. `charge` gets any seconds of compiling, even after a cancel."""
-        account, matcher, _ = await self._matcher(spec, charge)
-        return Constraint(matcher, account.lane, self._vocab_size, stop_token_ids, answer)
+        account, matcher, seconds = await self._matcher(spec, charge)
+        made = Constraint(matcher, account.lane, self._vocab_size, stop_token_ids, answer, seconds)
+        if self._guard:
+            self._guard.watch(spec.tenant, made)
+        return made
 
     async def vet(self, spec: RunRequest, charge: Callable[[float], None]) -> None:
         """As `constraint`, for an engine that compiles it again each time. That is paced too."""

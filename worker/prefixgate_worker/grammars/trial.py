@@ -6,6 +6,7 @@ passes here, within limits, is safe to compile in the worker.
 
 import contextlib
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -20,7 +21,8 @@ from prefixgate_worker.grammars.matchers import GrammarError, compile_matcher, t
 from prefixgate_worker.grammars.politely import politely
 
 MAX_SECONDS = 2.0  # of CPU time
-MAX_BYTES = 512 << 20
+MAX_BYTES = 128 << 20  # A schema of 5,000 properties, each with its own range, takes 80 MiB.
+IDLE_BYTES = 32 << 20  # the most that the process keeps between runs
 STACK_BYTES = 8 << 20
 
 
@@ -45,6 +47,8 @@ class Trial:
             self.seconds = MAX_SECONDS
             raise _cause_of_death(process.wait())
         self.seconds, refusal = json.loads(reply)
+        if _anonymous_bytes(process.pid) > IDLE_BYTES:
+            self.close()
         if refusal:
             raise GrammarError(refusal)
 
@@ -56,13 +60,23 @@ class Trial:
     def _start(self) -> None:
         self.close()
         pipe = subprocess.PIPE
+        # An arena for the compiling thread would take 64 MiB of the limit on addresses.
+        env = os.environ | {"MALLOC_ARENA_MAX": "1"}
         # A crash's last words could quote the grammar.
         process = subprocess.Popen(
-            self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=env
         )
         self._process = process
         if not (process.stdout and process.stdout.readline()):
             raise ChildProcessError(f"the grammars' trial ended at its start: {process.wait()}")
+
+
+def _anonymous_bytes(pid: int) -> int:
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:  # It has just been closed.
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _cause_of_death(status: int) -> Exception:

@@ -16,8 +16,10 @@ from prefixgate_worker.model.torch_runner import default_step_tokens
 from prefixgate_worker.model.weights import CheckpointWeights
 from prefixgate_worker.runner import MAX_COPIED_BYTES, drafting_tokens
 
-# Main memory for the kernels' compiler, the vocabulary, requests and the records of blocks.
+# Main memory for the kernels' compiler, the vocabulary and requests.
 WORKING_BYTES = 128 << 20
+# Main memory for the records of one block, in the pool and in its reports to the index.
+RECORD_BYTES = 1 << 10
 # The pool's part of main memory that other programs use too.
 _SHARED_FRACTION = 0.25
 # Other steps have other shapes, and so leave other gaps in torch's allocator.
@@ -33,7 +35,7 @@ class PoolOptions:
     step_tokens: int | None
     max_running: int
     speculative_tokens: int
-    schema_bytes: int  # main memory that compiling a schema may take
+    schema_bytes: int  # main memory that compiling schemas may take
     store_buffer_bytes: int  # 0 without a store
     workers_on_device: int
 
@@ -71,7 +73,9 @@ def pool_blocks(
         room = _room_on_cuda(options, step, decoder, backend, kv_dtype)
     else:
         widest = weights.widest_except(decoder.vocab_size)
-        room = _room_on_cpu(options, estimate_on_cpu(step, decoder, backend, widest))
+        host_records = options.host_bytes // per_block * RECORD_BYTES
+        room = _room_on_cpu(options, estimate_on_cpu(step, decoder, backend, widest) + host_records)
+        per_block += RECORD_BYTES
     fraction = options.memory_fraction
     size = min(int(room.free * fraction) if fraction else room.default, room.free - room.needed)
     if size < per_block:
@@ -100,10 +104,10 @@ def host_blocks(host_bytes: int, per_block: int, untouched_bytes: int) -> int:
     return host_bytes // per_block
 
 
-def _room_on_cpu(options: PoolOptions, step_bytes: int) -> _Room:
+def _room_on_cpu(options: PoolOptions, other_bytes: int) -> _Room:
     is_alone = host.has_own_memory_limit()
     free = host.free_memory_bytes() // (1 if is_alone else options.workers_on_device)
-    needed, default = step_bytes + WORKING_BYTES + options.host_bytes, int(free * _SHARED_FRACTION)
+    needed, default = other_bytes + WORKING_BYTES + options.host_bytes, int(free * _SHARED_FRACTION)
     if is_alone:
         default = max(default, free - needed - options.schema_bytes - options.store_buffer_bytes)
     return _Room(free, needed, default)
