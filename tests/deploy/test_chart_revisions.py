@@ -123,8 +123,15 @@ def test_without_hooks_pods_load_the_branch(namespace, revisions):
     assert revisions() == {"acme/small": ["main"] * 2, "acme/large": ["v2"] * 3}
 
 
-@pytest.mark.parametrize("values", [EVERYTHING, ("--set-string", f"model.revision={COMMIT}")])
-def test_a_folder_or_a_commit_needs_no_hub(values):
+@pytest.mark.parametrize(
+    "values",
+    [
+        EVERYTHING,
+        ("--set-string", f"model.revision={COMMIT}"),
+        ("--set-json", 'worker.extraEnv=[{"name": "HF_HUB_OFFLINE", "value": "1"}]'),
+    ],
+)
+def test_a_folder_a_commit_or_offline_workers_need_no_hub(values):
     assert "Job" not in render_hook(*values, part="pin")
     assert "REVISION_" not in json.dumps(pods(*values))
 

@@ -38,7 +38,7 @@ Takes a dict with `root`, and sets its `models`. Each has its own values, the de
     {{- end }}
   {{- end }}
   {{- include "prefixgate.readVllm" (dict "root" $.root "model" $model) }}
-  {{- include "prefixgate.readRevision" (dict "root" $.root "model" $model) }}
+  {{- include "prefixgate.readRevision" (dict "root" $.root "model" $model "own" $own) }}
   {{- $usesStore := or (not $model.vllm) (and $model.vllm.plugin $model.vllm.store) }}
   {{- $_ = set $model "store" (ternary (include "prefixgate.store" $.root) "" (not (empty $usesStore))) }}
   {{- $models = append $models (set $model "own" $own) }}

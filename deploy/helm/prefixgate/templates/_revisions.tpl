@@ -4,13 +4,18 @@ name of a variable that the kubelet then expands wherever a container is given t
 */}}
 
 {{/*
-Takes root and model. Sets the model's `pin`, which is that variable or else nothing, and its
+Takes root, model and the values of its workers as `own`. Sets the model's `pin`, which is that variable or else nothing, and its
 `givenRevision`: the revision as a container's variable or argument has it.
 */}}
 {{- define "prefixgate.readRevision" }}
 {{- $model := .model }}
 {{- $pin := "" }}
-{{- if and .root.Values.rbac.enabled (not (hasPrefix "/" $model.id)) (not (regexMatch "^[0-9a-f]{40}$" $model.revision)) }}
+{{- /* Offline workers load what their cache has, which may lack the hub's latest commit. */}}
+{{- $offline := false }}
+{{- range concat (.own.extraEnv | default list) ($model.vllm.extraEnv | default list) }}
+  {{- if and (eq .name "HF_HUB_OFFLINE") (has (toString .value | lower) (list "1" "on" "yes" "true")) }}{{ $offline = true }}{{ end }}
+{{- end }}
+{{- if and .root.Values.rbac.enabled (not $offline) (not (hasPrefix "/" $model.id)) (not (regexMatch "^[0-9a-f]{40}$" $model.revision)) }}
   {{- $both := printf "%s@%s" $model.id ($model.revision | default "main") }}
   {{- $pin = printf "REVISION_%s_%s" (regexReplaceAll "[^A-Za-z0-9]+" $both "_" | trunc 200) (sha256sum $both | trunc 8) | upper }}
 {{- end }}
