@@ -178,7 +178,8 @@ def test_the_gateway_alone_has_the_database_and_stops_before_it(folder):
     knowing = {name for name, service in config.items() if password in json.dumps(service)}
     assert knowing == {"gateway", "postgres"} and "ports" not in server
     assert [(each["type"], each["source"]) for each in server["volumes"]] == [
-        ("volume", "database")
+        ("volume", "database"),
+        ("volume", "database-socket"),
     ]
     assert gateway["depends_on"]["postgres"]["condition"] == "service_healthy"
     assert "pg_isready" in server["healthcheck"]["test"]

@@ -1,6 +1,7 @@
 """What grammars give up when the worker's memory runs short."""
 
 import asyncio
+import ctypes
 import gc
 
 import psutil
@@ -55,10 +56,26 @@ async def test_the_costliest_tenants_cached_grammars_go_first_and_no_answer_ends
         assert cache.count("b") == 1 and (await next_mask(running)).any()
 
 
-@pytest.mark.slow
+async def test_then_the_answers_of_the_costliest_tenant_alone_end(engine):
+    held = []
+
+    def free_bytes():
+        return 0 if any(each.is_open for each in held) else 4096 * MIB
+
+    async with background(engine.grammars.guard_memory(free_bytes)):
+        modest = await constraint_of(engine, "b", RECORD)
+        held.append(await constraint_of(engine, "a", costly(0)))
+        await eventually(lambda: not held[0].is_open)
+        with pytest.raises(GrammarError, match="short of memory"):
+            await next_mask(held[0])
+        assert (await next_mask(modest)).any()
+
+
+@pytest.mark.long
 async def test_real_memory_comes_back_from_the_costliest_tenants_answers_alone(engine):
     modest = await constraint_of(engine, "b", RECORD)
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the guard would find what earlier tests have freed.
     before, room = anonymous_bytes(), 4096 * MIB
     async with background(engine.grammars.guard_memory(lambda: before + room - anonymous_bytes())):
         held = [await constraint_of(engine, "a", costly(seed)) for seed in range(3)]
