@@ -26,7 +26,7 @@ def test_a_limit_that_is_too_low_gives_the_sizes_and_one_of_4_gib_goes_to_the_po
     release.install(REAL | {"worker": {"resources": {"limits": {"memory": "512Mi"}}}})
     assert wait_until(lambda: last_exit(release), 300)["reason"] != "OOMKilled"
     log = release.kubectl("logs", *release.pod_names("worker"), "--previous")
-    assert re.search(r"limit of 512 MiB is too low.* 257 MiB for the weights", log)
+    assert re.search(r"limit of 512 MiB is too low.*\(257 MiB for the weights", log)
 
     release.upgrade({"worker": {"resources": {"limits": {"memory": "4Gi"}}}}, *WAIT)
     release.wait_for_rollouts()
