@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field, StringConstraints
 
-from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError, first_line
 from prefixgate.internal.settings.fields import Options
 from prefixgate_cli.common.output import printable
 
@@ -63,7 +63,7 @@ def _commit_of(model: str, revision: str) -> str:
     try:
         commit = HfApi().model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS).sha
     except Exception as error:  # The hub's errors have no common base.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = first_line(error)
     else:
         if commit:
             return commit

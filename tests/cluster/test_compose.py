@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import sys
 import time
 
@@ -13,7 +12,7 @@ from prefixgate_cli.local.processes import ProcessGroup
 from tests.cluster.engine import Engine
 from tests.deploy.chart import run
 from tests.deploy.cluster import wait_until
-from tests.support.needs import ROOT
+from tests.deploy.compose_files import copy_compose_folder
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -42,10 +41,7 @@ def engine(buildah):
 @pytest.fixture
 def folder(tmp_path, models):
     """deploy/compose after setup.sh, with a database, a store, and a model that is on disk."""
-    own = [".env", "tenants", "compose.override.yaml"]
-    folder = (
-        shutil.copytree(ROOT / "deploy", tmp_path / "deploy", ignore=lambda *_: own) / "compose"
-    )
+    folder = copy_compose_folder(tmp_path)
     mount = {"volumes": [f"{models}:/models:ro"]}
     services = {"gateway": mount, "worker": mount}
     (folder / FILES[-1]).write_text(json.dumps({"services": services}))

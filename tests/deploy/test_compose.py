@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,6 +11,7 @@ import pytest
 from prefixgate.internal.config.tenants import TenantsFile, key_digest
 from prefixgate_cli.common.options import variable
 from tests.deploy.chart import SETTINGS, Failed, example, load_yaml, run
+from tests.deploy.compose_files import copy_compose_folder
 from tests.support.needs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -22,9 +22,7 @@ USAGE_SECONDS, SPAN_SECONDS = 5, 10
 
 @pytest.fixture
 def folder(tmp_path):
-    own = [".env", "tenants", "compose.override.yaml"]
-    shutil.copytree(ROOT / "deploy", tmp_path / "deploy", ignore=lambda *_: own)
-    return tmp_path / "deploy/compose"
+    return copy_compose_folder(tmp_path)
 
 
 def services(folder, *files):

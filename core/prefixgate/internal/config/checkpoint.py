@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.errors import ConfigError, first_line
 from prefixgate.internal.config.text import decode
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -105,7 +105,7 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The hub's errors have no common base.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = first_line(error)
         raise ConfigError(
             f"model {model} is not a folder, and could not be downloaded: {reason}"
         ) from error
