@@ -1,9 +1,10 @@
 """The client for tenants, keys and usage."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Self, Unpack
 
 import grpc
@@ -11,7 +12,7 @@ import grpc
 from prefixgate.admin_results import Deletion, NewKey, Tenant, TenantChange, UsageRow
 from prefixgate.internal.client import admin_wire, wire
 from prefixgate.internal.client.admin_wire import quota_fields, text, timestamp
-from prefixgate.quotas import Quotas
+from prefixgate.quotas import KeyQuotas, Quotas
 from prefixgate.v1 import admin_pb2 as pb
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
 
@@ -41,16 +42,25 @@ class AdminClient:
         self._timeout = timeout
 
     def create_tenant(
-        self, name: str, *, request_id: str | None = None, **quotas: Unpack[Quotas]
+        self,
+        name: str,
+        *,
+        plan: str | None = None,
+        request_id: str | None = None,
+        **quotas: Unpack[Quotas],
     ) -> Tenant:
         """Makes a tenant, without a key. A name that is taken gets ALREADY_EXISTS.
+
+        `plan` names a plan of the tenants file. Any `quotas` are the tenant's own, and win over it.
 
         To make the call safe to retry, give a `request_id`, such as your own id for the customer.
         A later call with the same name and `request_id` returns the same tenant.
         """
         # With a random id, a proxy that sends this very call again gets the same tenant.
         request_id = text(request_id, "request_id") or secrets.token_hex(16)
-        request = pb.CreateTenantRequest(name=name, request_id=request_id, **quota_fields(quotas))
+        request = pb.CreateTenantRequest(
+            name=name, plan=text(plan, "plan"), request_id=request_id, **quota_fields(quotas)
+        )
         return admin_wire.tenant(self._call(self._stub.CreateTenant, request).tenant)
 
     def get_tenant(self, name: str) -> Tenant:
@@ -73,12 +83,23 @@ class AdminClient:
         name: str,
         *,
         tenant_id: str | None = None,
+        plan: str | EllipsisType | None = ...,
+        inherit: Sequence[str] = (),
         suspended: bool | None = None,
         **quotas: Unpack[Quotas],
     ) -> Tenant:
-        """Changes what is given, and keeps the rest."""
+        """Changes what is given, and keeps the rest.
+
+        `plan=None` takes the tenant off its plan. A quota of None lifts that limit, also if the
+        plan has one. `inherit=["weight"]` drops the tenant's own weight, so its plan's applies.
+        """
         request = pb.UpdateTenantRequest(
-            name=name, id=text(tenant_id, "tenant_id"), suspended=suspended, **quota_fields(quotas)
+            name=name,
+            id=text(tenant_id, "tenant_id"),
+            plan=None if plan is ... else text(plan, "plan"),
+            inherit=inherit,
+            suspended=suspended,
+            **quota_fields(quotas),
         )
         return admin_wire.tenant(self._call(self._stub.UpdateTenant, request).tenant)
 
@@ -99,13 +120,20 @@ class AdminClient:
         tenant_id: str | None = None,
         expires_at: date | None = None,
         key_id: str | None = None,
+        label: str = "",
+        **quotas: Unpack[KeyQuotas],
     ) -> NewKey:
-        """With a `key_id`, a retry gets ALREADY_EXISTS in place of making a second key."""
+        """Makes an API key. Any `quotas` narrow the tenant's, for this key alone.
+
+        With a `key_id`, a retry gets ALREADY_EXISTS in place of making a second key.
+        """
         request = pb.CreateKeyRequest(
             tenant=tenant,
             tenant_id=text(tenant_id, "tenant_id"),
             expire_time=timestamp(expires_at, "expires_at"),
             key_id=text(key_id, "key_id"),
+            label=label,
+            quotas=admin_wire.key_quotas(quotas),
         )
         return admin_wire.new_key(self._call(self._stub.CreateKey, request))
 

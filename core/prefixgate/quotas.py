@@ -1,4 +1,4 @@
-"""The quotas that a tenant can have, declared once.
+"""The quotas that a tenant or a plan can have, declared once.
 
 The tenants file, the database's columns, the CLI's flags, the Python client and the reference are
 all made from this file. To add a quota:
@@ -9,16 +9,24 @@ all made from this file. To add a quota:
 4. Enforce it where it applies. Every service has the tenant's `Quota`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, TypedDict
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, StringConstraints
 
 _COUNT, _LIMIT = Field(ge=0, lt=2**53), Field(gt=0, lt=2**53)
+_BUDGET = Field(ge=0, le=10**12, decimal_places=12)
+
+ModelName = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+_Models = Annotated[
+    Sequence[ModelName], Field(min_length=1, max_length=1000), AfterValidator(tuple)
+]
 
 
 def _about(title: str, description: str) -> Any:
-    """Describes a quota. `title` heads its column in `prefixgate tenant list`."""
+    """Describes a quota. `title` is its short name in `prefixgate tenant list`."""
     return Field(title=title, description=description)
 
 
@@ -49,12 +57,49 @@ class QuotaFields:
     max_concurrent_requests_per_gateway: Annotated[
         int | None,
         _LIMIT,
-        _about("concurrent", "The most requests that the tenant may run at once."),
+        _about(
+            "concurrent/gateway",
+            "The most requests at once on each gateway. "
+            "If max_concurrent_requests is above this default, it becomes the default.",
+        ),
     ] = 64
     tokens_per_minute_per_gateway: Annotated[
         int | None,
         _LIMIT,
-        _about("tokens/min", "The tenant's rate of input and output tokens, cached or not."),
+        _about("tokens/min/gateway", "Input and output tokens on each gateway, cached or not."),
+    ] = None
+    models: Annotated[
+        _Models | None,
+        _about("models", "The models that it may use. By default, all that are not private."),
+    ] = None
+    requests_per_minute: Annotated[
+        int | None,
+        _LIMIT,
+        _about("requests/min", "Generations and warms in any minute, over all gateways."),
+    ] = None
+    tokens_per_minute: Annotated[
+        int | None,
+        _LIMIT,
+        _about(
+            "tokens/min",
+            "Computed input and output tokens in any minute, over all gateways. "
+            "Cached tokens are free.",
+        ),
+    ] = None
+    max_concurrent_requests: Annotated[
+        int | None,
+        _LIMIT,
+        _about("concurrent", "The most requests at once, over all gateways."),
+    ] = None
+    max_output_tokens: Annotated[
+        int | None,
+        _LIMIT,
+        _about("output", "The longest answer. A larger max_tokens is cut to it."),
+    ] = None
+    monthly_budget: Annotated[
+        Decimal | None,
+        _BUDGET,
+        _about("budget", "The most that the tenant may spend in a calendar month, in UTC."),
     ] = None
 
 
@@ -67,3 +112,36 @@ class Quotas(TypedDict, total=False):
     idle_ttl_seconds: float | None
     max_concurrent_requests_per_gateway: int | None
     tokens_per_minute_per_gateway: int | None
+    models: Sequence[str] | None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    max_concurrent_requests: int | None
+    max_output_tokens: int | None
+    monthly_budget: Decimal | float | str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyQuotaFields:
+    """The quotas by which a key narrows its tenant's. Both the key's and the tenant's apply."""
+
+    models: Annotated[
+        _Models | None, _about("models", "The tenant's models that this key may use.")
+    ] = None
+    requests_per_minute: Annotated[
+        int | None, _LIMIT, _about("requests/min", "This key's own rate of requests.")
+    ] = None
+    tokens_per_minute: Annotated[
+        int | None, _LIMIT, _about("tokens/min", "This key's own rate of tokens.")
+    ] = None
+    monthly_budget: Annotated[
+        Decimal | None, _BUDGET, _about("budget", "The most that this key may spend in a month.")
+    ] = None
+
+
+class KeyQuotas(TypedDict, total=False):
+    """The keyword arguments of `create_key` that narrow the tenant's quotas."""
+
+    models: Sequence[str] | None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    monthly_budget: Decimal | float | str | None

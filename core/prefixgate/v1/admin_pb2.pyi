@@ -26,6 +26,10 @@ class Tenant(google.protobuf.message.Message):
     SUSPENDED_FIELD_NUMBER: builtins.int
     KEYS_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    OVERRIDES_FIELD_NUMBER: builtins.int
+    PLAN_IS_GONE_FIELD_NUMBER: builtins.int
+    SPENT_THIS_MONTH_FIELD_NUMBER: builtins.int
     name: builtins.str
     """1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen."""
     id: builtins.str
@@ -34,9 +38,15 @@ class Tenant(google.protobuf.message.Message):
     """
     suspended: builtins.bool
     """Its keys are refused with PERMISSION_DENIED. Its cache is kept."""
+    plan: builtins.str
+    """The name of its plan; empty if it has none."""
+    plan_is_gone: builtins.bool
+    """The tenants file no longer has its plan, so its keys are refused with PERMISSION_DENIED."""
+    spent_this_month: builtins.str
+    """What it has spent in this calendar month, as a decimal number. Empty without a database."""
     @property
     def quotas(self) -> global___Quotas:
-        """A limit that is unset does not apply."""
+        """Those in force: the tenant's own, and its plan's. A limit that is unset does not apply."""
 
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Key]:
@@ -45,6 +55,10 @@ class Tenant(google.protobuf.message.Message):
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Unset for a tenant of the file."""
+
+    @property
+    def overrides(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The fields of `quotas` that are the tenant's own, and so win over its plan's."""
 
     def __init__(
         self,
@@ -55,15 +69,19 @@ class Tenant(google.protobuf.message.Message):
         suspended: builtins.bool = ...,
         keys: collections.abc.Iterable[global___Key] | None = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        plan: builtins.str = ...,
+        overrides: collections.abc.Iterable[builtins.str] | None = ...,
+        plan_is_gone: builtins.bool = ...,
+        spent_this_month: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "quotas", b"quotas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "id", b"id", "keys", b"keys", "name", b"name", "quotas", b"quotas", "suspended", b"suspended"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "id", b"id", "keys", b"keys", "name", b"name", "overrides", b"overrides", "plan", b"plan", "plan_is_gone", b"plan_is_gone", "quotas", b"quotas", "spent_this_month", b"spent_this_month", "suspended", b"suspended"]) -> None: ...
 
 global___Tenant = Tenant
 
 @typing.final
 class Quotas(google.protobuf.message.Message):
-    """As in the tenants file."""
+    """As in the tenants file. A default applies only where the tenant's plan has no value either."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -73,6 +91,12 @@ class Quotas(google.protobuf.message.Message):
     IDLE_TTL_SECONDS_FIELD_NUMBER: builtins.int
     MAX_CONCURRENT_REQUESTS_PER_GATEWAY_FIELD_NUMBER: builtins.int
     TOKENS_PER_MINUTE_PER_GATEWAY_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
+    REQUESTS_PER_MINUTE_FIELD_NUMBER: builtins.int
+    TOKENS_PER_MINUTE_FIELD_NUMBER: builtins.int
+    MAX_CONCURRENT_REQUESTS_FIELD_NUMBER: builtins.int
+    MAX_OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    MONTHLY_BUDGET_FIELD_NUMBER: builtins.int
     weight: builtins.float
     """Its part of the cache and of the compute, against other tenants'. By default 1."""
     reserved_tokens_per_worker: builtins.int
@@ -82,9 +106,23 @@ class Quotas(google.protobuf.message.Message):
     idle_ttl_seconds: builtins.float
     """How long an unused block stays. By default, no limit."""
     max_concurrent_requests_per_gateway: builtins.int
-    """By default 64."""
+    """By default 64, or max_concurrent_requests if that is larger."""
     tokens_per_minute_per_gateway: builtins.int
     """Of input and output. By default, no limit."""
+    requests_per_minute: builtins.int
+    """Generations and Warm calls, over all gateways. By default, no limit."""
+    tokens_per_minute: builtins.int
+    """Of computed input and output, over all gateways. By default, no limit."""
+    max_concurrent_requests: builtins.int
+    """Over all gateways. By default, no limit."""
+    max_output_tokens: builtins.int
+    """For each answer. A larger max_tokens is cut to it. By default, no limit."""
+    monthly_budget: builtins.str
+    """A decimal number, such as "12.50", for each calendar month in UTC. By default, no limit."""
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The models that it may use. Empty is unset: by default, all that are not private."""
+
     def __init__(
         self,
         *,
@@ -94,17 +132,33 @@ class Quotas(google.protobuf.message.Message):
         idle_ttl_seconds: builtins.float | None = ...,
         max_concurrent_requests_per_gateway: builtins.int | None = ...,
         tokens_per_minute_per_gateway: builtins.int | None = ...,
+        models: collections.abc.Iterable[builtins.str] | None = ...,
+        requests_per_minute: builtins.int | None = ...,
+        tokens_per_minute: builtins.int | None = ...,
+        max_concurrent_requests: builtins.int | None = ...,
+        max_output_tokens: builtins.int | None = ...,
+        monthly_budget: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds", "_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker", "_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway", "_reserved_tokens_per_worker", b"_reserved_tokens_per_worker", "_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway", "_weight", b"_weight", "idle_ttl_seconds", b"idle_ttl_seconds", "max_cached_tokens_per_worker", b"max_cached_tokens_per_worker", "max_concurrent_requests_per_gateway", b"max_concurrent_requests_per_gateway", "reserved_tokens_per_worker", b"reserved_tokens_per_worker", "tokens_per_minute_per_gateway", b"tokens_per_minute_per_gateway", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds", "_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker", "_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway", "_reserved_tokens_per_worker", b"_reserved_tokens_per_worker", "_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway", "_weight", b"_weight", "idle_ttl_seconds", b"idle_ttl_seconds", "max_cached_tokens_per_worker", b"max_cached_tokens_per_worker", "max_concurrent_requests_per_gateway", b"max_concurrent_requests_per_gateway", "reserved_tokens_per_worker", b"reserved_tokens_per_worker", "tokens_per_minute_per_gateway", b"tokens_per_minute_per_gateway", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds", "_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker", "_max_concurrent_requests", b"_max_concurrent_requests", "_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway", "_max_output_tokens", b"_max_output_tokens", "_monthly_budget", b"_monthly_budget", "_requests_per_minute", b"_requests_per_minute", "_reserved_tokens_per_worker", b"_reserved_tokens_per_worker", "_tokens_per_minute", b"_tokens_per_minute", "_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway", "_weight", b"_weight", "idle_ttl_seconds", b"idle_ttl_seconds", "max_cached_tokens_per_worker", b"max_cached_tokens_per_worker", "max_concurrent_requests", b"max_concurrent_requests", "max_concurrent_requests_per_gateway", b"max_concurrent_requests_per_gateway", "max_output_tokens", b"max_output_tokens", "monthly_budget", b"monthly_budget", "requests_per_minute", b"requests_per_minute", "reserved_tokens_per_worker", b"reserved_tokens_per_worker", "tokens_per_minute", b"tokens_per_minute", "tokens_per_minute_per_gateway", b"tokens_per_minute_per_gateway", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds", "_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker", "_max_concurrent_requests", b"_max_concurrent_requests", "_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway", "_max_output_tokens", b"_max_output_tokens", "_monthly_budget", b"_monthly_budget", "_requests_per_minute", b"_requests_per_minute", "_reserved_tokens_per_worker", b"_reserved_tokens_per_worker", "_tokens_per_minute", b"_tokens_per_minute", "_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway", "_weight", b"_weight", "idle_ttl_seconds", b"idle_ttl_seconds", "max_cached_tokens_per_worker", b"max_cached_tokens_per_worker", "max_concurrent_requests", b"max_concurrent_requests", "max_concurrent_requests_per_gateway", b"max_concurrent_requests_per_gateway", "max_output_tokens", b"max_output_tokens", "models", b"models", "monthly_budget", b"monthly_budget", "requests_per_minute", b"requests_per_minute", "reserved_tokens_per_worker", b"reserved_tokens_per_worker", "tokens_per_minute", b"tokens_per_minute", "tokens_per_minute_per_gateway", b"tokens_per_minute_per_gateway", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_idle_ttl_seconds", b"_idle_ttl_seconds"]) -> typing.Literal["idle_ttl_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_cached_tokens_per_worker", b"_max_cached_tokens_per_worker"]) -> typing.Literal["max_cached_tokens_per_worker"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_concurrent_requests", b"_max_concurrent_requests"]) -> typing.Literal["max_concurrent_requests"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_concurrent_requests_per_gateway", b"_max_concurrent_requests_per_gateway"]) -> typing.Literal["max_concurrent_requests_per_gateway"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_output_tokens", b"_max_output_tokens"]) -> typing.Literal["max_output_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_monthly_budget", b"_monthly_budget"]) -> typing.Literal["monthly_budget"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_requests_per_minute", b"_requests_per_minute"]) -> typing.Literal["requests_per_minute"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_reserved_tokens_per_worker", b"_reserved_tokens_per_worker"]) -> typing.Literal["reserved_tokens_per_worker"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_minute", b"_tokens_per_minute"]) -> typing.Literal["tokens_per_minute"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_minute_per_gateway", b"_tokens_per_minute_per_gateway"]) -> typing.Literal["tokens_per_minute_per_gateway"] | None: ...
     @typing.overload
@@ -121,8 +175,15 @@ class Key(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
+    SPENT_THIS_MONTH_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within its tenant, and never reused there."""
+    label: builtins.str
+    """What the key is for."""
+    spent_this_month: builtins.str
+    """See Tenant."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Unset for a key of the file."""
@@ -131,15 +192,24 @@ class Key(google.protobuf.message.Message):
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Unset if it does not expire."""
 
+    @property
+    def quotas(self) -> global___Quotas:
+        """The key's own models, requests_per_minute, tokens_per_minute and monthly_budget. They apply
+        beside its tenant's.
+        """
+
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        label: builtins.str = ...,
+        quotas: global___Quotas | None = ...,
+        spent_this_month: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "quotas", b"quotas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "label", b"label", "quotas", b"quotas", "spent_this_month", b"spent_this_month"]) -> None: ...
 
 global___Key = Key
 
@@ -190,15 +260,18 @@ class CreateTenantRequest(google.protobuf.message.Message):
     QUOTAS_FIELD_NUMBER: builtins.int
     UNLIMITED_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """See Tenant."""
     request_id: builtins.str
     """Tells a retry from another sign-up that wants the same name, which gets ALREADY_EXISTS. Up to
     128 printable ASCII characters. A call without one is never a retry.
     """
+    plan: builtins.str
+    """A plan of the tenants file; empty for none."""
     @property
     def quotas(self) -> global___Quotas:
-        """Those that are unset take their defaults."""
+        """The tenant's own. Those that are unset come from its plan, or take their defaults."""
 
     @property
     def unlimited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -211,9 +284,10 @@ class CreateTenantRequest(google.protobuf.message.Message):
         quotas: global___Quotas | None = ...,
         unlimited: collections.abc.Iterable[builtins.str] | None = ...,
         request_id: builtins.str = ...,
+        plan: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["quotas", b"quotas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "quotas", b"quotas", "request_id", b"request_id", "unlimited", b"unlimited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "plan", b"plan", "quotas", b"quotas", "request_id", b"request_id", "unlimited", b"unlimited"]) -> None: ...
 
 global___CreateTenantRequest = CreateTenantRequest
 
@@ -294,12 +368,16 @@ class UpdateTenantRequest(google.protobuf.message.Message):
     UNLIMITED_FIELD_NUMBER: builtins.int
     SUSPENDED_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    INHERIT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The tenant's name."""
     suspended: builtins.bool
     """See Tenant."""
     id: builtins.str
     """If given, the call means this tenant only, and never a later one of the same name."""
+    plan: builtins.str
+    """A plan of the tenants file. An empty string takes the tenant off its plan."""
     @property
     def quotas(self) -> global___Quotas:
         """New values."""
@@ -307,6 +385,10 @@ class UpdateTenantRequest(google.protobuf.message.Message):
     @property
     def unlimited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Fields of Quotas that are to be no limit."""
+
+    @property
+    def inherit(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Fields of Quotas whose own value the tenant gives up, for its plan's or else the default."""
 
     def __init__(
         self,
@@ -316,9 +398,14 @@ class UpdateTenantRequest(google.protobuf.message.Message):
         unlimited: collections.abc.Iterable[builtins.str] | None = ...,
         suspended: builtins.bool | None = ...,
         id: builtins.str = ...,
+        plan: builtins.str | None = ...,
+        inherit: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_suspended", b"_suspended", "quotas", b"quotas", "suspended", b"suspended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_suspended", b"_suspended", "id", b"id", "name", b"name", "quotas", b"quotas", "suspended", b"suspended", "unlimited", b"unlimited"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_plan", b"_plan", "_suspended", b"_suspended", "plan", b"plan", "quotas", b"quotas", "suspended", b"suspended"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_plan", b"_plan", "_suspended", b"_suspended", "id", b"id", "inherit", b"inherit", "name", b"name", "plan", b"plan", "quotas", b"quotas", "suspended", b"suspended", "unlimited", b"unlimited"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_plan", b"_plan"]) -> typing.Literal["plan"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_suspended", b"_suspended"]) -> typing.Literal["suspended"] | None: ...
 
 global___UpdateTenantRequest = UpdateTenantRequest
@@ -398,6 +485,8 @@ class CreateKeyRequest(google.protobuf.message.Message):
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     KEY_ID_FIELD_NUMBER: builtins.int
     TENANT_ID_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     key_id: builtins.str
@@ -406,9 +495,15 @@ class CreateKeyRequest(google.protobuf.message.Message):
     """
     tenant_id: builtins.str
     """If given, the call means this tenant only, and never a later one of the same name."""
+    label: builtins.str
+    """What the key is for, in up to 128 characters."""
     @property
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Unset for a key that does not expire."""
+
+    @property
+    def quotas(self) -> global___Quotas:
+        """See Key. Any other field is refused."""
 
     def __init__(
         self,
@@ -417,9 +512,11 @@ class CreateKeyRequest(google.protobuf.message.Message):
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         key_id: builtins.str = ...,
         tenant_id: builtins.str = ...,
+        label: builtins.str = ...,
+        quotas: global___Quotas | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "key_id", b"key_id", "tenant", b"tenant", "tenant_id", b"tenant_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "quotas", b"quotas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "key_id", b"key_id", "label", b"label", "quotas", b"quotas", "tenant", b"tenant", "tenant_id", b"tenant_id"]) -> None: ...
 
 global___CreateKeyRequest = CreateKeyRequest
 
@@ -570,6 +667,8 @@ class UsageRow(google.protobuf.message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     WARM_TOKENS_FIELD_NUMBER: builtins.int
     ESTIMATED_REQUESTS_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
+    SAVED_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     tenant_id: builtins.str
@@ -592,6 +691,12 @@ class UsageRow(google.protobuf.message.Message):
     """Generations and Warm calls whose cached tokens are an estimate. That happens only through a vLLM
     without the plug-in, for a call that was cut off before vLLM gave its count.
     """
+    cost: builtins.str
+    """What all of it cost, Warm calls included, at the prices in force when each request arrived. It
+    is an exact decimal number, such as "0.0012".
+    """
+    saved: builtins.str
+    """How much more the cached tokens would have cost without the cache. Written as `cost` is."""
     @property
     def hour(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the hour begins."""
@@ -610,9 +715,11 @@ class UsageRow(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         warm_tokens: builtins.int = ...,
         estimated_requests: builtins.int = ...,
+        cost: builtins.str = ...,
+        saved: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hour", b"hour"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "estimated_requests", b"estimated_requests", "hour", b"hour", "key_id", b"key_id", "model", b"model", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "tenant_id", b"tenant_id", "warm_tokens", b"warm_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "cost", b"cost", "estimated_requests", b"estimated_requests", "hour", b"hour", "key_id", b"key_id", "model", b"model", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "saved", b"saved", "tenant", b"tenant", "tenant_id", b"tenant_id", "warm_tokens", b"warm_tokens"]) -> None: ...
 
 global___UsageRow = UsageRow
 

@@ -45,7 +45,7 @@ class AdminServiceStub:
         prefixgate.v1.admin_pb2.UpdateTenantRequest,
         prefixgate.v1.admin_pb2.UpdateTenantResponse,
     ]
-    """Changes a tenant's quotas, or suspends or resumes it."""
+    """Changes a tenant's plan or quotas, or suspends or resumes it."""
 
     DeleteTenant: grpc.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.DeleteTenantRequest,
@@ -122,7 +122,7 @@ class AdminServiceAsyncStub:
         prefixgate.v1.admin_pb2.UpdateTenantRequest,
         prefixgate.v1.admin_pb2.UpdateTenantResponse,
     ]
-    """Changes a tenant's quotas, or suspends or resumes it."""
+    """Changes a tenant's plan or quotas, or suspends or resumes it."""
 
     DeleteTenant: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.v1.admin_pb2.DeleteTenantRequest,
@@ -205,7 +205,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.v1.admin_pb2.UpdateTenantRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.v1.admin_pb2.UpdateTenantResponse, collections.abc.Awaitable[prefixgate.v1.admin_pb2.UpdateTenantResponse]]:
-        """Changes a tenant's quotas, or suspends or resumes it."""
+        """Changes a tenant's plan or quotas, or suspends or resumes it."""
 
     @abc.abstractmethod
     def DeleteTenant(

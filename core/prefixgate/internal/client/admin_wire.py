@@ -1,34 +1,50 @@
 """The admin client's arguments as messages, and its results made of replies."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from datetime import UTC, date, datetime, time
+from decimal import Decimal
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from prefixgate.admin_results import Key, NewKey, Tenant, TenantChange, UsageRow
-from prefixgate.quotas import Quotas
+from prefixgate.quotas import KeyQuotas, Quotas
 from prefixgate.v1 import admin_pb2 as pb
 
 _QUOTAS = tuple(Quotas.__annotations__)
+_KEY_QUOTAS = tuple(KeyQuotas.__annotations__)
 
 
 def quota_fields(quotas: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := quotas.keys() - _QUOTAS:
-        raise TypeError(f"{min(unknown)} is not a quota; they are {', '.join(_QUOTAS)}")
+    _check(quotas, _QUOTAS)
     unlimited = [name for name, value in quotas.items() if value is None]
-    return {"quotas": pb.Quotas(**quotas), "unlimited": unlimited}
+    return {"quotas": quotas_message(quotas), "unlimited": unlimited}
+
+
+def key_quotas(quotas: Mapping[str, Any]) -> pb.Quotas:
+    _check(quotas, _KEY_QUOTAS)
+    return quotas_message(quotas)
+
+
+def quotas_message(quotas: Mapping[str, Any]) -> pb.Quotas:
+    """Returns the message that has these quotas. One that is None stays unset."""
+    if (budget := quotas.get("monthly_budget")) is not None:
+        quotas = {**quotas, "monthly_budget": str(budget)}
+    return pb.Quotas(**quotas)
 
 
 def given_in(message: pb.Quotas) -> dict[str, Any]:
-    return {field.name: value for field, value in message.ListFields()}
+    """Returns the quotas that the message sets, by name. A budget is still text."""
+    given = {field.name: value for field, value in message.ListFields()}
+    return given | {"models": [*message.models]} if message.models else given
 
 
 def quotas_of(message: pb.Quotas) -> dict[str, Any]:
     """For a message that has all of a tenant's, so that an unset one is no limit."""
-    return dict.fromkeys(_QUOTAS) | given_in(message)
+    budget = {"monthly_budget": _amount(message.monthly_budget)}
+    return dict.fromkeys(_QUOTAS) | given_in(message) | budget
 
 
 def text(value: str | None, name: str) -> str:
@@ -56,14 +72,22 @@ def timestamp(moment: date | None, name: str = "time") -> Timestamp | None:
 
 
 def tenant(message: pb.Tenant) -> Tenant:
-    quotas = quotas_of(message.quotas)
-    keys = [Key(each.id, *_times(each)) for each in message.keys]
-    created_at = _time(message, "create_time")
-    return Tenant(message.name, message.id, message.suspended, created_at, keys, **quotas)
+    return Tenant(
+        message.name,
+        message.id,
+        message.suspended,
+        _time(message, "create_time"),
+        [Key(**_key_fields(each)) for each in message.keys],
+        plan=message.plan or None,
+        overrides=[*message.overrides],
+        plan_is_gone=message.plan_is_gone,
+        spent_this_month=_amount(message.spent_this_month),
+        **quotas_of(message.quotas),
+    )
 
 
 def new_key(message: pb.CreateKeyResponse) -> NewKey:
-    return NewKey(message.key.id, *_times(message.key), message.secret)
+    return NewKey(**_key_fields(message.key), secret=message.secret)
 
 
 def change(message: pb.TenantChange) -> TenantChange:
@@ -79,11 +103,33 @@ def change(message: pb.TenantChange) -> TenantChange:
 def usage_row(message: pb.UsageRow) -> UsageRow:
     values = {field.name: getattr(message, field.name) for field in fields(UsageRow)}
     values["hour"] = message.hour.ToDatetime(UTC)
+    values |= {name: Decimal(values[name] or 0) for name in ("cost", "saved")}
     return UsageRow(**values)
 
 
-def _times(key: pb.Key) -> tuple[datetime | None, datetime | None]:
-    return _time(key, "create_time"), _time(key, "expire_time")
+def _check(quotas: Mapping[str, Any], names: Sequence[str]) -> None:
+    if unknown := quotas.keys() - names:
+        raise TypeError(f"{min(unknown)} is not a quota; they are {', '.join(names)}")
+    if isinstance(models := quotas.get("models"), str):
+        raise TypeError("models must be a list of names")
+    if models is not None and not models:  # On the wire it would be unset, which allows more.
+        raise ValueError("models must not be empty; name a model, or give None")
+
+
+def _key_fields(key: pb.Key) -> dict[str, Any]:
+    quotas = quotas_of(key.quotas)
+    return {
+        "id": key.id,
+        "created_at": _time(key, "create_time"),
+        "expires_at": _time(key, "expire_time"),
+        "label": key.label,
+        "spent_this_month": _amount(key.spent_this_month),
+        **{name: quotas[name] for name in _KEY_QUOTAS},
+    }
+
+
+def _amount(text: str) -> Decimal | None:
+    return Decimal(text) if text else None
 
 
 def _time(message: Any, field: str) -> datetime | None:

@@ -1,4 +1,4 @@
-"""The tenants file: who may call, with what quota, and which text is public.
+"""The tenants file: who may call, on what plan, at what prices, and which text is public.
 
 Every released form of this file must go on loading; tests/core/config/released has samples.
 """
@@ -9,7 +9,9 @@ import gc
 import hashlib
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,17 +27,22 @@ from pydantic_core import ErrorDetails
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.full_names import FILE_ID_PATTERN, NAME_PATTERN, full_name
-from prefixgate.internal.config.quotas import Quota, QuotaChanges
+from prefixgate.internal.config.money import PRICE_DECIMALS
+from prefixgate.internal.config.quotas import KeyQuota, Quota, QuotaChanges
 from prefixgate.internal.config.text import decode
 from prefixgate.internal.config.yaml_file import Document, KeyPath
+from prefixgate.quotas import ModelName
 
 NAME_RULE = "must be 1 to 63 lower-case letters, digits and hyphens, not starting with a hyphen"
 _ID_RULE = "must be the letter f and 16 hex digits, in lower case, as `tenant add` writes it"
 POLL_SECONDS = 0.5
+MAX_LABEL_CHARS = 128
 _API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
 
 Content = bytes | str  # A tenants file's bytes, or why they cannot be read.
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+PlanName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_LABEL_CHARS)]
+_Rate = Annotated[Decimal, Field(ge=0, le=10**8, decimal_places=PRICE_DECIMALS)]
 _BlankIsEmptyList = BeforeValidator(lambda value: [] if value is None else value)
 _BlankIsEmptyMapping = BeforeValidator(lambda value: {} if value is None else value)
 
@@ -53,13 +60,32 @@ class Key(_Section):
     ] = Field(description="The SHA-256 of the key, as 64 hex digits.")
 
 
+class TenantKey(KeyQuota, Key):
+    label: Annotated[str, StringConstraints(max_length=MAX_LABEL_CHARS)] | None = Field(
+        None, description="What the key is for, such as `staging`."
+    )
+
+
 class Tenant(Quota):
     id: Annotated[str, StringConstraints(pattern=f"^{FILE_ID_PATTERN}$")] | None = Field(
         None,
         description="The letter f and 16 hex digits. It keeps the tenant apart from an earlier "
         "tenant of the same name. `tenant add` writes a random id.",
     )
-    keys: Annotated[list[Key], _BlankIsEmptyList] = Field(description="A list of its API keys.")
+    plan: PlanName | None = Field(
+        None, description="The plan that supplies the quotas which the tenant does not set."
+    )
+    keys: Annotated[list[TenantKey], _BlankIsEmptyList] = Field(
+        description="A list of its API keys."
+    )
+
+
+class Price(_Section):
+    input: _Rate = Field(description="For a million input tokens that were computed.")
+    cached_input: _Rate | None = Field(
+        None, description="For a million cached input tokens. By default, the price of `input`."
+    )
+    output: _Rate = Field(description="For a million output tokens.")
 
 
 class Message(_Section):
@@ -86,9 +112,39 @@ class Tenants(_Section):
     public_prefixes: Annotated[list[PublicPrefix], _BlankIsEmptyList] = Field(
         [], description="A list of the prefixes whose cache all tenants share."
     )
+    plans: Annotated[
+        dict[PlanName, Annotated[Quota, _BlankIsEmptyMapping]], _BlankIsEmptyMapping
+    ] = Field({}, description="The plans, by name. Each holds any of the quotas.")
+    prices: Annotated[dict[ModelName, Price], _BlankIsEmptyMapping] = Field(
+        {}, description="Each model's price, by the model's name."
+    )
+    private_models: Annotated[list[ModelName], _BlankIsEmptyList] = Field(
+        [], description="A list of the models that are only for tenants whose `models` name them."
+    )
 
     def by_full_name(self) -> dict[str, Tenant]:
-        return {full_name(name, tenant.id): tenant for name, tenant in self.tenants.items()}
+        """Returns the tenants with the quotas in force, those of their plans included."""
+        return {full_name(name, tenant.id): tenant for name, tenant in self.in_force.items()}
+
+    @cached_property
+    def in_force(self) -> dict[str, Tenant]:
+        """The tenants by name, each with the quotas of its plan filled in."""
+        return {
+            name: tenant.on_plan(self.plans.get(tenant.plan or ""))
+            for name, tenant in self.tenants.items()
+        }
+
+    def budgets(self) -> Iterator[tuple[KeyPath, Quota, KeyQuota | None]]:
+        """Yields each plan, tenant and key that has a budget: its path, quota and key's quota."""
+        for name, plan in self.plans.items():
+            if plan.monthly_budget is not None:
+                yield ("plans", name), plan, None
+        for name, tenant in self.in_force.items():
+            if tenant.monthly_budget is not None:
+                yield ("tenants", name), tenant, None
+            for i, key in enumerate(tenant.keys):
+                if key.monthly_budget is not None:
+                    yield ("tenants", name, "keys", i), tenant, key
 
 
 def new_api_key() -> str:
@@ -122,7 +178,7 @@ def parse(content: bytes, source: object) -> Tenants:
         except ValidationError as error:
             problems = [_explain(detail, document) for detail in error.errors()[:5]]
         else:
-            problems = list(_conflicts(tenants, document))[:5]
+            problems = [*_conflicts(tenants, document), *_unusable_terms(tenants, document)][:5]
         if problems:
             raise ConfigError("; ".join(problems))
     except ConfigError as error:
@@ -207,7 +263,7 @@ class TenantsFile:
 
 def _explain(detail: ErrorDetails, document: Document) -> str:
     key_path = detail["loc"]
-    if key_path[-1:] == ("[key]",):
+    if key_path[-1:] == ("[key]",) and key_path[0] == "tenants":
         return f"{document.describe(key_path[:-1])}: a tenant's name {NAME_RULE}"
     if key_path[:1] == ("tenants",) and key_path[2:] == ("id",):
         return f"{document.describe(key_path)}: {_ID_RULE}"
@@ -215,6 +271,9 @@ def _explain(detail: ErrorDetails, document: Document) -> str:
         "extra_forbidden": "unknown key",
         "missing": "missing",
         "model_type": "must be a mapping",
+        "dict_type": "must be a mapping",
+        "sequence_str": "must be a list, as in [small, large]",
+        "decimal_parsing": "must be a plain number with a decimal point, as in 0.25",
         "string_pattern_mismatch": "must be the SHA-256 of the API key, as 64 hex digits",
     }.get(detail["type"], detail["msg"].replace("Input should", "must"))
     return f"{document.describe(key_path)}: {problem}"
@@ -227,17 +286,43 @@ def _conflicts(tenants: Tenants, document: Document) -> Iterator[str]:
         if (first := first_use.setdefault(value, key_path)) != key_path:
             yield f"{document.describe(key_path)}: repeats {document.describe(first)}"
 
-    owners: dict[KeyPath, list[Key]] = {("admin_keys",): tenants.admin_keys}
+    owners: dict[KeyPath, Sequence[Key]] = {("admin_keys",): tenants.admin_keys}
     for name, tenant in tenants.tenants.items():
         owners["tenants", name, "keys"] = tenant.keys
         if tenant.id:
             yield from repeated(tenant.id, ("tenants", name, "id"))
-        if tenant.ceiling_is_too_low:
-            key_path = document.describe(("tenants", name, "max_cached_tokens_per_worker"))
-            yield f"{key_path}: is below reserved_tokens_per_worker"
     for owner, keys in owners.items():
         for i, key in enumerate(keys):
             yield from repeated(key.sha256, (*owner, i, "sha256"))
             yield from repeated((owner, key.id), (*owner, i, "id"))
     for i, prefix in enumerate(tenants.public_prefixes):
         yield from repeated(("prefix", prefix.name), ("public_prefixes", i, "name"))
+
+
+def _unusable_terms(file: Tenants, document: Document) -> Iterator[str]:
+    """Yields what is wrong with the plans, quotas and prices, when they are read together."""
+    for name, tenant in file.tenants.items():
+        if tenant.plan and tenant.plan not in file.plans:
+            yield f"{document.describe(('tenants', name, 'plan'))}: {no_such_plan(file.plans)}"
+    for section, quotas in (("plans", file.plans), ("tenants", file.in_force)):
+        for name in (name for name, quota in quotas.items() if quota.ceiling_is_too_low):
+            key_path = document.describe((section, name, "max_cached_tokens_per_worker"))
+            yield f"{key_path}: is below reserved_tokens_per_worker"
+    for name, price in file.prices.items():
+        if (price.cached_input or 0) > price.input:
+            yield f"{document.describe(('prices', name, 'cached_input'))}: is above input"
+    # Only a gateway knows which models "all of them" means, and it checks that.
+    for owner, quota, key in file.budgets():
+        named = (key and key.models) or quota.models or ()
+        if (unpriced := [m for m in named if m not in file.prices]) or not file.prices:
+            yield f"{document.describe((*owner, 'monthly_budget'))}: {needs_prices(unpriced)}"
+
+
+def no_such_plan(plans: Collection[str]) -> str:
+    """Returns the problem of a `plan` that is not among `plans`."""
+    return f"is not a plan; the tenants file has {', '.join(plans) or 'none'}"
+
+
+def needs_prices(models: Collection[str]) -> str:
+    """Returns the problem of a budget that covers these models, which have no price."""
+    return f"needs a price for {', '.join(models) or 'each model'}, under `prices`"

@@ -10,6 +10,7 @@ import grpc
 
 from prefixgate.internal.config.addresses import join_address
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.quotas import DEFAULT_QUOTA
 from prefixgate.internal.config.tenants import Tenants
 from prefixgate.internal.rpc import channels, protocol
 from prefixgate.internal.rpc.calls import refuse
@@ -27,7 +28,8 @@ MAX_UNREAD_CALLS = 4096
 
 def _default_streams(tenants: Tenants) -> int:
     """Few, since a neighbour's call can wait behind them all, but enough for any tenant."""
-    limits = [each.max_concurrent_requests_per_gateway for each in tenants.tenants.values()]
+    quotas = *tenants.in_force.values(), *map(DEFAULT_QUOTA.on_plan, tenants.plans.values())
+    limits = [each.max_concurrent_requests_per_gateway for each in quotas]
     largest = max((limit or MAX_UNREAD_CALLS for limit in limits), default=0)
     return min(max(LEAST_STREAMS, 2 * largest), MAX_UNREAD_CALLS)
 

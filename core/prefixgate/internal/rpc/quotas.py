@@ -7,8 +7,8 @@ from typing import Any
 
 import grpc
 
-from prefixgate.internal.client.admin_wire import quotas_of
-from prefixgate.internal.config.quotas import Quota, QuotaChanges
+from prefixgate.internal.client.admin_wire import quotas_message, quotas_of
+from prefixgate.internal.config.quotas import NAMES, Quota, QuotaChanges
 from prefixgate.internal.rpc.calls import Context
 from prefixgate.internal.v1 import quotas_pb2 as pb
 from prefixgate.internal.v1 import quotas_pb2_grpc
@@ -16,7 +16,7 @@ from prefixgate.v1.admin_pb2 import Quotas
 
 
 def message_of(quota: Quota) -> Quotas:
-    return Quotas(**{name: getattr(quota, name) for name in Quota.model_fields})
+    return quotas_message({name: getattr(quota, name) for name in NAMES})
 
 
 @lru_cache(1024)  # Most tenants are on one of a few plans.

@@ -45,9 +45,14 @@ class Kind(enum.Enum):
 
     # The request is over a limit, and may succeed after `retry_seconds`.
     TOO_MANY_CALLS = grpc.StatusCode.RESOURCE_EXHAUSTED
+    OVER_REQUEST_RATE = grpc.StatusCode.RESOURCE_EXHAUSTED
     OVER_TOKEN_RATE = grpc.StatusCode.RESOURCE_EXHAUSTED
     WORKER_FULL = grpc.StatusCode.RESOURCE_EXHAUSTED  # for now: its queue, or its room for pins
     DOES_NOT_FIT = grpc.StatusCode.RESOURCE_EXHAUSTED  # beside other tenants' reservations
+
+    # The request is over a limit, and a retry will not help.
+    ABOVE_TOKEN_RATE = grpc.StatusCode.RESOURCE_EXHAUSTED  # It needs more than a minute's tokens.
+    BUDGET_SPENT = grpc.StatusCode.RESOURCE_EXHAUSTED
 
     # The request was ended while it ran.
     CANCELLED = grpc.StatusCode.CANCELLED
@@ -58,6 +63,7 @@ class Kind(enum.Enum):
     UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
     STORE_UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
     UNSUPPORTED = grpc.StatusCode.FAILED_PRECONDITION  # as deployed, so a retry will not help
+    NO_PRICE = grpc.StatusCode.FAILED_PRECONDITION  # so the caller's budget could not be kept
     PROTOCOL_MISMATCH = grpc.StatusCode.UNIMPLEMENTED
     MODEL_FAILED = grpc.StatusCode.INTERNAL  # Another worker would fail in the same way.
     GATEWAY_FAILED = grpc.StatusCode.UNKNOWN

@@ -13,5 +13,6 @@ class LogEvent(StrEnum):
     # These have `error`.
     DATABASE_UNAVAILABLE = "database away"
     JOURNAL_FAILING = "journal failing"
+    MODEL_NOT_SERVED = "model not served"
     # This has `model`.
     NO_CHAT_TEMPLATE = "no chat template"

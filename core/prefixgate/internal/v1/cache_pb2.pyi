@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import prefixgate.internal.v1.limits_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -40,6 +41,7 @@ class AcquireRequest(google.protobuf.message.Message):
     CANDIDATES_FIELD_NUMBER: builtins.int
     RUN_CHAINS_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
+    CLAIM_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """From the caller's credential."""
     lease_id: builtins.bytes
@@ -60,6 +62,10 @@ class AcquireRequest(google.protobuf.message.Message):
     def trace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """W3C's traceparent and tracestate, if the gateway traces."""
 
+    @property
+    def claim(self) -> prefixgate.internal.v1.limits_pb2.Claim:
+        """Set for the first lookup of a request whose tenant or key has limits over all gateways."""
+
     def __init__(
         self,
         *,
@@ -69,8 +75,10 @@ class AcquireRequest(google.protobuf.message.Message):
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         run_chains: collections.abc.Iterable[builtins.bytes] | None = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        claim: prefixgate.internal.v1.limits_pb2.Claim | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["claim", b"claim"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "claim", b"claim", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
 
 global___AcquireRequest = AcquireRequest
 
@@ -102,6 +110,7 @@ class AcquireResponse(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     PLANS_FIELD_NUMBER: builtins.int
     STORED_RUNS_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
     """The candidate with the deepest match, which has the lease."""
@@ -119,6 +128,10 @@ class AcquireResponse(google.protobuf.message.Message):
     def stored_runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each of run_chains, how many leading runs are stored. None if this service has no store."""
 
+    @property
+    def verdict(self) -> prefixgate.internal.v1.limits_pb2.Verdict:
+        """The answer to the request's claim. If that is refused, there is nothing else, and no lease."""
+
     def __init__(
         self,
         *,
@@ -126,10 +139,11 @@ class AcquireResponse(google.protobuf.message.Message):
         plan: global___Plan | None = ...,
         plans: collections.abc.Iterable[global___Plan] | None = ...,
         stored_runs: collections.abc.Iterable[builtins.int] | None = ...,
+        verdict: prefixgate.internal.v1.limits_pb2.Verdict | None = ...,
         protocol: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["plan", b"plan", "plans", b"plans", "pool_id", b"pool_id", "protocol", b"protocol", "stored_runs", b"stored_runs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "plans", b"plans", "pool_id", b"pool_id", "protocol", b"protocol", "stored_runs", b"stored_runs", "verdict", b"verdict"]) -> None: ...
 
 global___AcquireResponse = AcquireResponse
 

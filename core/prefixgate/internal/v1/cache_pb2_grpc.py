@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from prefixgate.internal.v1 import cache_pb2 as prefixgate_dot_internal_dot_v1_dot_cache__pb2
+from prefixgate.internal.v1 import limits_pb2 as prefixgate_dot_internal_dot_v1_dot_limits__pb2
 
 GRPC_GENERATED_VERSION = '1.68.0'
 GRPC_VERSION = grpc.__version__
@@ -45,6 +46,11 @@ class CacheServiceStub(object):
                 request_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.ReportUse = channel.unary_unary(
+                '/prefixgate.internal.v1.CacheService/ReportUse',
+                request_serializer=prefixgate_dot_internal_dot_v1_dot_limits__pb2.ReportUseRequest.SerializeToString,
+                response_deserializer=prefixgate_dot_internal_dot_v1_dot_limits__pb2.ReportUseResponse.FromString,
+                _registered_method=True)
         self.Sync = channel.stream_stream(
                 '/prefixgate.internal.v1.CacheService/Sync',
                 request_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.SyncRequest.SerializeToString,
@@ -77,7 +83,8 @@ class CacheServiceServicer(object):
     """
 
     def Acquire(self, request, context):
-        """Finds how much of a chain each worker has cached, and leases the deepest match.
+        """Finds how much of a chain each worker has cached, and leases the deepest match. In the same
+        step it checks a new request against its tenant's limits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,6 +92,13 @@ class CacheServiceServicer(object):
 
     def Release(self, request, context):
         """Ends a lease that may never have reached its worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportUse(self, request, context):
+        """Counts what running and finished requests have used of their tenants' limits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,6 +152,11 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.ReleaseRequest.FromString,
                     response_serializer=prefixgate_dot_internal_dot_v1_dot_cache__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'ReportUse': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportUse,
+                    request_deserializer=prefixgate_dot_internal_dot_v1_dot_limits__pb2.ReportUseRequest.FromString,
+                    response_serializer=prefixgate_dot_internal_dot_v1_dot_limits__pb2.ReportUseResponse.SerializeToString,
             ),
             'Sync': grpc.stream_stream_rpc_method_handler(
                     servicer.Sync,
@@ -220,6 +239,33 @@ class CacheService(object):
             '/prefixgate.internal.v1.CacheService/Release',
             prefixgate_dot_internal_dot_v1_dot_cache__pb2.ReleaseRequest.SerializeToString,
             prefixgate_dot_internal_dot_v1_dot_cache__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportUse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/prefixgate.internal.v1.CacheService/ReportUse',
+            prefixgate_dot_internal_dot_v1_dot_limits__pb2.ReportUseRequest.SerializeToString,
+            prefixgate_dot_internal_dot_v1_dot_limits__pb2.ReportUseResponse.FromString,
             options,
             channel_credentials,
             insecure,

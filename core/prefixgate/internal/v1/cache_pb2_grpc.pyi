@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import prefixgate.internal.v1.cache_pb2
+import prefixgate.internal.v1.limits_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -25,13 +26,21 @@ class CacheServiceStub:
         prefixgate.internal.v1.cache_pb2.AcquireRequest,
         prefixgate.internal.v1.cache_pb2.AcquireResponse,
     ]
-    """Finds how much of a chain each worker has cached, and leases the deepest match."""
+    """Finds how much of a chain each worker has cached, and leases the deepest match. In the same
+    step it checks a new request against its tenant's limits.
+    """
 
     Release: grpc.UnaryUnaryMultiCallable[
         prefixgate.internal.v1.cache_pb2.ReleaseRequest,
         prefixgate.internal.v1.cache_pb2.ReleaseResponse,
     ]
     """Ends a lease that may never have reached its worker."""
+
+    ReportUse: grpc.UnaryUnaryMultiCallable[
+        prefixgate.internal.v1.limits_pb2.ReportUseRequest,
+        prefixgate.internal.v1.limits_pb2.ReportUseResponse,
+    ]
+    """Counts what running and finished requests have used of their tenants' limits."""
 
     Sync: grpc.StreamStreamMultiCallable[
         prefixgate.internal.v1.cache_pb2.SyncRequest,
@@ -72,13 +81,21 @@ class CacheServiceAsyncStub:
         prefixgate.internal.v1.cache_pb2.AcquireRequest,
         prefixgate.internal.v1.cache_pb2.AcquireResponse,
     ]
-    """Finds how much of a chain each worker has cached, and leases the deepest match."""
+    """Finds how much of a chain each worker has cached, and leases the deepest match. In the same
+    step it checks a new request against its tenant's limits.
+    """
 
     Release: grpc.aio.UnaryUnaryMultiCallable[
         prefixgate.internal.v1.cache_pb2.ReleaseRequest,
         prefixgate.internal.v1.cache_pb2.ReleaseResponse,
     ]
     """Ends a lease that may never have reached its worker."""
+
+    ReportUse: grpc.aio.UnaryUnaryMultiCallable[
+        prefixgate.internal.v1.limits_pb2.ReportUseRequest,
+        prefixgate.internal.v1.limits_pb2.ReportUseResponse,
+    ]
+    """Counts what running and finished requests have used of their tenants' limits."""
 
     Sync: grpc.aio.StreamStreamMultiCallable[
         prefixgate.internal.v1.cache_pb2.SyncRequest,
@@ -121,7 +138,9 @@ class CacheServiceServicer(metaclass=abc.ABCMeta):
         request: prefixgate.internal.v1.cache_pb2.AcquireRequest,
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.internal.v1.cache_pb2.AcquireResponse, collections.abc.Awaitable[prefixgate.internal.v1.cache_pb2.AcquireResponse]]:
-        """Finds how much of a chain each worker has cached, and leases the deepest match."""
+        """Finds how much of a chain each worker has cached, and leases the deepest match. In the same
+        step it checks a new request against its tenant's limits.
+        """
 
     @abc.abstractmethod
     def Release(
@@ -130,6 +149,14 @@ class CacheServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[prefixgate.internal.v1.cache_pb2.ReleaseResponse, collections.abc.Awaitable[prefixgate.internal.v1.cache_pb2.ReleaseResponse]]:
         """Ends a lease that may never have reached its worker."""
+
+    @abc.abstractmethod
+    def ReportUse(
+        self,
+        request: prefixgate.internal.v1.limits_pb2.ReportUseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[prefixgate.internal.v1.limits_pb2.ReportUseResponse, collections.abc.Awaitable[prefixgate.internal.v1.limits_pb2.ReportUseResponse]]:
+        """Counts what running and finished requests have used of their tenants' limits."""
 
     @abc.abstractmethod
     def Sync(

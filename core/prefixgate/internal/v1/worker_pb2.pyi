@@ -455,6 +455,7 @@ class WatchResponse(google.protobuf.message.Message):
     DECLARATION_FIELD_NUMBER: builtins.int
     STORE_FIELD_NUMBER: builtins.int
     WEIGHTS_PROBE_FIELD_NUMBER: builtins.int
+    NUM_GATEWAYS_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start. It names the pool."""
     problem: builtins.str
@@ -471,6 +472,8 @@ class WatchResponse(google.protobuf.message.Message):
     """Outstanding work from the other gateways; each knows its own."""
     public_state: global___PublicState.ValueType
     """Of the prefixes in this call's request."""
+    num_gateways: builtins.int
+    """How many gateways are watching this worker. Without Redis, each keeps that part of a limit."""
     @property
     def declaration(self) -> global___Declaration:
         """Set from the first message on, while the model loads too."""
@@ -499,9 +502,10 @@ class WatchResponse(google.protobuf.message.Message):
         declaration: global___Declaration | None = ...,
         store: global___Store | None = ...,
         weights_probe: collections.abc.Iterable[builtins.float] | None = ...,
+        num_gateways: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["declaration", b"declaration", "store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "problem", b"problem", "public_state", b"public_state", "store", b"store", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "weights_probe", b"weights_probe", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "num_gateways", b"num_gateways", "problem", b"problem", "public_state", b"public_state", "store", b"store", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "weights_probe", b"weights_probe", "worker_id", b"worker_id"]) -> None: ...
 
 global___WatchResponse = WatchResponse
 
