@@ -1,5 +1,6 @@
 """Turns a URL into a client for standalone Redis, Sentinel or Cluster. Valkey is the same."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
@@ -9,7 +10,7 @@ from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import ReadOnlyError
+from redis.exceptions import ReadOnlyError, SlotNotCoveredError
 
 from prefixgate.internal.config.addresses import split_address
 from prefixgate.internal.config.errors import ConfigError
@@ -75,6 +76,14 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
     if len(nodes) > 1:
         raise _bad_url("several hosts need redis+sentinel:// or redis+cluster://")
     return Redis(host=nodes[0][0], port=nodes[0][1], db=_database(path), **options)
+
+
+def shard_of(client: "Redis | RedisCluster", tenant: str) -> str:
+    """Names the Cluster node that has a tenant's keys. Without one, returns ""."""
+    if isinstance(client, RedisCluster):
+        with contextlib.suppress(SlotNotCoveredError):
+            return node.name if (node := client.get_node_from_key(tenant)) else ""
+    return ""
 
 
 async def disconnect(client: "Redis | RedisCluster") -> None:

@@ -1,10 +1,11 @@
-"""The index in Redis. Each method is one atomic script on one tenant's shard; see lua/tree.lua."""
+"""The index in Redis. Each method is one atomic script on one tenant's shard; see lua/."""
 
 import asyncio
 import contextlib
 import hashlib
 import struct
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ from redis.exceptions import NoScriptError, OutOfMemoryError, RedisClusterExcept
 from prefixgate.internal.cache.hashing import UNRESUMABLE
 from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
-from prefixgate_cache.connection import connect, disconnect
+from prefixgate.internal.v1 import limits_pb2
+from prefixgate_cache import limits
+from prefixgate_cache.connection import connect, disconnect, shard_of
 
 # In every key. Raise it with any change to the keys or their content: the workers fill the new
 # keys, and the old ones expire.
@@ -69,14 +72,20 @@ class Script:
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
-_ACQUIRE, _APPLY = Script("tree", "acquire"), Script("tree", "apply")
+_ACQUIRE, _APPLY = Script("tree", "limits", "acquire"), Script("tree", "apply")
+_REPORT = Script("limits", "report")
 _APPLY_IF_FULL = Script("tree", "apply", even_if_full=True)
 _EVICT = Script("tree", "evict", even_if_full=True)
 
 
-def tree_keys(tenant: str, pool_id: str, names: Sequence[str] = _TREE_KEYS) -> list[str]:
+def key_prefix(tenant: str) -> str:
     """The braces put all of a tenant's keys on one Cluster shard."""
-    return [f"prefixgate:{FORMAT_VERSION}:{{{tenant}}}:{pool_id}:{name}" for name in names]
+    return f"prefixgate:{FORMAT_VERSION}:{{{tenant}}}:"
+
+
+def tree_keys(tenant: str, pool_id: str, names: Sequence[str] = _TREE_KEYS) -> list[str]:
+    prefix = key_prefix(tenant)
+    return [f"{prefix}{pool_id}:{name}" for name in names]
 
 
 class Index:
@@ -95,29 +104,52 @@ class Index:
         self._connections = asyncio.Semaphore(max_connections)
 
     async def acquire(self, request: pb.AcquireRequest, store_id: str = "") -> pb.AcquireResponse:
-        """Returns each candidate's match and the store's, and leases the deepest candidate's."""
+        """Returns each candidate's match and the store's, and leases the deepest candidate's.
+
+        If the request has a claim that its limits refuse, the result has only the verdict.
+        """
         candidates, chains = request.candidates, request.run_chains if store_id else ()
         trees = [each.pool_id for each in candidates] + [store_id] * bool(chains)
+        reply, claim = pb.AcquireResponse(), b""
         if not trees:
-            return pb.AcquireResponse()
-        number, matches, stored_runs = await self.run(
-            _ACQUIRE,
-            [key for tree in trees for key in tree_keys(request.tenant, tree)],
-            request.lease_id,
-            self.clock() + self._lease_seconds,
-            request.hashes,
-            len(candidates),
-            *chains,
+            return reply
+        keys = [key for tree in trees for key in tree_keys(request.tenant, tree)]
+        if request.HasField("claim"):
+            keys += limits.limit_keys(key_prefix(request.tenant), request.claim.limits)
+            claim = limits.pack_claim(request.claim)
+        lease = request.lease_id, self.clock() + self._lease_seconds
+        verdict, *found = await self.run(
+            _ACQUIRE, keys, *lease, request.hashes, len(candidates), claim, *chains
         )
-        if not candidates:
-            return pb.AcquireResponse(stored_runs=stored_runs)
-        plans = [pb.Plan(num_blocks=length, last_block=block) for length, block in matches]
-        return pb.AcquireResponse(
-            pool_id=candidates[number - 1].pool_id,
-            plan=plans[number - 1],
-            plans=plans,
-            stored_runs=stored_runs,
-        )
+        if verdict:
+            limits.unpack_verdict(verdict, reply.verdict)
+        if found:
+            number, matches, reply.stored_runs[:] = found
+            for length, block in matches:
+                reply.plans.add(num_blocks=length, last_block=block)
+            if candidates:
+                reply.pool_id = candidates[number - 1].pool_id
+                reply.plan.CopyFrom(reply.plans[number - 1])
+        return reply
+
+    def by_shard(self, reports: Sequence[limits_pb2.Report]) -> list[list[int]]:
+        """Groups the reports' positions, so that a lost Cluster shard holds up only its own."""
+        groups: defaultdict[str, list[int]] = defaultdict(list)
+        for position, report in enumerate(reports):
+            groups[shard_of(self._redis, report.limits.tenant)].append(position)
+        return [*groups.values()]
+
+    async def report(self, reports: Sequence[limits_pb2.Report]) -> list[float]:
+        """Applies one shard's reports in one round trip. Returns ReportUseResponse.waits."""
+        now, pipeline = self.clock(), self._redis.pipeline(transaction=False)
+        script = "EVAL", _REPORT.source  # The first loads it for the others.
+        for report in reports:
+            keys = limits.limit_keys(key_prefix(report.limits.tenant), report.limits)
+            arguments = limits.pack_report(report, now)
+            pipeline.execute_command(*script, len(keys), *keys, now, *arguments)
+            script = "EVALSHA", _REPORT.sha
+        async with self._connection():
+            return [milliseconds / 1000 for milliseconds in await pipeline.execute()]
 
     async def apply(
         self, tenant: str, pool_id: str, changes: Sequence[pb.Change], quiet_seconds: int = 0

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import grpc
@@ -19,7 +19,7 @@ from prefixgate.internal.runtime.http_server import metrics_listener
 from prefixgate.internal.runtime.serving import Detached, Health, background
 from prefixgate.internal.settings.cache_service import CacheSettings
 from prefixgate.internal.v1 import cache_pb2 as pb
-from prefixgate.internal.v1 import cache_pb2_grpc
+from prefixgate.internal.v1 import cache_pb2_grpc, limits_pb2
 from prefixgate_cache.index import Index, IndexUnavailable
 from prefixgate_cache.metrics import CacheMetrics
 from prefixgate_cache.sync import SyncSession
@@ -45,11 +45,8 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
         with tracing.continuing("acquire", request.trace):
-            # It outlives the deadline, which is too short to get past a silent Sentinel or Cluster
-            # node. Cancelled each time, the client would never find its way to Redis again.
             call = self.calls.start(self._acquire(request))
-            seconds = context.time_remaining()
-            await asyncio.wait([call], timeout=seconds and seconds * _REDIS_PART)
+            await _wait_within_deadline([call], context)
             reply: pb.AcquireResponse | IndexUnavailable = (
                 call.result()
                 if call.done()
@@ -68,6 +65,24 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
         except IndexUnavailable as error:
             await self._abort(context, error)
         return pb.ReleaseResponse()
+
+    async def ReportUse(
+        self, request: limits_pb2.ReportUseRequest, context: Context
+    ) -> limits_pb2.ReportUseResponse:
+        reports, waits = request.reports, [-1.0] * len(request.reports)
+
+        async def report(positions: Sequence[int]) -> None:
+            try:
+                answers = await self._index.report([reports[i] for i in positions])
+            except IndexUnavailable as error:
+                self._report(str(error))
+                return
+            for position, seconds in zip(positions, answers, strict=True):
+                waits[position] = seconds
+
+        if calls := [self.calls.start(report(each)) for each in self._index.by_shard(reports)]:
+            await _wait_within_deadline(calls, context)
+        return limits_pb2.ReportUseResponse(waits=waits)
 
     async def Sync(self, requests: Any, context: Context) -> None:  # type: ignore[override]
         session = SyncSession(self._index)
@@ -131,6 +146,16 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _LOG_INTERVAL_SECONDS
             log.warning("redis did not answer", error=error)
+
+
+async def _wait_within_deadline(calls: "Sequence[asyncio.Task[Any]]", context: Context) -> None:
+    """Waits for calls to Redis, for most of the caller's deadline. Late ones go on running.
+
+    The deadline is too short to get past a silent Sentinel or Cluster node. Cancelled each time,
+    the client would never find its way to Redis again.
+    """
+    seconds = context.time_remaining()
+    await asyncio.wait(calls, timeout=seconds and seconds * _REDIS_PART)
 
 
 @contextlib.asynccontextmanager

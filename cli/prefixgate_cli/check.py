@@ -50,9 +50,13 @@ class ClusterDomainCheck(Options):
 def gateway(options: GatewayCheck) -> None:
     """Check a gateway's options, tenants file, certificates and chat templates."""
     from prefixgate_gateway.model.chat_template import check_template_file
+    from prefixgate_gateway.tenants.catalog import Catalog
 
     _report_unused_variables(options, "a gateway")
-    TenantsFile(options.tenants)
+    file = TenantsFile(options.tenants).current
+    catalog = Catalog(file, options.served(), has_database=bool(options.database_url))
+    if catalog.warning:
+        stderr.print("warning:", printable(catalog.warning))
     _check_tls(options, options.client_tls_cert, options.client_tls_key)
     for model in options.served():
         if model.chat_template:

@@ -19,6 +19,7 @@ from prefixgate_gateway.fleet.purger import Purger
 from prefixgate_gateway.fleet.quota_feed import QuotaFeed
 from prefixgate_gateway.fleet.registry import WorkerRegistry
 from prefixgate_gateway.fleet.router import Router
+from prefixgate_gateway.limits.fleet_limits import FleetLimits
 from prefixgate_gateway.prompt.builder import PromptBuilder
 from prefixgate_gateway.serving.generation import Generation
 from prefixgate_gateway.serving.public_prefixes import PublicPrefixes
@@ -44,16 +45,27 @@ class Gateway:
         self.metrics = metrics = GatewayMetrics(presumed_model, settings.max_tenant_labels)
         self.database = database = _database_of(settings, metrics)
 
-        # Who may call
-        self.access = Access(file.current, awaits_database=bool(database))
-        meter = database.meter if database else None
-        self.admission = Admission(self.access, metrics, meter, settings.max_cache_calls)
-
-        # The cache services, the models and their workers
+        # The cache services
         dialer = Dialer(settings, settings.client_tls_cert, settings.client_tls_key)
         quota_feed = QuotaFeed(dialer.metadata)
         feed_to_peers = quota_feed if database else None  # They read the file's quotas themselves.
         self.index = IndexClient(dialer, metrics, feed_to_peers)
+
+        # Who may call, and how much
+        specs = [model.spec for model in models]
+        self.access = access = Access(file.current, specs, has_database=bool(database))
+        self._limits = limits = FleetLimits(
+            self._id, self.index.report_use, lambda: self.registry.num_gateways
+        )
+        metrics.unshared_limits.set_function(limits.num_unshared)
+        meter, budgets = (database.meter, database.budgets) if database else (None, None)
+        if budgets:
+            metrics.budgets.source = lambda: budgets.use([*access.accounts.values()])
+        self.admission = Admission(
+            access, metrics, limits, meter, budgets, settings.max_cache_calls
+        )
+
+        # The models and their workers
         router = Router(self.index, settings.index_timeout_seconds, metrics)
         self.serving_changed = asyncio.Event()
         self.models = ServedModels([self._served_model(model, router) for model in models])
@@ -89,6 +101,7 @@ class Gateway:
                 background(
                     self.index.run(self.settings.cache_addresses),
                     self.registry.run(self.settings.worker_addresses),
+                    self._limits.run(),
                     self._purge_follower.run(),
                     self._public_prefixes.keep_current(),
                     self.models.keep_expiring_memos(),
@@ -97,6 +110,7 @@ class Gateway:
             ):
                 yield
                 await self.admission.drained()
+                await self._limits.finish()
 
     def _served_model(self, model: LoadedModel, router: Router) -> ServedModel:
         spec, tokenizer, defaults = model

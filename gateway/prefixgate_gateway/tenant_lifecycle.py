@@ -4,16 +4,19 @@ Tenants come from two sources, the tenants file and the database. A change in ei
 API keys at once. A tenant that is gone then has its cache erased, with retries until that succeeds.
 """
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import structlog
 
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.full_names import id_of
+from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.config.tenants import Key, Tenants, TenantsFile
 from prefixgate.internal.rpc.refusals import Kind, Refusal
+from prefixgate.internal.runtime.log_events import LogEvent
 from prefixgate.internal.runtime.serving import Detached, background
 from prefixgate.internal.runtime.telemetry import log_rejected_file
 from prefixgate_gateway.fleet.purge_follower import PurgeFollower
@@ -23,6 +26,7 @@ from prefixgate_gateway.serving.public_prefixes import PublicPrefixes
 from prefixgate_gateway.serving.served_model import ServedModels
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 from prefixgate_gateway.tenants.access import Access
+from prefixgate_gateway.tenants.account import Account
 from prefixgate_gateway.tenants.erasures import Erasures
 from prefixgate_gateway.tenants.records import TenantRecord
 
@@ -63,6 +67,7 @@ class TenantLifecycle:
         self._metrics = metrics
         self._in_file = {*file.current.by_full_name()}
         self._clashes: set[str] = set()
+        self._without_plan: set[str] = set()
         self._removed = Erasures(set(), self._erase)  # from the file, while this gateway ran
         unerased = database.directory.unerased if database else set()
         self._deleted = Erasures(unerased, self._erase_and_record)  # from the database
@@ -71,6 +76,7 @@ class TenantLifecycle:
         if database:
             database.directory.subscribe(self._apply_database_changes)
         metrics.pending_erasures.set_function(lambda: len(self.pending_erasures()))
+        self._report_unserved()
         self._update_metrics()
 
     @property
@@ -117,7 +123,8 @@ class TenantLifecycle:
         for tenant in self._access.accounts.keys() & deleted:
             self._purge_follower.forget_token_ids(tenant)
         self._access.update_from_database(existing, [*vanished, *deleted])
-        self._quota_feed.publish(records, vanished, read_at)
+        accounts = [self._access.accounts[record.full_name] for record in existing]
+        self._quota_feed.publish(_quotas_of(accounts) | dict.fromkeys(deleted), vanished, read_at)
         self._update_metrics()
 
     async def _follow_file(self) -> None:
@@ -135,8 +142,12 @@ class TenantLifecycle:
 
     async def _apply_file(self, file: Tenants) -> None:
         """Applies a new version of the file. Raises ConfigError before anything has changed."""
+        catalog = await asyncio.to_thread(self._access.catalog_of, file)
         await self._public_prefixes.replace(file.public_prefixes)
-        self._access.set_file(file)
+        if changed := self._access.set_file(file, catalog):
+            # As of the last poll, so that a later deletion that another gateway has seen stands.
+            self._quota_feed.publish(_quotas_of(changed), (), self.database.directory.read_at)
+        self._report_unserved()
         self._update_metrics()
         before, self._in_file = self._in_file, {*file.by_full_name()}
         removed = before - self._in_file
@@ -161,10 +172,24 @@ class TenantLifecycle:
             None, lambda writer: writer.confirm_erasure(id_of(tenant))
         )
 
+    def _report_unserved(self) -> None:
+        if warning := self._access.catalog.warning:
+            log.warning(LogEvent.MODEL_NOT_SERVED, error=warning)
+
     def _update_metrics(self) -> None:
-        """Reports new name clashes, and starts new tenants' series at 0."""
+        """Reports new name clashes and missing plans, and starts new tenants' series at 0."""
+        accounts, before = self._access.accounts, self._without_plan
+        self._without_plan = {tenant for tenant, each in accounts.items() if each.plan_is_gone}
+        self._metrics.tenants_without_plan.set(len(self._without_plan))
+        for tenant in sorted(self._without_plan - before):
+            log.error("plan is gone", tenant=tenant, plan=accounts[tenant].record.plan)
         before, self._clashes = self._clashes, self._access.clashes()
         self._metrics.tenant_name_clashes.set(len(self._clashes))
         for name in sorted(self._clashes - before):
             log.error("tenant name clash", tenant=name, error=_CLASH)
         self._metrics.start_series(self._access.accounts, [model.name for model in self._models])
+
+
+def _quotas_of(accounts: Iterable[Account]) -> dict[str, Quota]:
+    """Leaves out a tenant whose plan is gone, so that workers go on with its last quotas."""
+    return {account.tenant: account.quota for account in accounts if not account.plan_is_gone}

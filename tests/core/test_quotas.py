@@ -30,7 +30,7 @@ assert tenants.c.max_rooms.nullable
 """
 
 
-def test_only_the_declaration_the_proto_and_a_migration_list_the_quotas():
+def test_only_the_declaration_and_the_proto_list_the_quotas():
     sources = [
         path for folder in (*PACKAGES, "proto", "deploy") for path in (ROOT / folder).rglob("*")
     ]
@@ -43,7 +43,7 @@ def test_only_the_declaration_the_proto_and_a_migration_list_the_quotas():
     listing = [
         p.name for p, text in texts.items() if sum(n in text for n in Quota.model_fields) >= most
     ]
-    assert sorted(listing) == ["admin.proto", "quotas.py", "v1.py"]
+    assert sorted(listing) == ["admin.proto", "quotas.py"]
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 -- Finds how much of a chain each pool can reuse, and leases the deepest block of the longest match.
--- KEYS: one tree per pool, and then the store's if there are chains of runs.
--- ARGV from 3: lease id, lease deadline, the joined hashes, the number of pools, then each chain of runs.
--- Returns the leased pool's number, for each pool its match in blocks and the deepest block, and
--- for each chain of runs its match.
+-- With a claim, it first checks the request against its limits; see limits.lua.
+-- KEYS: one tree per pool, the store's if there are chains of runs, and the limits' with a claim.
+-- ARGV from 3: lease id, lease deadline, the joined hashes, the number of pools, the claim or '',
+-- then each chain of runs.
+-- Returns the verdict or ''. Unless that refuses, it also returns the leased pool's number, for each
+-- pool its match in blocks and the deepest block, and for each chain of runs its match.
 
 local HASH_BYTES = 16
 local BLOCKS_PER_READ = 128
@@ -58,21 +60,28 @@ for n = 1, num_pools do
   if not best or match > best.match then best = { n = n, tree = tree, match = match } end
 end
 
+local store = #ARGV >= 8 and open_tree(num_pools + 1, true)
+local stored = {}
+for i = 8, #ARGV do stored[i - 7] = longest_match(store, ARGV[i]) end
+local most_stored = math.max(0, unpack(stored))
+
+local verdict = ''
+if ARGV[7] ~= '' then
+  local is_admitted
+  is_admitted, verdict = decide(ARGV[7], best and best.match or 0, most_stored)
+  if not is_admitted then return { verdict } end
+end
+
 if best and best.match > 0 then
   hold(best.tree, lease, hash_at(hashes, best.match), deadline)
   finish(best.tree)
 end
-
-local stored = {}
-for i = 7, #ARGV do
-  local tree = open_tree(num_pools + 1, true)
-  local match = longest_match(tree, ARGV[i])
+for i, match in ipairs(stored) do
   if match > 0 then
-    local entry = get(tree, hash_at(ARGV[i], match))
+    local entry = get(store, hash_at(ARGV[7 + i], match))
     entry.used = math.max(entry.used, now)
-    put(tree, entry)
-    finish(tree)
+    put(store, entry)
   end
-  stored[#stored + 1] = match
 end
-return { best and best.n or 0, plans, stored }
+if most_stored > 0 then finish(store) end
+return { verdict, best and best.n or 0, plans, stored }

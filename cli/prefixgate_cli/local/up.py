@@ -84,7 +84,8 @@ def start_with_progress(system: LocalSystem) -> None:
         system.start(report)
     for record in system.logged(*_MODEL_WARNINGS):
         stderr.print(printable(f"warning: {record['model']}: {record['error']}"))
-    for record in system.logged(LogEvent.DATABASE_UNAVAILABLE, LogEvent.JOURNAL_FAILING):
+    others = LogEvent.DATABASE_UNAVAILABLE, LogEvent.JOURNAL_FAILING, LogEvent.MODEL_NOT_SERVED
+    for record in system.logged(*others):
         stderr.print(printable(f"warning: {record['event']}: {record['error']}"))
 
 

@@ -30,6 +30,7 @@ log = structlog.get_logger()
 class TenantDirectory:
     def __init__(self, database: Database) -> None:
         self.is_unavailable = False
+        self.read_at = 0.0  # when the last poll that succeeded began
         self.has_tried = asyncio.Event()
         self.unerased: set[str] = set()  # deleted tenants, by full name
         self._database = database
@@ -37,7 +38,6 @@ class TenantDirectory:
         self._live: set[str] = set()  # by full name
         self._withdrawals = Withdrawals()
         self._position: tenant_reads.Position | None = None
-        self._read_at = 0.0
         self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
 
     def subscribe(self, listener: Listener) -> None:
@@ -70,13 +70,13 @@ class TenantDirectory:
     async def refresh(self) -> None:
         """Reads what has changed, and tells the listeners. Raises DatabaseUnavailable."""
         async with self._database.queued(self._reading):
-            self._read_at = max(self._read_at, time.time())
+            started = time.time()
             updates = await self._database.transact(
                 partial(tenant_reads.read_updates, known=self._position)
             )
             if updates.is_snapshot and self._position and self._position.revision:
                 log.warning("database replaced", tenants=len(updates.records))
-            self._position = updates.position
+            self._position, self.read_at = updates.position, max(self.read_at, started)
             if updates.records or updates.is_snapshot:
                 self._apply(updates)
 
@@ -133,4 +133,4 @@ class TenantDirectory:
         self.unerased -= names
         self.unerased |= {r.full_name for r in records if r.is_deleted and not r.is_erased}
         for listener in self._listeners:
-            listener(records, vanished, self._read_at)
+            listener(records, vanished, self.read_at)

@@ -3,11 +3,11 @@
 Each start of a gateway is a writer with a random id. It holds `WRITER.lock` while it lives, and
 has a file `WRITER.NUMBER.jsonl` for each batch that is not yet known to be in the ledger:
 
-    {"prefixgate_usage_journal": 2}
-    [1796115600,"acme.t646f701a1902a399","live","tiny",1,49,32,5,0,0]
+    {"prefixgate_usage_journal": 3}
+    [1796115600,"acme.t646f701a1902a399","live","tiny",1,49,32,5,0,0,8040000,5760000]
 
-After the header, each record is a `UsageKey` and the `UsageCounts` to add to it. Version 1 lacks
-the last count.
+After the header, each record is a `UsageKey` and the `UsageCounts` to add to it. Version 2 lacks
+the last two numbers, and version 1 the last three.
 """
 
 import fcntl
@@ -21,17 +21,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefixgate.internal.store.paths import is_owner
-from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, add_counts
+from prefixgate_gateway.tenants.usage import COUNTS, MONEY, UsageCounts, UsageKey, add_counts
 
-VERSION = 2
+VERSION = 3
 _FORMAT = "prefixgate_usage_journal"
 HEADER = f"{json.dumps({_FORMAT: VERSION})}\n".encode()
 
 _NAME = re.compile(r"([0-9a-f]{32})\.(?:lock|[0-9]{1,18}\.jsonl)")
 _KEY_TYPES = [int, str, str, str]
-_NUM_COUNTS = {1: 5, 2: 6}  # by version
+_NUM_COUNTS = {1: 5, 2: 6, 3: 8}  # by version
 _MAX_HOUR = 2**37  # in the year 6325
-_MAX_COUNT = 2**53
+_BOUNDS = [2**53] * len(COUNTS) + [2**80] * len(MONEY)
+_END = b",%d" * len(UsageCounts._fields) + b"]\n"
 
 
 class OtherVersion(Exception):
@@ -44,7 +45,7 @@ class Content(NamedTuple):
 
 
 def encode(rows: Mapping[UsageKey, UsageCounts]) -> bytes:
-    return b"".join([_start(key) + b",%d,%d,%d,%d,%d,%d]\n" % n for key, n in rows.items()])
+    return b"".join([_start(key) + _END % n for key, n in rows.items()])
 
 
 @lru_cache(4096)
@@ -86,7 +87,7 @@ def _is_valid(record: list[Any], version: int) -> bool:
         [*map(type, record)] == _KEY_TYPES + [int] * _NUM_COUNTS[version]
         and is_owner(record[1])
         and 0 <= record[0] < _MAX_HOUR
-        and max(map(abs, record[4:])) < _MAX_COUNT
+        and all(abs(number) < bound for number, bound in zip(record[4:], _BOUNDS, strict=False))
     )
 
 

@@ -1,4 +1,4 @@
-"""Writes the journal's batches to the database, once each, and reads the ledger back."""
+"""Writes the journal's batches to the database, once each, and reads usage and spending back."""
 
 import asyncio
 import contextlib
@@ -10,17 +10,20 @@ from functools import partial
 from typing import Any
 
 import structlog
-from sqlalchemy import Row
+from sqlalchemy import Connection, Row
 
-from prefixgate_gateway.database import usage_rows
+from prefixgate.internal.config.money import money_text
+from prefixgate_gateway.database import spending_rows, usage_rows
 from prefixgate_gateway.database.connection import Database, DatabaseUnavailable
 from prefixgate_gateway.database.journal import Journal, Segment
 from prefixgate_gateway.database.recovery import Recovery
 from prefixgate_gateway.database.usage_rows import Batch
 from prefixgate_gateway.tenants.meter import Meter
-from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, UsageQuery
+from prefixgate_gateway.tenants.spending import Spending, costs_of
+from prefixgate_gateway.tenants.usage import MONEY, UsageCounts, UsageKey, UsageQuery, money_in
 
 WRITE_SECONDS = 2.0
+READ_SECONDS = 1.0
 LAST_WRITE_SECONDS = 5.0
 KEPT_ROWS = 20_000  # of written batches, kept in case a restore of the database loses them
 _RETRY_SECONDS = 0.25
@@ -33,11 +36,16 @@ log = structlog.get_logger()
 
 
 class Ledger:
-    def __init__(self, database: Database, meter: Meter, journal: Journal) -> None:
+    def __init__(
+        self, database: Database, meter: Meter, journal: Journal, spending: Spending
+    ) -> None:
         self.recovery = Recovery(database, journal.files)
         self._database = database
         self._meter = meter
         self._journal = journal
+        self._spending = spending
+        self._revision: int | None = None  # of the totals that `spending` has
+        self._unsettled: deque[Batch] = deque()  # sent, and not yet seen in those totals
         self._writer = journal.files.writer
         self._written: deque[Batch] = deque()  # the latest batches, oldest first
         self._num_kept_rows = 0
@@ -56,6 +64,27 @@ class Ledger:
             await asyncio.sleep(WRITE_SECONDS)
             with contextlib.suppress(DatabaseUnavailable):
                 await self._write()
+
+    async def keep_reading_spending(self) -> None:
+        while True:
+            await asyncio.sleep(READ_SECONDS)
+            with contextlib.suppress(DatabaseUnavailable):
+                await self.read_spending()
+
+    async def read_spending(self) -> None:
+        """Brings the spending up to date with every gateway's. Raises DatabaseUnavailable."""
+
+        def read(connection: Connection) -> tuple[int, spending_rows.Totals]:
+            last = usage_rows.last_batch(connection, self._writer) if self._unsettled else None
+            return last or 0, spending_rows.read(connection, self._revision)
+
+        # No batch may be written meanwhile, or the totals could include more than `last` says.
+        async with self._database.queued(self._writing):
+            last, totals = await self._database.transact(read)
+        self._revision = totals.revision
+        self._spending.set_ledger(totals.costs, is_snapshot=totals.is_snapshot)
+        while self._unsettled and self._unsettled[0].number <= last:
+            self._spending.settle(costs_of(self._unsettled.popleft().rows))
 
     async def finish(self) -> None:
         """Writes what is left and closes the journal. Logs the usage that is not in the ledger."""
@@ -111,6 +140,8 @@ class Ledger:
         batch = Batch(segment.number, segment.rows)
         add = partial(usage_rows.add, writer=self._writer, batches=[*self._written, batch])
         is_first_try, self._last_sent = self._last_sent < batch.number, batch.number
+        if is_first_try:
+            self._unsettled.append(batch)
         last = await self._database.transact(add, writes=True)
         self._journal.release()
         if is_first_try and last >= batch.number:
@@ -150,4 +181,9 @@ class Ledger:
 
 def _as_fields(rows: Mapping[UsageKey, UsageCounts]) -> list[dict[str, Any]]:
     stored = usage_rows.table_rows(rows.items())
-    return [dict(zip(usage_rows.COLUMNS, row, strict=True)) for row in stored]
+    return [_with_money_as_text(dict(zip(usage_rows.COLUMNS, row, strict=True))) for row in stored]
+
+
+def _with_money_as_text(row: dict[str, Any]) -> dict[str, Any]:
+    money = {name: money_text(picos) for name, picos in money_in(row).items()}
+    return {name: value for name, value in row.items() if not name.startswith(MONEY)} | money

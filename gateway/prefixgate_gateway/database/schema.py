@@ -1,7 +1,9 @@
 """The tables as they are now. Their names have a prefix, so that they can share a database."""
 
-import hashlib
+import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from types import NoneType
 from typing import Any, get_args
 
@@ -19,12 +21,10 @@ from sqlalchemy import (
     text,
 )
 
-from prefixgate.internal.config.quotas import LIMITS, Quota
-from prefixgate_gateway.tenants.usage import UsageCounts
+from prefixgate.internal.config.quotas import LIMITS, NAMES, KeyQuota, Quota
+from prefixgate_gateway.tenants.usage import COUNTS, MONEY
 
 VERSION_TABLE = "prefixgate_schema_version"
-
-_MAX_LABEL_CHARS = 256
 
 
 class _Time(TypeDecorator[datetime]):
@@ -38,13 +38,47 @@ class _Time(TypeDecorator[datetime]):
 
 
 _TEXT = Text().with_variant(Text(collation="C"), "postgresql")  # It sorts as SQLite's does.
-_QUOTA_TYPES: dict[object, Any] = {int: BigInteger, float: Double}
+
+
+class _Amount(TypeDecorator[Decimal]):
+    """A column of decimal numbers, kept as text. SQLite has no exact type for them."""
+
+    impl = _TEXT
+    cache_ok = True
+
+    def process_bind_param(self, value: Decimal | None, dialect: object) -> str | None:
+        return None if value is None else f"{value:f}"
+
+    def process_result_value(self, value: str | None, dialect: object) -> Decimal | None:
+        return None if value is None else Decimal(value)
+
+
+class _Names(TypeDecorator[Sequence[str]]):
+    """A column of lists of names, kept as JSON."""
+
+    impl = _TEXT
+    cache_ok = True
+
+    def process_bind_param(self, value: Sequence[str] | None, dialect: object) -> str | None:
+        return None if value is None else json.dumps(value)
+
+    def process_result_value(self, value: str | None, dialect: object) -> Sequence[str] | None:
+        return None if value is None else tuple(json.loads(value))
+
+
+_QUOTA_TYPES: dict[object, Any] = {int: BigInteger, float: Double, Decimal: _Amount}
 
 
 def _quota_column(name: str) -> Column[Any]:
     annotation = Quota.model_fields[name].annotation
-    [python_type] = {*(get_args(annotation) or [annotation])} - {NoneType}
-    return Column(name, _QUOTA_TYPES[python_type], nullable=name in LIMITS)
+    python_type = next(t for t in get_args(annotation) or [annotation] if t is not NoneType)
+    kind = _Names if name == "models" else _QUOTA_TYPES[python_type]
+    return Column(name, kind, nullable=name in LIMITS)
+
+
+def _money_columns(name: str) -> list[Column[int]]:
+    """An amount is NAME_micros millionths of the currency, plus NAME_picos millionths of those."""
+    return [Column(f"{name}_{unit}", BigInteger, nullable=False) for unit in ("micros", "picos")]
 
 
 metadata = MetaData()
@@ -57,7 +91,10 @@ tenants = Table(
     Column("name", _TEXT, nullable=False),
     Column("request_id", _TEXT, nullable=False),
     Column("suspended", Boolean, nullable=False),
-    *map(_quota_column, Quota.model_fields),
+    Column("plan", _TEXT, nullable=False, server_default=""),
+    # A quota that holds its default comes from the plan, unless `overrides` names it.
+    *map(_quota_column, NAMES),
+    Column("overrides", _TEXT, nullable=False, server_default=""),  # separated by spaces
     Column("created_at", _Time, nullable=False),
     Column("deleted_at", _Time),
     Column("erased_at", _Time),
@@ -74,6 +111,8 @@ keys = Table(
     Column("created_at", _Time, nullable=False),
     Column("expires_at", _Time),
     Column("revoked_at", _Time),
+    Column("label", _TEXT, nullable=False, server_default=""),
+    *map(_quota_column, KeyQuota.model_fields),
 )
 
 # Who changed what. It is also how gateways find what is new: revisions commit in order.
@@ -101,7 +140,8 @@ usage = Table(
     Column("tenant_id", _TEXT, primary_key=True),
     Column("key_id", _TEXT, primary_key=True),
     Column("model", _TEXT, primary_key=True),
-    *(Column(name, BigInteger, nullable=False) for name in UsageCounts._fields),
+    *(Column(name, BigInteger, nullable=False) for name in COUNTS),
+    *(column for name in MONEY for column in _money_columns(name)),
     Index("prefixgate_usage_tenant", "tenant", "hour"),
     Index(
         "prefixgate_usage_tenant_id",
@@ -119,15 +159,14 @@ usage_writers = Table(
     Column("last_batch", BigInteger, nullable=False),
 )
 
-
-def storable(label: str) -> str:
-    """Returns a label, such as a file's key id or a model's name, in a form that can be stored.
-
-    PostgreSQL takes no NUL, and no long index key. A long label is cut, and ends in a digest of the
-    whole, so that two with the same start stay apart.
-    """
-    text = label.replace("\0", r"\0").encode(errors="backslashreplace").decode()
-    if len(text) <= _MAX_LABEL_CHARS:
-        return text
-    digest = "~" + hashlib.sha256(text.encode()).hexdigest()[:16]
-    return text[: _MAX_LABEL_CHARS - len(digest)] + digest
+# Each month's cost of usage, by key. See spending_rows.py.
+spending = Table(
+    "prefixgate_spending",
+    metadata,
+    Column("month", _TEXT, primary_key=True),
+    Column("tenant", _TEXT, primary_key=True),  # its full name
+    Column("key_id", _TEXT, primary_key=True),
+    *_money_columns("cost"),
+    Column("revision", BigInteger, nullable=False),
+    Index("prefixgate_spending_revision", "revision"),
+)

@@ -1,18 +1,22 @@
 """All that a gateway does with a database, and its start and stop."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 import structlog
 
 from prefixgate.internal.runtime.serving import background, wait_for
-from prefixgate_gateway.database.connection import Database
+from prefixgate_gateway.database.connection import Database, DatabaseUnavailable
 from prefixgate_gateway.database.directory import TenantDirectory
 from prefixgate_gateway.database.journal import Journal
 from prefixgate_gateway.database.ledger import Ledger
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
+from prefixgate_gateway.tenants.budgets import Budgets
 from prefixgate_gateway.tenants.meter import Meter
+from prefixgate_gateway.tenants.spending import Spending, costs_of
+from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey
 
 _START_SECONDS = 5.0
 _SLOW_START = "it is being migrated or restored, or something else holds a lock on it"
@@ -21,15 +25,20 @@ log = structlog.get_logger()
 
 
 class TenantDatabase:
-    """The database's tenants (`directory`) and their usage (`meter`, `journal` and `ledger`)."""
+    """The database's tenants (`directory`), their usage (`meter`, `journal` and `ledger`), and
+    their money (`spending` and `budgets`).
+    """
 
     def __init__(self, url: str, state_dir: Path | None, metrics: GatewayMetrics) -> None:
         self._database = database = Database(url)
         self.directory = directory = TenantDirectory(database)
         state_dir = state_dir or database.default_state_dir
         self.journal = Journal(state_dir / "journal" / database.location)
-        self.meter = Meter(self.journal.add)
-        self.ledger = Ledger(database, self.meter, self.journal)
+        self.meter = Meter(self._record)
+        self.spending = Spending()
+        self.budgets = Budgets(self.spending)
+        self.ledger = Ledger(database, self.meter, self.journal, self.spending)
+        self._has_caught_up = asyncio.Event()
         metrics.database_unavailable.set_function(
             lambda: directory.is_unavailable or database.writes_fail
         )
@@ -49,6 +58,8 @@ class TenantDatabase:
                     self.directory.follow(),
                     self.meter.keep_catching_up(),
                     self.ledger.keep_writing(),
+                    self.ledger.keep_reading_spending(),
+                    self.budgets.keep_ending_answers(),
                     self._recover(),
                 ):
                     await self._wait_for_tenants()
@@ -56,14 +67,25 @@ class TenantDatabase:
             finally:
                 await self.ledger.finish()
 
+    def _record(self, rows: Mapping[UsageKey, UsageCounts]) -> None:
+        self.journal.add(rows)
+        self.spending.add(costs_of(rows))
+
     async def _wait_for_tenants(self) -> None:
         """Waits a few seconds for the database to open, and then for as long as it answers."""
         if await wait_for(self.directory.has_tried, _START_SECONDS) or self._database.is_open:
-            await self.directory.has_tried.wait()
+            await self._has_caught_up.wait()
         else:
             self.directory.is_unavailable = True
             log.warning("waiting for the database", error=_SLOW_START)
 
     async def _recover(self) -> None:
+        """Writes dead gateways' journals. The first request must find budgets that include them."""
         await self.directory.has_tried.wait()  # By then the database is open, if it answers.
+        if not self.directory.is_unavailable:
+            with contextlib.suppress(DatabaseUnavailable):
+                await self.ledger.recovery.recover()
+            with contextlib.suppress(DatabaseUnavailable):
+                await self.ledger.read_spending()
+        self._has_caught_up.set()
         await self.ledger.recovery.run()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, func, select
 
-from prefixgate.internal.config.quotas import Quota
+from prefixgate.internal.config.quotas import DEFAULT_QUOTA, NAMES, KeyQuota, Quota
 from prefixgate_gateway.database.paging import pages
 from prefixgate_gateway.database.schema import changes, keys, tenants
 from prefixgate_gateway.tenants.records import KeyRecord, TenantRecord
@@ -18,6 +18,8 @@ DELETIONS_KEPT = timedelta(days=30)
 # How long a revocation is still read, in case the database is restored from before it.
 REVOCATIONS_KEPT = timedelta(days=30)
 _MAX_HISTORY = 100
+_KEY_FIELDS = KeyRecord._fields[:-1]  # all but the quota
+_KEY_QUOTAS = tuple(KeyQuota.model_fields)
 _POSITIONS = select(changes.c.revision, changes.c.made_at)
 _LAST_POSITION = _POSITIONS.order_by(changes.c.revision.desc()).limit(1)
 
@@ -61,14 +63,16 @@ def _in_pages(connection: Connection, which: ColumnElement[bool]) -> list[Tenant
 def records(connection: Connection, which: ColumnElement[bool]) -> list[TenantRecord]:
     rows = connection.execute(select(tenants).where(which)).all()
     unrevoked = (
-        select(keys.c.tenant_id, *(keys.c[name] for name in KeyRecord._fields))
+        select(keys.c.tenant_id, *(keys.c[name] for name in _KEY_FIELDS + _KEY_QUOTAS))
         .join(tenants, keys.c.tenant_id == tenants.c.id)
         .where(which, keys.c.revoked_at.is_(None))
         .order_by(keys.c.created_at)
     )
     keys_of = defaultdict(list)
     for tenant_id, *key in connection.execute(unrevoked):
-        keys_of[tenant_id].append(KeyRecord(*key))
+        keys_of[tenant_id].append(
+            KeyRecord._make([*key[: len(_KEY_FIELDS)], _key_quota(*key[len(_KEY_FIELDS) :])])
+        )
     revoked, suspension_changes = _revoked(connection, which), _suspensions(connection, which)
     return [
         TenantRecord(
@@ -76,6 +80,7 @@ def records(connection: Connection, which: ColumnElement[bool]) -> list[TenantRe
             row.id,
             quota_of(row),
             keys_of[row.id],
+            row.plan,
             is_suspended=row.suspended,
             created_at=row.created_at,
             is_deleted=row.deleted_at is not None,
@@ -105,7 +110,8 @@ def _suspensions(connection: Connection, which: ColumnElement[bool]) -> dict[str
     latest = (
         select(changes.c.tenant_id, func.max(changes.c.made_at))
         .join(tenants, changes.c.tenant_id == tenants.c.id)
-        .where(which, changes.c.action == "UpdateTenant", changes.c.details.contains('"suspended"'))
+        .where(which, changes.c.action == "UpdateTenant")
+        .where(changes.c.details.contains('"suspended":'))
         .group_by(changes.c.tenant_id)
     )
     return dict(connection.execute(latest).all())
@@ -118,12 +124,20 @@ def history(connection: Connection, tenant_id: str) -> list[Row[Any]]:
 
 
 def quota_of(row: Row[Any]) -> Quota:
-    return _quota(*(getattr(row, name) for name in _QUOTA_FIELDS))
+    """Returns a tenant's own quotas."""
+    return _quota(row.overrides, *(getattr(row, name) for name in NAMES))
 
 
-_QUOTA_FIELDS = tuple(Quota.model_fields)
+@lru_cache(1024)  # Most tenants have the same few.
+def _quota(overrides: str, *values: object) -> Quota:
+    own = {
+        name: value
+        for name, value in zip(NAMES, values, strict=True)
+        if value != getattr(DEFAULT_QUOTA, name) or name in overrides.split()
+    }
+    return Quota.model_validate(own)
 
 
-@lru_cache(1024)  # Most tenants are on one of a few plans.
-def _quota(*values: float | None) -> Quota:
-    return Quota.model_validate(dict(zip(_QUOTA_FIELDS, values, strict=True)))
+@lru_cache(1024)
+def _key_quota(*values: object) -> KeyQuota:
+    return KeyQuota.model_validate(dict(zip(_KEY_QUOTAS, values, strict=True)))

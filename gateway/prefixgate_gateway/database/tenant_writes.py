@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, func, select
@@ -12,10 +13,12 @@ from prefixgate.internal.config.full_names import new_database_id
 from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.config.tenants import Key
 from prefixgate.internal.rpc.refusals import Kind, Refusal
-from prefixgate_gateway.database.schema import changes, keys, storable, tenants
+from prefixgate_gateway.database.schema import changes, keys, tenants
 from prefixgate_gateway.database.tenant_reads import quota_of, records
 from prefixgate_gateway.database.withdrawals import LostWithdrawals, has_lost_suspension
-from prefixgate_gateway.tenants.records import KeyRecord, TenantRecord, checked_quota
+from prefixgate_gateway.tenants.catalog import Catalog
+from prefixgate_gateway.tenants.records import KeyRecord, TenantRecord, TenantUpdate, checked
+from prefixgate_gateway.tenants.usage import storable
 
 MAX_KEYS = 1000  # of a tenant, and not revoked
 _WRITTEN_BACK = {"written_back": True}
@@ -33,7 +36,9 @@ class TenantWriter:
         self._admin = admin
         self._now = datetime.now(UTC)
 
-    def create_tenant(self, name: str, quota: Quota, request_id: str) -> TenantRecord:
+    def create_tenant(
+        self, name: str, plan: str, quota: Quota, request_id: str, catalog: Catalog
+    ) -> TenantRecord:
         """Creates a tenant, and returns it.
 
         If the name is taken, only a call with the `request_id` that made that tenant succeeds, as a
@@ -44,21 +49,31 @@ class TenantWriter:
                 return self._record_of(row.id)
             message = f"tenant {name} exists; a retry needs the request_id of the call that made it"
             raise Refusal(Kind.ALREADY_EXISTS, message)
+        catalog.check_tenant(quota, plan)
         tenant_id = new_database_id()
-        self._insert(tenant_id, name, quota, request_id)
-        self._record_change("CreateTenant", tenant_id, quota.model_dump())
+        self._insert(TenantRecord(name, tenant_id, quota, [], plan), request_id)
+        details = ({"plan": plan} if plan else {}) | _as_json(quota.given())
+        self._record_change("CreateTenant", tenant_id, details)
         return self._record_of(tenant_id)
 
     def update_tenant(
-        self, name: str, tenant_id: str, quotas: Mapping[str, Any], suspended: bool | None
+        self, name: str, tenant_id: str, update: TenantUpdate, catalog: Catalog
     ) -> TenantRecord:
         row = self._get(name, tenant_id)
-        values = checked_quota(quota_of(row).model_dump() | dict(quotas)).model_dump()
-        if suspended is not None:
-            values["suspended"] = suspended
-        if values := {key: value for key, value in values.items() if value != getattr(row, key)}:
-            self._set(row.id, values)
-            self._record_change("UpdateTenant", row.id, values)
+        before = quota_of(row).given()
+        kept = {key: value for key, value in before.items() if key not in update.inherit}
+        quota = checked(Quota, kept | dict(update.quotas))
+        own = {"plan": update.plan, "suspended": update.suspended}
+        own = {key: value for key, value in own.items() if value not in (None, getattr(row, key))}
+        if update.quotas or update.inherit or "plan" in own:
+            catalog.check_tenant(quota, row.plan if update.plan is None else update.plan)
+        new = {k: value for k, value in quota.given().items() if (k, value) not in before.items()}
+        details = _as_json(new) | own
+        if inherited := sorted(before.keys() - kept.keys()):
+            details["inherit"] = inherited
+        if details:
+            self._set(row.id, own | _columns_of(quota))
+            self._record_change("UpdateTenant", row.id, details)
         return self._record_of(row.id)
 
     def delete_tenant(self, name: str, tenant_id: str) -> TenantRecord:
@@ -77,20 +92,25 @@ class TenantWriter:
         if self._connection.execute(pending.values(erased_at=self._now)).rowcount:
             self._record_change("Erased", tenant_id, {})
 
-    def create_key(
-        self, name: str, tenant_id: str, key_id: str, sha256: str, expires_at: datetime | None
-    ) -> KeyRecord:
-        tenant_id = self._get(name, tenant_id).id
-        key = KeyRecord(key_id or f"k{secrets.token_hex(6)}", sha256, self._now, expires_at)
+    def create_key(self, name: str, tenant_id: str, key: KeyRecord, catalog: Catalog) -> KeyRecord:
+        """Adds a key, and returns it with its time of creation. An empty id gets a random one."""
+        row = self._get(name, tenant_id)
+        tenant_id = row.id
+        key = key._replace(id=key.id or f"k{secrets.token_hex(6)}", created_at=self._now)
+        catalog.check_key(quota_of(row), row.plan, key.quota)
         if self._count_keys(tenant_id, id=key.id):
             message = f"tenant {name} has had a key with the id {key.id}"
             raise Refusal(Kind.ALREADY_EXISTS, message)
         if self._count_keys(tenant_id, revoked_at=None) >= MAX_KEYS:
             message = f"tenant {name} has {MAX_KEYS} keys, expired ones included; revoke some"
             raise Refusal(Kind.UNSUPPORTED, message)
-        self._connection.execute(keys.insert(), key._asdict() | {"tenant_id": tenant_id})
-        expiry = expires_at and expires_at.isoformat()
-        self._record_change("CreateKey", tenant_id, {"key_id": key.id, "expires_at": expiry})
+        columns = key._asdict() | {"tenant_id": tenant_id}
+        del columns["quota"]
+        quotas = key.quota.model_dump(exclude_none=True)
+        self._connection.execute(keys.insert(), columns | quotas)
+        details = {"key_id": key.id, "expires_at": key.expires_at and key.expires_at.isoformat()}
+        label = {"label": key.label} if key.label else {}
+        self._record_change("CreateKey", tenant_id, details | label | _as_json(quotas))
         return key
 
     def revoke_key(self, name: str, tenant_id: str, key_id: str) -> None:
@@ -107,7 +127,7 @@ class TenantWriter:
             return
         if tenant.is_deleted:
             if not stored:
-                self._insert(tenant.id, tenant.name, tenant.quota, request_id="")
+                self._insert(tenant, request_id="")
             self._delete(tenant.id, _WRITTEN_BACK)
         elif stored:
             self._revoke(tenant.id, keys.c.sha256.in_(lost.revoked), _WRITTEN_BACK)
@@ -115,9 +135,10 @@ class TenantWriter:
                 self._set(tenant.id, {"suspended": True})
                 self._record_change("UpdateTenant", tenant.id, {"suspended": True} | _WRITTEN_BACK)
 
-    def _insert(self, tenant_id: str, name: str, quota: Quota, request_id: str) -> None:
-        own = {"id": tenant_id, "name": name, "request_id": request_id, "created_at": self._now}
-        self._connection.execute(tenants.insert(), own | quota.model_dump() | {"suspended": False})
+    def _insert(self, tenant: TenantRecord, request_id: str) -> None:
+        own = {"id": tenant.id, "name": tenant.name, "plan": tenant.plan, "suspended": False}
+        made = {"request_id": request_id, "created_at": self._now}
+        self._connection.execute(tenants.insert(), own | made | _columns_of(tenant.quota))
 
     def _delete(self, tenant_id: str, details: Mapping[str, Any]) -> None:
         self._set(tenant_id, {"deleted_at": self._now})
@@ -159,6 +180,15 @@ class TenantWriter:
         self.recorded.append({**change, "tenant": name, "details": details})
         rest = {"revision": last + 1, "made_at": self._now, "admin_key_sha256": sha256}
         self._connection.execute(changes.insert(), change | rest | {"details": json.dumps(details)})
+
+
+def _columns_of(quota: Quota) -> dict[str, Any]:
+    return dict(quota) | {"overrides": " ".join(quota.given())}
+
+
+def _as_json(quotas: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns quotas as a change's details. A budget becomes text, which stays exact."""
+    return {name: f"{v:f}" if isinstance(v, Decimal) else v for name, v in quotas.items()}
 
 
 def _no_tenant(name: str, tenant_id: str) -> Refusal:

@@ -1,7 +1,7 @@
 """One attempt at an answer on one worker: its messages, its flow control and its usage.
 
 The worker sends at most a window of tokens beyond those that the caller has been sent, and then
-pauses. The window moves on as the caller reads, and while the tenant is within its token rate.
+pauses. The window moves on as the caller reads, and while the tenant is within its token rates.
 """
 
 import asyncio
@@ -30,6 +30,25 @@ class WorkerFailed(Exception):
     pass
 
 
+async def first_window(caller: Caller, max_tokens: int) -> int:
+    """Returns the tokens that a worker may generate at first. It waits for the token rate."""
+    window = _window(caller)
+    if not (caller.permit and (needed := min(window, max_tokens))):
+        return window
+    taken = await caller.permit.wait_for_output(needed)
+    return window if taken == needed else taken
+
+
+def _window(caller: Caller) -> int:
+    """Returns the window: a small part of each token rate, so answers overrun those little."""
+    window = MAX_WINDOW_TOKENS
+    if per_minute := caller.account.quota.tokens_per_minute_per_gateway:
+        window = min(window, per_minute // 60)
+    if caller.permit:
+        window = caller.permit.output_window(window)
+    return max(window, MIN_WINDOW_TOKENS)
+
+
 class Attempt:
     def __init__(
         self, caller: Caller, answer: Answer, route: Route, spec: pb.RunRequest, num_workers: int
@@ -44,8 +63,9 @@ class Attempt:
         self._sets_cached = not answer.input_tokens
         self._unread: deque[pb.RunResponse] = deque()
         self._changed = asyncio.Event()
-        self._num_read = self._num_received = self._num_recomputed = 0  # tokens
-        self._num_allowed = spec.allowed_tokens = self._window()
+        self._num_read = self._num_received = self._num_generated = 0  # tokens
+        self._num_recomputed = 0
+        self._num_allowed = self._window = spec.allowed_tokens
         self._call = call = route.worker.runs.call(spec)
         call.on_response, call.on_end = self._receive, self._changed.set
         route.worker.on_lost.add(call.cancel)
@@ -77,27 +97,31 @@ class Attempt:
                     await self._changed.wait()
 
     def close(self) -> None:
+        if permit := self._caller.permit:
+            permit.return_output(min(self._num_allowed, self._max_tokens) - self._num_generated)
         self._route.set_load(0)
         self._route.worker.on_lost.discard(self._call.cancel)
         self._call.cancel()
 
-    def _window(self) -> int:
-        """Returns the window: about a second of the token rate, so answers overrun it little."""
-        per_minute = self._caller.account.quota.tokens_per_minute_per_gateway
-        if per_minute is None:
-            return MAX_WINDOW_TOKENS
-        return min(max(per_minute // 60, MIN_WINDOW_TOKENS), MAX_WINDOW_TOKENS)
-
     async def _move_window(self) -> None:
         """Allows the worker more tokens, once half of the window has been read."""
-        window, num_left = self._window(), self._num_allowed - self._num_read
-        if num_left > window // 2 or self._num_allowed >= self._max_tokens:
+        caller, permit, num_left = (
+            self._caller,
+            self._caller.permit,
+            self._num_allowed - self._num_read,
+        )
+        if num_left > self._window // 2 or self._num_allowed >= self._max_tokens:
             return
-        if not (num_left or self._unread):
-            await self._caller.wait_for_token_rate()
-        elif self._caller.seconds_over_rate():
+        self._window = _window(caller)
+        if (more := self._window - num_left) <= 0:
+            return
+        wanted = min(more, self._max_tokens - self._num_allowed)
+        if num_left <= 0 and not self._unread:
+            await caller.wait_for_token_rate()
+            more = await permit.wait_for_output(wanted) if permit else more
+        elif caller.seconds_over_rate() or (permit and not (more := permit.take_output(wanted))):
             return  # The tokens that are already allowed go on, and may finish the answer.
-        self._num_allowed = self._num_read + window
+        self._num_allowed += more
         self._call.update(pb.RunUpdate(allowed_tokens=self._num_allowed))
 
     def _receive(self, data: bytes) -> None:
@@ -131,7 +155,8 @@ class Attempt:
         answer.input_tokens = max(answer.input_tokens, input_tokens)
         answer.extra_tokens += message.recomputed_tokens - self._num_recomputed
         self._num_recomputed = message.recomputed_tokens
-        generated = self._earlier_tokens + max(self._num_received, message.generated_tokens)
+        self._num_generated = max(self._num_received, message.generated_tokens)
+        generated = self._earlier_tokens + self._num_generated
         answer.generated_tokens = max(answer.generated_tokens, generated)
         if message.generated_tokens >= self._num_allowed:
             self._caller.charge()  # Its caller may have stopped reading.

@@ -13,7 +13,7 @@ from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.fleet import capabilities
-from prefixgate_gateway.fleet.attempt import Attempt, WorkerFailed
+from prefixgate_gateway.fleet.attempt import Attempt, WorkerFailed, first_window
 from prefixgate_gateway.fleet.capabilities import Capability
 from prefixgate_gateway.fleet.model_fleet import ModelFleet
 from prefixgate_gateway.fleet.router import Route, Router
@@ -82,11 +82,12 @@ class Dispatcher:
         """Runs an answer to its end, which may come before `max_tokens`. Raises Refusal."""
         retries = _Retries()
         while True:
+            allowed = await first_window(caller, work.max_tokens - len(answer.generated))
             route = await self._route(caller, answer, work, retries.avoided)
             retries.avoided.add(route.worker_id)
             try:
                 with tracing.span("dispatch", "CLIENT"):
-                    await self._attempt(caller, answer, work, route, receive)
+                    await self._attempt(caller, answer, work, route, allowed, receive)
                 return
             except WorkerFailed as failure:
                 _log_failure(caller.job, route, failure)
@@ -115,7 +116,13 @@ class Dispatcher:
                 # That worker has just computed the input, which the index may not know yet.
                 workers = {answer.leader.worker_id: workers[answer.leader.worker_id]}
             route = await self._router.route(
-                job.tenant, work.prompt, self._block_size, workers, num_done, num_left
+                job.tenant,
+                work.prompt,
+                self._block_size,
+                workers,
+                num_done,
+                num_left,
+                caller.permit,
             )
             # A worker that left while the index was asked may have its channel closed.
             if not (job.purged or route.worker.retired):
@@ -181,12 +188,22 @@ class Dispatcher:
         )
 
     async def _attempt(
-        self, caller: Caller, answer: Answer, work: Work, route: Route, receive: Receiver
+        self,
+        caller: Caller,
+        answer: Answer,
+        work: Work,
+        route: Route,
+        allowed: int,
+        receive: Receiver,
     ) -> None:
-        """Sends the answer to the route's worker, and gives each of its messages to `receive`."""
+        """Sends the answer to the route's worker, and gives each of its messages to `receive`.
+
+        The worker may generate `allowed` tokens before it waits to be allowed more.
+        """
         job, finished = caller.job, False
         answer.lease_id = route.lease_id
         spec = self._run_request(job, answer, work, route)
+        spec.allowed_tokens = allowed
         attempt = Attempt(caller, answer, route, spec, self._fleet.num_serving)
         try:
             while not finished:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import grpc
@@ -19,12 +20,14 @@ from prefixgate.internal.rpc.stubs import CacheStub
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import Detached, cancel, is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate.internal.v1 import limits_pb2
 from prefixgate.v1 import admin_pb2
 from prefixgate_gateway.fleet.quota_feed import QuotaFeed
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 
 _OPEN_SECONDS = 1.0
 _RELEASE_SECONDS = 1.0
+_REPORT_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -122,6 +125,26 @@ class IndexClient:
                     outage.end()
                     return reply
         return None
+
+    async def report_use(self, reports: Sequence[limits_pb2.Report]) -> Sequence[float]:
+        """Tells Redis what requests have used of their limits. Returns ReportUseResponse.waits."""
+        if address := self._pick_replica():
+            try:
+                reply = await self._replicas[address].stub.ReportUse(
+                    limits_pb2.ReportUseRequest(reports=reports),
+                    metadata=self._dialer.metadata,
+                    timeout=_REPORT_SECONDS,
+                )
+            except grpc.aio.AioRpcError:
+                self._by_replica.fail(address)
+            except asyncio.CancelledError:  # Also if the replica has left.
+                if is_cancelling():
+                    raise
+            else:
+                self._by_replica.close(address)
+                waits: Sequence[float] = reply.waits
+                return waits
+        return [-1.0] * len(reports)
 
     def release(self, tenant: str, pool_id: str, lease_id: bytes) -> None:
         """Ends a lease in the background. A failure does no harm, since leases expire."""

@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import grpc
 
+from prefixgate.internal.config.quotas import QuotaChanges
 from prefixgate.internal.rpc.calls import Metadata
 from prefixgate.internal.rpc.quotas import message_of
 from prefixgate.internal.rpc.stubs import QuotaStub
 from prefixgate.internal.v1 import quotas_pb2 as pb
-from prefixgate_gateway.tenants.records import TenantRecord
 
 _AT_ONCE = 500  # The peer's other work runs between messages.
 _RETRY_SECONDS = 0.1
@@ -32,22 +32,18 @@ class QuotaFeed:
         self._states: dict[str, pb.TenantState] = {}
         self._peers: set[_Peer] = set()  # those that are connected
 
-    def publish(
-        self, records: Sequence[TenantRecord], vanished: Collection[str], version: float
-    ) -> None:
-        """Queues the records for every peer.
+    def publish(self, quotas: QuotaChanges, vanished: Collection[str], version: float) -> None:
+        """Queues these tenants' quotas, or their deletion, for every peer.
 
         Peers are not told of tenants that have `vanished`, as in a restore, so they erase nothing.
         """
         for tenant in vanished:
-            del self._states[tenant]
+            self._states.pop(tenant, None)
         changed = {
-            record.full_name: pb.TenantState(
-                tenant=record.full_name,
-                version=version,
-                quotas=None if record.is_deleted else message_of(record.quota),
+            tenant: pb.TenantState(
+                tenant=tenant, version=version, quotas=message_of(quota) if quota else None
             )
-            for record in records
+            for tenant, quota in quotas.items()
         }
         self._states |= changed
         for peer in self._peers:

@@ -50,6 +50,12 @@ class WorkerRegistry:
         return sum(fleet.num_serving for fleet in self.fleets)
 
     @property
+    def num_gateways(self) -> int:
+        """How many gateways there are, this one included, as the serving workers last said."""
+        serving = (worker for fleet in self.fleets for worker in fleet.serving.values())
+        return max((worker.status.num_gateways for worker in serving), default=0) or 1
+
+    @property
     def may_await_upgrade(self) -> bool:
         """Whether some model has yet to be served, because its workers are of another release.
 

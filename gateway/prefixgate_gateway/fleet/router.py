@@ -1,5 +1,6 @@
 """Chooses a request's worker, by its load and by what the index says is cached or stored."""
 
+import asyncio
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,14 +8,20 @@ from dataclasses import dataclass
 import structlog
 
 from prefixgate.internal.cache.routing import cheapest, load_tokens, rendezvous
+from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate.internal.v1.limits_pb2 import LIMIT_CONCURRENCY
 from prefixgate_gateway.fleet.index_client import IndexClient
 from prefixgate_gateway.fleet.miss_reasons import Elsewhere
 from prefixgate_gateway.fleet.stored_prefix import RunChains
 from prefixgate_gateway.fleet.worker import Worker
+from prefixgate_gateway.limits.permit import Input, Permit
 from prefixgate_gateway.prompt.prompt import Prompt
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
+
+# A caller may have seen an answer end before its gateway has reported the free slot.
+_RECHECK_SECONDS = (0.01, 0.06, 0.2)
 
 log = structlog.get_logger()
 
@@ -53,14 +60,20 @@ class Router:
         workers: Mapping[str, Worker],
         num_generated: int,
         num_to_generate: int,
+        permit: Permit | None,
     ) -> Route:
-        """Chooses one of `workers`, and adds the request to its load. It never fails.
+        """Chooses one of `workers`, and adds the request to its load.
+
+        A `permit` that is not admitted yet is decided on the way, which may raise Refusal.
 
         When the attempt ends, set the route's load to 0. Also `release` the route, unless its
         worker finished the answer.
         """
         lookup = _Lookup(tenant, prompt, block_size, workers)
-        reply = await self._acquire(lookup.request)
+        if permit and not permit.is_admitted:
+            reply = await self._admit(lookup, permit)
+        else:
+            reply = await self._acquire(lookup.request)
 
         # No await from here on, so each request of a burst sees the load of those before it.
         route, num_reused = lookup.choose(reply)
@@ -77,16 +90,42 @@ class Router:
         if route.plan.num_blocks:
             self._index.release(tenant, route.worker_id, route.lease_id)
 
+    async def _admit(self, lookup: "_Lookup", permit: Permit) -> pb.AcquireResponse | None:
+        """As `_acquire`, with the request's claim on its limits. Raises Refusal."""
+        request, given = lookup.request, lookup.input_of_claim()
+        if permit.limiter.is_shared:
+            permit.fill_claim(request.claim, given)
+        reply = await self._acquire(request)
+        for seconds in _RECHECK_SECONDS:
+            if reply and reply.verdict.exceeded == LIMIT_CONCURRENCY:
+                await asyncio.sleep(seconds)
+                reply = await self._acquire(request)
+        try:
+            if reply and reply.HasField("verdict"):
+                permit.accept(reply.verdict, given)
+            else:
+                permit.decide_alone(given)
+        except Refusal:
+            if reply and reply.plan.num_blocks:
+                self._index.release(request.tenant, reply.pool_id, request.lease_id)
+            raise
+        return reply if reply and reply.plans else None
+
     async def _acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse | None:
         """Asks the index for each worker's longest match. Returns None if there is no answer."""
         # Even an empty chain is worth asking about: the answer may fill a run.
-        if not (request.hashes or request.run_chains):
+        if not (request.hashes or request.run_chains or request.HasField("claim")):
             return None
         with tracing.span("lookup", "CLIENT"):
             if trace := tracing.carrier():
                 request.trace.update(trace)
             reply = await self._index.acquire(request, self._timeout_seconds)
-        if reply and request.run_chains and not (reply.stored_runs or self._has_warned):
+        if (
+            reply
+            and reply.plans
+            and request.run_chains
+            and not (reply.stored_runs or self._has_warned)
+        ):
             self._has_warned = True
             problem = "workers have a store, but a cache service has none; give it their --kv-store"
             log.warning("store unused", error=problem)
@@ -118,6 +157,11 @@ class _Lookup:
             candidates=[pb.Candidate(pool_id=i) for i in self._by_load],
             run_chains=self._chains.packed(),
         )
+
+    def input_of_claim(self) -> Input:
+        prompt = self._prompt
+        public = max(w.public_blocks(prompt.num_public_blocks) for w in self._workers.values())
+        return Input(prompt.hashes, public, self._block_size)
 
     def choose(self, reply: pb.AcquireResponse | None) -> tuple[Route, int]:
         """Returns the route to the cheapest worker, and the tokens that it will not compute."""

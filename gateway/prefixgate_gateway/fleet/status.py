@@ -1,7 +1,7 @@
 """Gathers every worker's report: tenants' cache status, the workers' own, and the index check."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from google.protobuf.message import Message
 
@@ -14,6 +14,7 @@ from prefixgate_gateway.fleet import broadcast
 from prefixgate_gateway.fleet.index_client import IndexClient
 from prefixgate_gateway.fleet.registry import WorkerRegistry
 from prefixgate_gateway.fleet.worker import Worker
+from prefixgate_gateway.tenants.caller import Caller
 
 _REPORT_SECONDS = 2.0
 _CHECK_SECONDS = 60.0
@@ -40,11 +41,22 @@ async def check_index(
     return admin_pb2.CheckIndexResponse(clean=clean, **sums)
 
 
+async def own_cache_status(registry: WorkerRegistry, caller: Caller) -> gateway_pb2.CacheStatus:
+    """Returns a tenant's status on the models that the caller may use, and shows no others."""
+    [own] = await cache_statuses(registry, [caller.job.tenant], caller.models)
+    return own
+
+
 async def cache_statuses(
-    registry: WorkerRegistry, tenants: Sequence[str]
+    registry: WorkerRegistry, tenants: Sequence[str], only: Collection[str] | None = None
 ) -> list[gateway_pb2.CacheStatus]:
-    reports, missing = await _reports(registry, tenants)
-    positions = {fleet.model.name: i for i, fleet in enumerate(registry.fleets)}
+    """Returns each tenant's status, on all models or `only` on those that are named."""
+    names = [f.model.name for f in registry.fleets if only is None or f.model.name in only]
+    # A worker that has not said which model it has may have one that is left out.
+    is_whole = len(names) == len(registry.fleets)
+    workers = [w for w in registry.workers.values() if is_whole or w.model in names]
+    reports, missing = await _reports(workers, tenants)
+    positions = {name: i for i, name in enumerate(names)}
     models = [
         gateway_pb2.ModelCacheStatus(
             model=name, missing_workers=sum(worker.model == name for worker in missing)
@@ -61,7 +73,7 @@ async def cache_statuses(
         for part in report.tenants:
             total = totals[part.tenant]
             _add(total, part)
-            if worker.model:
+            if worker.model in positions:
                 _add(total.models[positions[worker.model]], part)
     return list(totals.values())
 
@@ -84,7 +96,7 @@ async def list_services(
 
 
 async def _list_workers(registry: WorkerRegistry) -> list[admin_pb2.Worker]:
-    reports, missing = await _reports(registry, [])
+    reports, missing = await _reports([*registry.workers.values()], [])
     return [
         admin_pb2.Worker(
             worker_id=worker.id,
@@ -104,11 +116,10 @@ async def _list_workers(registry: WorkerRegistry) -> list[admin_pb2.Worker]:
 
 
 async def _reports(
-    registry: WorkerRegistry, tenants: Sequence[str]
+    workers: Sequence[Worker], tenants: Sequence[str]
 ) -> tuple[dict[Worker, worker_pb2.ReportResponse], set[Worker]]:
     """Returns each worker's report, and the workers that gave none. Their reports are empty."""
     request = worker_pb2.ReportRequest(tenants=tenants)
-    workers = [*registry.workers.values()]
     replies, missing = await broadcast.ask_all(
         workers, lambda w: w.stub.Report, request, _REPORT_SECONDS
     )

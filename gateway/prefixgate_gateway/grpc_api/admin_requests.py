@@ -11,10 +11,11 @@ from google.protobuf.message import Message
 
 from prefixgate.internal.client.admin_wire import given_in
 from prefixgate.internal.config.full_names import ID_PATTERN, NAME_PATTERN
-from prefixgate.internal.config.quotas import LIMITS
-from prefixgate.internal.config.tenants import NAME_RULE
+from prefixgate.internal.config.quotas import LIMITS, NAMES, KeyQuota
+from prefixgate.internal.config.tenants import MAX_LABEL_CHARS, NAME_RULE
 from prefixgate.v1 import admin_pb2 as pb
 from prefixgate_gateway.request.refusals import bad_field, invalid
+from prefixgate_gateway.tenants.records import KeyRecord, TenantUpdate, checked
 from prefixgate_gateway.tenants.usage import UsageQuery
 
 MAX_USAGE_ROWS = 5000
@@ -48,6 +49,31 @@ def read_quotas(request: pb.CreateTenantRequest | pb.UpdateTenantRequest) -> dic
         if given.setdefault(name, None) is not None:
             raise bad_field(name, "is both in quotas and in unlimited")
     return given
+
+
+def tenant_update(request: pb.UpdateTenantRequest) -> TenantUpdate:
+    quotas = read_quotas(request)
+    for name in request.inherit:
+        if name not in NAMES:
+            raise bad_field("inherit", f"must name quotas; they are {', '.join(NAMES)}")
+        if name in quotas:
+            raise bad_field(name, "is both set and inherited")
+    given = {
+        name: getattr(request, name) for name in ("plan", "suspended") if request.HasField(name)
+    }
+    return TenantUpdate(quotas, [*request.inherit], **given)
+
+
+def new_key(request: pb.CreateKeyRequest, sha256: str) -> KeyRecord:
+    key_id, expires_at = checked_label(request.key_id, "key_id"), read_time(request, "expire_time")
+    if expires_at and expires_at <= datetime.now(UTC):
+        raise invalid("the expiry is in the past")
+    if len(request.label) > MAX_LABEL_CHARS or "\0" in request.label:
+        raise bad_field("label", f"must be at most {MAX_LABEL_CHARS} characters, none of them NUL")
+    if others := (quotas := given_in(request.quotas)).keys() - KeyQuota.model_fields.keys():
+        problem = f"is a tenant's quota; a key can have {', '.join(KeyQuota.model_fields)}"
+        raise bad_field(min(others), problem)
+    return KeyRecord(key_id, sha256, None, expires_at, request.label, checked(KeyQuota, quotas))
 
 
 def read_time(request: Message, field: str) -> datetime | None:

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from datetime import UTC, datetime
 
 from prefixgate.internal.config.full_names import id_of, is_database_id, name_of
+from prefixgate.internal.config.quotas import Quota
 from prefixgate.internal.config.tenants import Key, key_digest, new_api_key
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.store.paths import is_owner
@@ -14,8 +14,8 @@ from prefixgate_gateway.fleet.purger import scope_to_purge
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api import admin_replies, admin_requests
 from prefixgate_gateway.grpc_api.admin_requests import checked_id, checked_label, checked_name
-from prefixgate_gateway.request.refusals import bad_field, invalid
-from prefixgate_gateway.tenants.records import checked_quota
+from prefixgate_gateway.request.refusals import bad_field
+from prefixgate_gateway.tenants.records import TenantRecord, checked
 from prefixgate_gateway.tenants.usage import UsageQuery
 
 _MAX_OWN_ROWS = 500
@@ -26,17 +26,19 @@ class AdminService:
         self._gateway = gateway
         self._access = gateway.access
         self._tenants = gateway.tenants
+        self._spending = gateway.database.spending if gateway.database else None
 
     async def CreateTenant(
         self, admin: Key, request: pb.CreateTenantRequest
     ) -> pb.CreateTenantResponse:
-        quota = checked_quota(admin_requests.read_quotas(request))
+        quota = checked(Quota, admin_requests.read_quotas(request))
         request_id = checked_label(request.request_id, "request_id")
         name = await self._database_name(request.name, kind=Kind.ALREADY_EXISTS)
+        plan, catalog = request.plan, self._access.catalog
         made = await self._tenants.database.directory.change(
-            admin, lambda writer: writer.create_tenant(name, quota, request_id)
+            admin, lambda writer: writer.create_tenant(name, plan, quota, request_id, catalog)
         )
-        return pb.CreateTenantResponse(tenant=admin_replies.tenant(made))
+        return pb.CreateTenantResponse(tenant=self._describe(made))
 
     async def GetTenant(self, _: Key, request: pb.GetTenantRequest) -> pb.GetTenantResponse:
         name = checked_name(request.name)
@@ -50,20 +52,19 @@ class AdminService:
             else []
         )
         return pb.GetTenantResponse(
-            tenant=admin_replies.tenant(record), changes=map(admin_replies.change, history)
+            tenant=self._describe(record), changes=map(admin_replies.change, history)
         )
 
     async def UpdateTenant(
         self, admin: Key, request: pb.UpdateTenantRequest
     ) -> pb.UpdateTenantResponse:
-        quotas = admin_requests.read_quotas(request)
-        suspended = request.suspended if request.HasField("suspended") else None
+        update, catalog = admin_requests.tenant_update(request), self._access.catalog
         tenant_id = checked_id(request.id, "id")
         name = await self._database_name(request.name)
         changed = await self._tenants.database.directory.change(
-            admin, lambda writer: writer.update_tenant(name, tenant_id, quotas, suspended)
+            admin, lambda writer: writer.update_tenant(name, tenant_id, update, catalog)
         )
-        return pb.UpdateTenantResponse(tenant=admin_replies.tenant(changed))
+        return pb.UpdateTenantResponse(tenant=self._describe(changed))
 
     async def DeleteTenant(
         self, admin: Key, request: pb.DeleteTenantRequest
@@ -75,16 +76,14 @@ class AdminService:
         return pb.DeleteTenantResponse(erased=not problem, problem=problem)
 
     async def CreateKey(self, admin: Key, request: pb.CreateKeyRequest) -> pb.CreateKeyResponse:
-        key_id, secret = checked_label(request.key_id, "key_id"), new_api_key()
-        expires_at = admin_requests.read_time(request, "expire_time")
-        if expires_at and expires_at <= datetime.now(UTC):
-            raise invalid("the expiry is in the past")
-        tenant_id, digest = checked_id(request.tenant_id, "tenant_id"), key_digest(secret)
+        secret, catalog = new_api_key(), self._access.catalog
+        key = admin_requests.new_key(request, key_digest(secret))
+        tenant_id = checked_id(request.tenant_id, "tenant_id")
         name = await self._database_name(request.tenant, "tenant")
         made = await self._tenants.database.directory.change(
-            admin, lambda writer: writer.create_key(name, tenant_id, key_id, digest, expires_at)
+            admin, lambda writer: writer.create_key(name, tenant_id, key, catalog)
         )
-        return pb.CreateKeyResponse(key=admin_replies.key(made), secret=secret)
+        return pb.CreateKeyResponse(key=admin_replies.key(made, spent=0), secret=secret)
 
     async def RevokeKey(self, admin: Key, request: pb.RevokeKeyRequest) -> pb.RevokeKeyResponse:
         key_id = checked_label(request.key_id, "key_id")
@@ -127,7 +126,7 @@ class AdminService:
         return pb.ListTenantsResponse(
             tenants=await status.cache_statuses(self._gateway.registry, names),
             next_page_token=names[-1] if len(page) < len(rest) else "",
-            descriptions=map(admin_replies.tenant, page if request.describe else ()),
+            descriptions=map(self._describe, page if request.describe else ()),
             pending_erasures=admin_replies.pending_erasures(pending),
         )
 
@@ -144,6 +143,9 @@ class AdminService:
 
     async def CheckIndex(self, _: Key, request: pb.CheckIndexRequest) -> pb.CheckIndexResponse:
         return await status.check_index(self._gateway.registry, [*self._access.accounts])
+
+    def _describe(self, record: TenantRecord) -> pb.Tenant:
+        return admin_replies.tenant(record, self._access.catalog, self._spending)
 
     async def _may_have_a_cache(self, name: str) -> list[str]:
         """Returns the full names of all tenants whose cache a purge of `name` should erase.

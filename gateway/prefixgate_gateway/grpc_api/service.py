@@ -26,6 +26,7 @@ from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api.admin_service import AdminService
 from prefixgate_gateway.request import shape
 from prefixgate_gateway.request.refusals import invalid
+from prefixgate_gateway.serving.served_model import ServedModels
 from prefixgate_gateway.tenants.access import bearer_key
 from prefixgate_gateway.tenants.admission import request_id
 from prefixgate_gateway.tenants.caller import Caller, CallKind
@@ -104,7 +105,7 @@ class _Calls:
             return
         key = await self._gateway.admission.identify_admin(api_key, call_id)
         with self._connections.in_use(context.peer(), "_admin"), tracing.serving(method, headers):
-            request = self._decode(message_type, await self._read(context))
+            request = self._decode(message_type, await self._read(context), self._gateway.models)
             await context.write(await getattr(self._admin_service, method)(key, request))
 
     async def _request(
@@ -116,13 +117,12 @@ class _Calls:
         largest = self._gateway.settings.max_request_bytes
         caller.input_bytes = largest if is_compressed(data) else len(data)
         is_long = caller.input_bytes > _INLINE_BYTES
-        return await self._gateway.threads.run(
-            caller, partial(self._decode, message_type, data), is_long=is_long
-        )
+        decode_it = partial(self._decode, message_type, data, self._gateway.models.of(caller))
+        return await self._gateway.threads.run(caller, decode_it, is_long=is_long)
 
-    def _decode(self, message_type: type[Request], data: bytes) -> Request:
+    def _decode(self, message_type: type[Request], data: bytes, models: ServedModels) -> Request:
         data = inflate(data, self._gateway.settings.max_request_bytes)
-        shape.check_protobuf(data, message_type, self._gateway.models.max_values)
+        shape.check_protobuf(data, message_type, models.max_values)
         return decode(message_type.FromString, data)
 
     async def _read(self, context: Context) -> bytes:
@@ -167,14 +167,14 @@ class _GatewayService:
                 block_size=model.prompts.block_size,
                 alias_of=model.name if name in model.aliases else "",
             )
-            for name, model in self._gateway.models.by_id.items()
+            for name, model in self._gateway.models.of(caller).by_id.items()
         ]
         return pb.ListModelsResponse(models=models)
 
     async def GetCacheStatus(
         self, caller: Caller, request: pb.GetCacheStatusRequest, _: Write
     ) -> pb.GetCacheStatusResponse:
-        [own] = await status.cache_statuses(self._gateway.registry, [caller.job.tenant])
+        own = await status.own_cache_status(self._gateway.registry, caller)
         return pb.GetCacheStatusResponse(status=own)
 
     async def Purge(self, caller: Caller, request: pb.PurgeRequest, _: Write) -> pb.PurgeResponse:

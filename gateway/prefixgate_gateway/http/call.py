@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -40,6 +41,8 @@ class HttpCall:
         """Checks the API key, and holds one of the tenant's slots during the block."""
         admission, request = self.gateway.admission, self.request
         credential = await admission.identify(kind, self._api_key, self.request_id)
+        if kind in (CallKind.GENERATE, CallKind.WARM):
+            self.reply.rates = partial(admission.rates_of, credential)
         discard_at(request.scope, credential.account.throttle.reading)
         async with admission.admit(kind, credential, self.request_id, request.headers) as caller:
             with connection_in_use(request.scope, caller.job.tenant):
@@ -71,7 +74,7 @@ class HttpCall:
 
         It empties `body`, which would otherwise be held for as long as the answer takes.
         """
-        caller.input_bytes, limit = sum(map(len, body)), self.gateway.models.max_values
+        caller.input_bytes, limit = sum(map(len, body)), self.gateway.models.of(caller).max_values
         is_long = caller.input_bytes > _INLINE_BYTES
         try:
             return await self.gateway.threads.run(
@@ -104,7 +107,7 @@ class HttpCall:
         """Sends a whole response, or a JSON body with the status 200."""
         if not isinstance(response, Response):
             response = JSONResponse(response)
-        response.headers["x-request-id"] = self.request_id
+        response.headers.update(self.reply.own_headers())
         await response(self.request.scope, self.request.receive, self._send)
 
     def _check_encoding(self) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-_READABLE = ("x-request-id", "retry-after", "retry-after-ms", "x-should-retry")
+from prefixgate_gateway.http.rate_headers import RATE_HEADERS
+
+_READABLE = ("x-request-id", "retry-after", "retry-after-ms", "x-should-retry", *RATE_HEADERS)
 
 
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:

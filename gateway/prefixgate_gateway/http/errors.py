@@ -21,18 +21,26 @@ STATUSES = {
     Kind.BODY_TOO_LARGE: 413,
     Kind.BODY_ENCODED: 415,
     Kind.TOO_MANY_CALLS: 429,
+    Kind.OVER_REQUEST_RATE: 429,
     Kind.OVER_TOKEN_RATE: 429,
+    Kind.ABOVE_TOKEN_RATE: 429,
+    Kind.BUDGET_SPENT: 429,
     Kind.WORKER_FULL: 429,
     Kind.DOES_NOT_FIT: 429,
     Kind.CANCELLED: 499,  # Nobody is left to read it.
     Kind.MODEL_FAILED: 500,
     Kind.GATEWAY_FAILED: 500,
     Kind.UNSUPPORTED: 503,
+    Kind.NO_PRICE: 503,
     Kind.UNAVAILABLE: 503,
 }
+_NO_RETRY = {"x-should-retry": "false"}
 _HEADERS = {
     Kind.UNAUTHENTICATED: {"www-authenticate": "Bearer"},
-    Kind.PURGED: {"x-should-retry": "false"},  # A retry would cache the purged text again.
+    Kind.PURGED: _NO_RETRY,  # A retry would cache the purged text again.
+    Kind.ABOVE_TOKEN_RATE: _NO_RETRY,
+    Kind.BUDGET_SPENT: _NO_RETRY,
+    Kind.NO_PRICE: _NO_RETRY,
     Kind.BODY_ENCODED: {"accept-encoding": "identity"},
     Kind.GATEWAY_FAILED: {"connection": "close"},  # The server closes it after an exception.
 }

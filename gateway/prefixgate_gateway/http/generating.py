@@ -65,7 +65,7 @@ class Generating(Generic[Body]):
                 body = await call.read_body(caller)
                 async with call.unless_disconnected():
                     parsed = await call.parse_body(caller, body, self.read)
-                    model = call.gateway.models.find(parsed.request.model)
+                    model = call.gateway.models.of(caller).find(parsed.request.model)
                     writer = self.make_writer(parsed, model)
                     exchange = _Exchange(call, caller, writer)
                     serve = exchange.stream if parsed.stream else exchange.whole

@@ -16,12 +16,16 @@ _CODES = {
     Kind.UNSUPPORTED: "no_able_worker",
     Kind.UNAVAILABLE: "no_worker",
     **{kind: "rate_limit_exceeded" for kind, status in STATUSES.items() if status == 429},
+    Kind.BUDGET_SPENT: "insufficient_quota",
+    Kind.NO_PRICE: "no_price",
 }
 
 
 def error_body(refusal: Refusal) -> Json:
     error_type = _TYPES.get(STATUSES[refusal.kind], "invalid_request_error")
     message, code = refusal.message, _CODES.get(refusal.kind)
+    if refusal.kind is Kind.BUDGET_SPENT:
+        error_type = _CODES[refusal.kind]  # As OpenAI's does.
     if refusal.kind is Kind.CONTEXT_OVERFLOW:
         message += f" ({code})"  # LangChain looks for the code here, and not in its field.
     param = path_text(refusal.field) or None

@@ -53,21 +53,22 @@ async def _purge(call: HttpCall) -> None:
 
 async def _cache_status(call: HttpCall) -> None:
     async with call.admitted(CallKind.STATUS) as caller:
-        [own] = await status.cache_statuses(call.gateway.registry, [caller.job.tenant])
+        own = await status.own_cache_status(call.gateway.registry, caller)
     await call.respond(cache.as_json(own))
 
 
 async def _models(call: HttpCall) -> None:
     def describe(name: str) -> Json:
-        model = call.gateway.models.find(name)
+        model = models.find(name)
         fields = {"id": name, "object": "model", "created": _STARTED, "owned_by": "prefixgate"}
         return fields | {"alias_of": model.name} if name in model.aliases else fields
 
-    async with call.admitted(CallKind.MODELS):
+    async with call.admitted(CallKind.MODELS) as caller:
+        models = call.gateway.models.of(caller)
         if name := call.request.path_params.get("name", ""):
             body = describe(name)
         else:
-            body = {"object": "list", "data": [*map(describe, call.gateway.models.by_id)]}
+            body = {"object": "list", "data": [*map(describe, models.by_id)]}
     await call.respond(body)
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from prefixgate.internal.cache.hashing import purge_covers
+from prefixgate.internal.rpc.refusals import Refusal, purged
 from prefixgate.v1 import gateway_pb2 as pb
+from prefixgate_gateway.request.rates import FREE, Bill, Rates
 
 
 @dataclass(eq=False, slots=True)
@@ -38,20 +40,22 @@ class Job:
 
     tenant: str  # its full name
     request_id: str
+    warms: bool = False  # It only fills the cache.
     model: str = ""  # as served; empty until the request has named a known one
+    rates: Rates = FREE  # the model's, when the request arrived
     scope_id: bytes | None = None  # None until the request has been read
     answers: list[Answer] = field(default_factory=list)  # once its input has been paid for
     has_token: bool = False  # A worker has sent the first token of some answer.
     may_have_missed_a_purge: bool = False  # The gateway was out of touch with every worker.
-    on_purge: Callable[[], None] | None = None  # ends its answers, while they run
+    interrupt: Callable[[Refusal], None] | None = None  # ends its answers, while they run
     _purged_scopes: set[bytes] = field(default_factory=set)
 
     def purge(self, scope_id: bytes) -> None:
         """Ends the request if the purge covers its scope. An empty scope means all scopes."""
         if self.scope_id is None or purge_covers(scope_id, self.scope_id):
             self._purged_scopes.add(scope_id)
-            if self.on_purge:
-                self.on_purge()
+            if self.interrupt:
+                self.interrupt(purged())
 
     @property
     def purged(self) -> bool:
@@ -95,3 +99,10 @@ class Job:
             loaded_tokens=loaded,
             completion_tokens=completion,
         )
+
+    def bill(self, usage: pb.Usage) -> Bill:
+        """Returns what `usage` comes to. A warm pays only for the tokens that it computes."""
+        rates, cached = self.rates, 0 if self.warms else usage.cached_tokens
+        cost = (usage.prompt_tokens - usage.cached_tokens) * rates.input
+        cost += cached * rates.cached_input + usage.completion_tokens * rates.output
+        return Bill(cost, cached * (rates.input - rates.cached_input))

@@ -36,7 +36,9 @@ class _ParallelAnswers:
         self._run = run
         self._send = send
         self._num_unfinished = len(caller.job.answers)
-        self._slots = asyncio.Semaphore(num_slots)
+        self._slots = asyncio.Semaphore(1 if caller.permit else num_slots)
+        if caller.permit:  # The first answer claims the slots for all, and may get fewer.
+            caller.permit.wanted_slots, caller.permit.on_admitted = num_slots, self._add_slots
         self._starting = asyncio.Lock()
         self._sending = asyncio.Lock()  # A stream takes one write at a time.
         self._computed = {leader: asyncio.Event() for leader in caller.job.leaders}
@@ -67,3 +69,7 @@ class _ParallelAnswers:
             await send(last)
         else:
             self.last_message = last
+
+    def _add_slots(self, num_slots: int) -> None:
+        for _ in range(num_slots - 1):
+            self._slots.release()

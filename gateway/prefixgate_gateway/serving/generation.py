@@ -52,7 +52,7 @@ class Generation:
             trace_attributes.describe_request(request, model.name)
 
         prepared = await self._preparer.generation(caller, model, request)
-        caller.prepay(prepared.num_input_tokens)
+        caller.prepay(prepared.num_input_tokens, prepared.num_distinct_tokens)
         n, block_size = request.n or 1, model.prompts.block_size
         job.answers = [each for p in prepared.prompts for each in _answers(p, n, block_size)]
 
@@ -67,11 +67,12 @@ class Generation:
         job, model = caller.job, self._find_model(caller, request)
 
         prompt = await self._preparer.warm(caller, model, request)
-        caller.prepay(prompt.num_tokens)
         answer, block_size = Answer(), model.prompts.block_size
+        num_warmed = prompt.num_tokens // block_size * block_size
+        caller.prepay(prompt.num_tokens, num_warmed)
         job.answers = [answer]
 
-        if num_warmed := prompt.num_tokens // block_size * block_size:
+        if num_warmed:
             whole_blocks = replace(prompt, tokens=prompt.tokens[: num_warmed * TOKEN_BYTES])
             pin_seconds = request.pin_seconds if prompt.private_hashes else 0
             work = Work(whole_blocks, pin_seconds=pin_seconds)
@@ -81,8 +82,8 @@ class Generation:
         return pb.WarmResponse(usage=usage, warmed_tokens=num_warmed, worker_id=answer.worker_id)
 
     def _find_model(self, caller: Caller, request: Input) -> ServedModel:
-        model = self._models.find(request.model)
-        caller.job.model = model.name
+        model = self._models.of(caller).find(request.model)
+        caller.set_model(model.name)
         return model
 
 

@@ -36,6 +36,15 @@ class PreparedRequest:
         copies = (self.request.n or 1) if self.request.bypass_cache else 1
         return copies * sum(prompt.num_tokens for prompt in self.prompts)
 
+    @property
+    def num_distinct_tokens(self) -> int:
+        """The same, without the blocks that an input shares with an earlier one."""
+        if len(self.prompts) == 1:
+            return self.num_input_tokens
+        hashes = [each for prompt in self.prompts for each in prompt.hashes]
+        num_repeated = len(hashes) - len(set(hashes))
+        return self.num_input_tokens - num_repeated * self.model.prompts.block_size
+
 
 class Preparer:
     """Prepares requests, long ones on their tenant's threads. Its methods raise Refusal."""
@@ -50,7 +59,9 @@ class Preparer:
         prompts, (form, sampling) = await self._prompts(
             caller, model, request, then=partial(_form_and_sampling, model, request)
         )
-        limits = [self._max_tokens(request, prompt, model) for prompt in prompts]
+        most = caller.account.quota.max_output_tokens
+        limits = [self._max_tokens(request, prompt, model, most) for prompt in prompts]
+        sampling.min_tokens = min(sampling.min_tokens, most or sampling.min_tokens)
         return PreparedRequest(request, model, prompts, limits, form, sampling)
 
     async def warm(self, caller: Caller, model: ServedModel, request: pb.WarmRequest) -> Prompt:
@@ -87,10 +98,14 @@ class Preparer:
             if job.purged:  # The purge emptied the memo before this request added to it.
                 model.prompts.memo.forget(job.tenant)
 
-    def _max_tokens(self, request: pb.GenerateRequest, prompt: Prompt, model: ServedModel) -> int:
+    def _max_tokens(
+        self, request: pb.GenerateRequest, prompt: Prompt, model: ServedModel, most: int | None
+    ) -> int:
+        """Returns how long the answer may be. `most` is the tenant's max_output_tokens."""
         context_tokens = model.context_tokens()
         room = max(1, context_tokens - prompt.num_tokens)
         max_tokens = request.max_tokens or room
+        max_tokens = min(max_tokens, most or max_tokens)
         if self._clamps_max_tokens:
             max_tokens = min(max_tokens, room)
         validation.check_fits(prompt.num_tokens, max_tokens, context_tokens)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import structlog
@@ -19,6 +20,7 @@ from prefixgate_gateway.fleet.model_fleet import ModelFleet
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.builder import PromptBuilder
 from prefixgate_gateway.request import shape
+from prefixgate_gateway.tenants.caller import Caller
 
 _EXPIRE_SECONDS = 10
 
@@ -73,21 +75,29 @@ class ServedModels:
         self._models = models
         self.by_id = {model.name: model for model in models}  # the names, and then the aliases
         self.by_id |= {alias: model for model in models for alias in model.aliases}
+        self._subsets = lru_cache(1024)(self._subset)
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models)
 
+    def of(self, caller: Caller) -> "ServedModels":
+        """Returns the models that a caller may use. Answer it from these alone.
+
+        Each reply is then the same as from a deployment that lacks the other models.
+        """
+        return self._subsets(caller.models)
+
     @property
     def max_values(self) -> int:
         """The most values that a body may hold. A body is counted before its model is known."""
-        return shape.max_values(max(model.fleet.context_tokens for model in self._models))
+        return shape.max_values(max((m.fleet.context_tokens for m in self._models), default=0))
 
     def find(self, name: str) -> ServedModel:
         """Returns the model with this name or alias, or the first for "". Raises Refusal."""
-        if not name:
+        if not name and self._models:
             return self._models[0]
         if name not in self.by_id:
-            message = f"unknown model; this deployment serves {', '.join(self.by_id)}"
+            message = f"unknown model; this deployment serves {', '.join(self.by_id) or 'none'}"
             raise Refusal(Kind.NOT_FOUND, message)
         return self.by_id[name]
 
@@ -96,3 +106,6 @@ class ServedModels:
             await asyncio.sleep(_EXPIRE_SECONDS)
             for model in self._models:
                 model.prompts.memo.expire()
+
+    def _subset(self, names: frozenset[str]) -> "ServedModels":
+        return ServedModels([model for model in self._models if model.name in names])

@@ -1,17 +1,17 @@
-"""Ends a request's answers at once when it is purged, or when its caller has stopped reading."""
+"""Ends a request's answers at once when it is interrupted, or its caller has stopped reading."""
 
 import asyncio
 import time
 from typing import Any
 
-from prefixgate.internal.rpc.refusals import Kind, Refusal, purged
+from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.request.job import Job
 from prefixgate_gateway.serving.fan_out import Send
 
 
 class Watchdog:
-    """Ends a block with a Refusal if `job` is purged, or if one message takes over `seconds`.
+    """Ends a block with a Refusal if `job` is interrupted, or one message takes over `seconds`.
 
     The block must send through the function that this gives it. One timer serves a whole stream,
     since a timeout for each token would cost more than sending it.
@@ -28,11 +28,11 @@ class Watchdog:
 
     async def __aenter__(self) -> Send:
         await self._block.__aenter__()
-        self._job.on_purge = lambda: self._end(purged())
+        self._job.interrupt = self._end
         return self._timed_send
 
     async def __aexit__(self, *exception: Any) -> None:
-        self._job.on_purge = None
+        self._job.interrupt = None
         if self._timer:
             self._timer.cancel()
         try:

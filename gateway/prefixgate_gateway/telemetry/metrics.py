@@ -6,6 +6,7 @@ from typing import Protocol
 import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
+from prefixgate.internal.config.money import PICOS
 from prefixgate.internal.rpc.refusals import Kind
 from prefixgate.internal.runtime.telemetry import (
     LATENCY_BUCKETS,
@@ -15,12 +16,17 @@ from prefixgate.internal.runtime.telemetry import (
 )
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.request.job import Job
+from prefixgate_gateway.request.rates import Bill
+from prefixgate_gateway.telemetry.budget_use import BudgetCollector
 
 NO_MODEL = "_unknown"
 # The `reason` label of the refusals that count as rejections.
 REJECTION_REASONS = {
     Kind.TOO_MANY_CALLS: "concurrency",
+    Kind.OVER_REQUEST_RATE: "request_rate",
     Kind.OVER_TOKEN_RATE: "token_rate",
+    Kind.ABOVE_TOKEN_RATE: "token_rate",
+    Kind.BUDGET_SPENT: "budget",
     Kind.WORKER_FULL: "worker_full",
     Kind.DOES_NOT_FIT: "worker_full",
 }
@@ -57,18 +63,26 @@ class Outcomes:
 
 
 class TenantSeries:
-    """Counts a tenant's tokens, misses and latencies on one model. Every series starts at 0."""
+    """Counts a tenant's tokens, cost, misses and latencies on one model, each from 0."""
 
     def __init__(self, metrics: "GatewayMetrics", labels: tuple[str, str]) -> None:
         self.prompt_tokens = metrics.prompt_tokens.labels(*labels)
         self.cached_tokens = metrics.cached_tokens.labels(*labels)
         self.loaded_tokens = metrics.loaded_tokens.labels(*labels)
         self.completion_tokens = metrics.completion_tokens.labels(*labels)
+        self._cost = metrics.cost.labels(*labels)
+        self._saved = metrics.saved.labels(*labels)
         self.first_token_seconds = metrics.first_token_seconds.labels(*labels)
         self.miss_reasons = {
             reason: metrics.miss_reasons.labels(*labels, miss_reason_name(reason))
             for reason in pb.MissReason.values()[1:]
         }
+
+    def count_bill(self, bill: Bill) -> None:
+        if bill.cost:
+            self._cost.inc(bill.cost / PICOS)
+        if bill.saved:
+            self._saved.inc(bill.saved / PICOS)
 
 
 class GatewayMetrics:
@@ -105,6 +119,20 @@ class GatewayMetrics:
             ["tenant", "model"],
             registry=registry,
         )
+        self.cost = Counter(
+            "prefixgate_cost",
+            "What requests and warm calls cost, in the currency of the prices. Bill by the ledger.",
+            ["tenant", "model"],
+            registry=registry,
+        )
+        self.saved = Counter(
+            "prefixgate_saved",
+            "How much more the cached tokens would have cost without the cache.",
+            ["tenant", "model"],
+            registry=registry,
+        )
+        self.budgets = BudgetCollector(max_tenant_labels)
+        registry.register(self.budgets)
         self.requests = Counter(
             "prefixgate_requests",
             "Generation requests, by gRPC status. HTTP requests count too.",
@@ -113,7 +141,8 @@ class GatewayMetrics:
         )
         self.rejections = Counter(
             "prefixgate_rejections",
-            "Calls refused over a limit: `concurrency`, `token_rate` or `worker_full`.",
+            "Calls refused or ended over a limit: `concurrency`, `request_rate`, `token_rate`, "
+            "`budget` or `worker_full`.",
             ["tenant", "model", "reason"],
             registry=registry,
         )
@@ -176,6 +205,16 @@ class GatewayMetrics:
             "Names that are both in the tenants file and in the database.",
             registry=registry,
         )
+        self.tenants_without_plan = Gauge(
+            "prefixgate_tenants_without_plan",
+            "Tenants that are refused, because the tenants file no longer has their plan.",
+            registry=registry,
+        )
+        self.unshared_limits = Gauge(
+            "prefixgate_unshared_limits",
+            "Tenants that this gateway holds to its own part of their limits, for lack of Redis.",
+            registry=registry,
+        )
         self.database_unavailable = Gauge(
             "prefixgate_database_away",
             "1 while the database cannot be read or written.",
@@ -222,9 +261,14 @@ class GatewayMetrics:
         series.cached_tokens.inc(usage.cached_tokens)
         series.loaded_tokens.inc(usage.loaded_tokens)
         series.completion_tokens.inc(usage.completion_tokens)
+        series.count_bill(job.bill(usage))
         for leader in job.leaders:
             if leader.worker_id:
                 series.miss_reasons[leader.miss_reason].inc()
+
+    def count_warm(self, job: Job) -> None:
+        if job.has_reached_a_worker:
+            self.of(job.tenant, job.model).count_bill(job.bill(job.usage()))
 
     def count_refusal(self, job: Job, kind: Kind) -> None:
         """Counts a rejection, if the refusal was over a limit."""

@@ -1,43 +1,63 @@
 """Finds the tenant or the admin that an API key belongs to."""
 
-import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from prefixgate.internal.config.full_names import name_of
+from prefixgate.internal.config.models import ModelSpec
 from prefixgate.internal.config.tenants import Key, Tenants, key_digest
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate_gateway.tenants.account import Account
-from prefixgate_gateway.tenants.records import TenantRecord, record_of
+from prefixgate_gateway.tenants.catalog import Catalog
+from prefixgate_gateway.tenants.records import KeyRecord, TenantRecord, record_of
+
+_PLAN_IS_GONE = "the tenant's plan no longer exists; ask the service's operator for another"
 
 
 class Credential(NamedTuple):
     account: Account
-    key_id: str
-    expires: float  # in seconds since 1970
+    key: KeyRecord
 
 
 class Access:
     """Every tenant's account and keys, from the tenants file and from the database."""
 
-    def __init__(self, file: Tenants, *, awaits_database: bool = False) -> None:
+    def __init__(self, file: Tenants, models: Sequence[ModelSpec], *, has_database: bool) -> None:
+        """Raises ConfigError if the file does not fit these models."""
         self.accounts: dict[str, Account] = {}  # by full name
-        self.awaits_database = awaits_database  # It has not been read yet.
+        self.awaits_database = has_database  # It has not been read yet.
+        self._models = models
+        self._has_database = has_database
         self._file_names: dict[str, str] = {}  # full names, by name
         self._database_names: dict[str, str] = {}  # full names, by name
         # By digest. They are kept apart, so that neither source can remove the other's keys.
         self._file_keys: dict[str, Credential] = {}
         self._database_keys: dict[str, Credential] = {}
-        self.set_file(file)
+        self.set_file(file, self.catalog_of(file))
 
-    def set_file(self, file: Tenants) -> None:
-        """Replaces the file's tenants and the admin keys."""
+    def catalog_of(self, file: Tenants) -> Catalog:
+        """Returns a file's offer, without applying it. Raises ConfigError. Safe on any thread."""
+        return Catalog(file, self._models, has_database=self._has_database)
+
+    def set_file(self, file: Tenants, catalog: Catalog) -> list[Account]:
+        """Replaces the file's tenants, the admin keys and the catalog.
+
+        Returns the accounts of the database whose quotas have changed with their plans.
+        """
+        self.catalog = catalog
+        changed = []
+        for account in map(self.accounts.__getitem__, self._database_names.values()):
+            before = account.quota, account.plan_is_gone
+            account.set_quota(catalog.quota_of(account.record.quota, account.record.plan))
+            if account.record.plan and before != (account.quota, account.plan_is_gone):
+                changed.append(account)
         records = [record_of(name, tenant) for name, tenant in file.tenants.items()]
         names = {record.name: record.full_name for record in records}
         self._update(self._file_keys, records, {*self._file_names.values()} - {*names.values()})
         self._file_names = names
         self._admins = {key.sha256: key for key in file.admin_keys}
+        return changed
 
     def update_from_database(self, records: Sequence[TenantRecord], gone: Collection[str]) -> None:
         """Adds or updates the tenants in `records`, and removes the full names in `gone`."""
@@ -69,6 +89,8 @@ class Access:
             raise Refusal(Kind.PERMISSION_DENIED, "this call needs a tenant's key")
         if found.account.record.is_suspended:
             raise Refusal(Kind.PERMISSION_DENIED, "the tenant is suspended")
+        if found.account.plan_is_gone:
+            raise Refusal(Kind.PERMISSION_DENIED, _PLAN_IS_GONE)
         return found
 
     def admin(self, api_key: str) -> Key:
@@ -89,7 +111,7 @@ class Access:
                 return self._admins[digest]
             self.check_complete()
             raise Refusal(Kind.UNAUTHENTICATED, "unknown API key")
-        if found.expires <= time.time():
+        if found.key.expires_at and found.key.expires_at.timestamp() <= time.time():
             raise Refusal(Kind.UNAUTHENTICATED, "the API key has expired")
         return found
 
@@ -105,9 +127,9 @@ class Access:
         for record in records:
             account = self.accounts.get(record.full_name) or Account(record)
             self.accounts[record.full_name], account.record = account, record
+            account.set_quota(self.catalog.quota_of(record.quota, record.plan))
             for key in record.keys:
-                expires = key.expires_at.timestamp() if key.expires_at else math.inf
-                keys[key.sha256] = Credential(account, key.id, expires)
+                keys[key.sha256] = Credential(account, key)
 
 
 def bearer_key(headers: Mapping[str, str]) -> str:

@@ -19,15 +19,17 @@ class Account:
     def __init__(self, record: TenantRecord, clock: Callable[[], float] = time.monotonic) -> None:
         self.tenant = record.full_name
         self.record = record
+        self.quota = record.quota  # in force, with its plan's
+        self.plan_is_gone = False
         self.slots: Counter[str] = Counter()  # in use, by the kind of call
         self.throttle = TenantThrottle()
         self._clock = clock
         self._spent = 0.0  # the tokens in the bucket
         self._spent_at = clock()
 
-    @property
-    def quota(self) -> Quota:
-        return self.record.quota
+    def set_quota(self, quota: Quota | None) -> None:
+        """Sets the quotas in force. None means that the tenant's plan is gone."""
+        self.quota, self.plan_is_gone = quota or self.quota, quota is None
 
     def admit(self, num_tokens: int) -> None:
         """Charges an input to the token rate, or raises Refusal if there is no room for it.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from urllib.parse import quote
 
 import grpc
@@ -14,11 +14,15 @@ from prefixgate.internal.config.tenants import Key
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.runtime.pace import Pace
+from prefixgate_gateway.limits.fleet_limits import FleetLimits
+from prefixgate_gateway.limits.limiter import has_limits
+from prefixgate_gateway.limits.rate import Rate
 from prefixgate_gateway.request.job import Answer, Job
 from prefixgate_gateway.telemetry import trace_attributes
 from prefixgate_gateway.telemetry.metrics import REJECTION_REASONS, GatewayMetrics, miss_reason_name
 from prefixgate_gateway.tenants.access import Access, Credential
 from prefixgate_gateway.tenants.account import Account
+from prefixgate_gateway.tenants.budgets import Budgets
 from prefixgate_gateway.tenants.caller import Caller, CallKind
 from prefixgate_gateway.tenants.meter import Meter
 from prefixgate_gateway.tenants.throttle import RefusalDelay
@@ -51,13 +55,21 @@ _GENERATING = (CallKind.GENERATE, CallKind.WARM)
 
 class Admission:
     def __init__(
-        self, access: Access, metrics: GatewayMetrics, meter: Meter | None, max_cache_calls: int
+        self,
+        access: Access,
+        metrics: GatewayMetrics,
+        limits: FleetLimits,
+        meter: Meter | None,
+        budgets: Budgets | None,
+        max_cache_calls: int,
     ) -> None:
-        """`meter` is None on a gateway without a database."""
+        """`meter` and `budgets` are None on a gateway without a database."""
         self.jobs: set[Job] = set()  # of the generations and warms that hold a slot
         self._access = access
         self._metrics = metrics
+        self._limits = limits
         self._meter = meter
+        self._budgets = budgets
         self._max_cache_calls = max_cache_calls
         self._keyless_lines = Pace(KEYLESS_LINES_PER_SECOND, KEYLESS_LINES_AT_ONCE - 1)
         self._keyless_refusals = RefusalDelay()
@@ -93,16 +105,19 @@ class Admission:
         """Holds one of the tenant's slots during the block, and accounts for the call at its end.
 
         Send the end of the answer after the block. A caller that has seen the end then finds its
-        slot free, and the counters complete. Raises Refusal if the tenant has no free slot.
+        slot free, and the counters complete. Raises Refusal if the call is over a limit.
         """
-        account = credential.account
-        caller = Caller(account, Job(account.tenant, request_id), timeout)
+        account, key = credential
+        job = Job(account.tenant, request_id, warms=kind is CallKind.WARM)
+        caller = Caller(account, key, self._access.catalog, job, timeout)
         code = grpc.StatusCode.INTERNAL
         with tracing.serving(kind, headers):
             if self._meter and kind in _GENERATING:
-                self._meter.begin(caller.job, credential.key_id, warms=kind is CallKind.WARM)
+                self._meter.begin(caller.job, key.id)
             try:
                 async with self._slot(kind, caller):
+                    if kind in _GENERATING:
+                        self._begin_request(caller)
                     await account.throttle.wait_to_start()
                     yield caller
                 code = grpc.StatusCode.OK
@@ -115,6 +130,15 @@ class Admission:
                 raise
             finally:
                 self._account_for(kind, caller, code)
+
+    def rates_of(self, credential: Credential) -> Sequence[Rate]:
+        """Returns the rates over all gateways that apply to a key's requests."""
+        account, key = credential
+        if not has_limits(account.quota, key.quota):
+            return ()
+        return (
+            self._limits.limiter(account.tenant).terms(account.quota, key.quota, key.sha256).rates
+        )
 
     async def drained(self) -> None:
         """Waits until the requests that a shutdown has cancelled have their final usage."""
@@ -160,6 +184,17 @@ class Admission:
             account.slots[group] -= 1
             self.jobs.discard(caller.job)
 
+    def _begin_request(self, caller: Caller) -> None:
+        """Checks the budgets, and the limits over all gateways as far as this one knows them."""
+        account, key = caller.account, caller.key
+        if self._budgets:
+            self._budgets.begin(caller)
+        if has_limits(account.quota, key.quota):
+            caller.permit = self._limits.begin(
+                caller.job, lambda limiter: limiter.terms(account.quota, key.quota, key.sha256)
+            )
+            caller.permit.check()
+
     def _slot_limit(self, kind: CallKind, account: Account) -> tuple[int | None, str]:
         """Returns how many such calls the tenant may run at once, and the name of that limit."""
         if kind in (CallKind.STATUS, CallKind.PURGE, CallKind.USAGE):
@@ -168,12 +203,18 @@ class Admission:
         return limit, "max_concurrent_requests_per_gateway"
 
     def _account_for(self, kind: CallKind, caller: Caller, code: grpc.StatusCode) -> None:
-        """Gives a finished call's usage to the token rate, the metrics, the ledger and the log."""
+        """Gives a finished call's usage to the limits, the metrics, the ledger and the log."""
         if code in _NOT_RUN:
             caller.prepaid_tokens = 0
         caller.charge()
+        if caller.permit:
+            self._limits.end(caller.permit)
+        if self._budgets:
+            self._budgets.end(caller)
         if kind is CallKind.GENERATE:
             self._metrics.count_request(caller.job, code)
+        elif kind is CallKind.WARM:
+            self._metrics.count_warm(caller.job)
         if self._meter and kind in _GENERATING:
             self._meter.end(caller.job)
         if tracing.is_on():

@@ -7,8 +7,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from prefixgate.internal.rpc.refusals import Kind, Refusal
+from prefixgate_gateway.limits.permit import Permit
 from prefixgate_gateway.request.job import Job
 from prefixgate_gateway.tenants.account import Account
+from prefixgate_gateway.tenants.catalog import Catalog
+from prefixgate_gateway.tenants.records import KeyRecord
 
 SECONDS_PER_TOKEN = 50e-6  # of a thread's time; ten times what prose takes
 
@@ -24,17 +28,36 @@ class CallKind(enum.StrEnum):
     USAGE = "usage"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Caller:
     account: Account
+    key: KeyRecord
+    catalog: Catalog  # as it was when the call arrived
     job: Job
     timeout_seconds: float | None
     arrived: float = field(default_factory=time.monotonic)
+    permit: Permit | None = None  # for a request that has limits over all gateways
     input_bytes: int = 0
     prepaid_tokens: int = 0  # its inputs, which count against the token rate before they run
     _charged_tokens: int = 0  # against that rate, so far
     thread_seconds: float = 0  # CPU time used since it reserved a thread
     _thread: contextlib.ExitStack | None = None
+
+    @property
+    def models(self) -> frozenset[str]:
+        """The names of the models that the caller may use. For it, no others exist."""
+        return self.catalog.models_for(self.account.quota, self.key.quota)
+
+    def set_model(self, name: str) -> None:
+        """Notes the request's model and its price. Raises Refusal if a budget needs one."""
+        self.job.model = name
+        if rates := self.catalog.rates.get(name):
+            self.job.rates = rates
+        elif (self.account.quota.monthly_budget, self.key.quota.monthly_budget) != (None, None):
+            problem = (
+                "this model has no price, which your budget needs; tell the service's operator"
+            )
+            raise Refusal(Kind.NO_PRICE, problem)
 
     async def reserve_thread(self) -> None:
         """Reserves one of the tenant's input threads, until `release_thread`.
@@ -53,8 +76,13 @@ class Caller:
             self._thread.close()
             self._thread, self.thread_seconds = None, 0
 
-    def prepay(self, num_tokens: int) -> None:
-        """Charges the inputs to the token rate, and releases the thread. Raises Refusal."""
+    def prepay(self, num_tokens: int, num_distinct: int) -> None:
+        """Charges the inputs to this gateway's token rate, and releases the thread.
+
+        Raises Refusal. `num_distinct` leaves out the blocks that an earlier input has too.
+        """
+        if self.permit:
+            self.permit.input_tokens = num_distinct
         self.account.admit(num_tokens)
         self.prepaid_tokens = self._charged_tokens = num_tokens
         self.release_thread()

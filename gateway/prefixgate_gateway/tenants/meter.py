@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from prefixgate_gateway.request.job import Job
-from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, add_counts
+from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, add_counts, hour_of
 
 CATCH_UP_SECONDS = 0.25
-_HOUR = 3600
 _NOTHING = UsageCounts()
 
 
@@ -18,7 +17,6 @@ _NOTHING = UsageCounts()
 class _Running:
     hour: int
     key_id: str
-    warms: bool
     recorded: UsageCounts = _NOTHING
 
 
@@ -29,9 +27,9 @@ class Meter:
         self._record = record
         self._running: dict[Job, _Running] = {}
 
-    def begin(self, job: Job, key_id: str, *, warms: bool) -> None:
+    def begin(self, job: Job, key_id: str) -> None:
         """Starts following a request. All of its usage belongs to the current hour."""
-        self._running[job] = _Running(int(time.time()) // _HOUR * _HOUR, key_id, warms)
+        self._running[job] = _Running(hour_of(time.time()), key_id)
 
     def end(self, job: Job) -> None:
         """Records the rest of a request's usage. Call it before the caller is sent the end."""
@@ -53,7 +51,7 @@ class Meter:
         """
         changes: dict[UsageKey, UsageCounts] = {}
         for job, running in jobs:
-            if (now := _counts(job, running.warms)) != running.recorded:
+            if (now := _counts(job)) != running.recorded:
                 key = UsageKey(running.hour, job.tenant, running.key_id, job.model)
                 change = UsageCounts._make(map(operator.sub, now, running.recorded))
                 add_counts(changes, key, change)
@@ -62,11 +60,12 @@ class Meter:
             self._record(changes)
 
 
-def _counts(job: Job, warms: bool) -> UsageCounts:
+def _counts(job: Job) -> UsageCounts:
     usage = job.usage()
     estimated = int(any(answer.is_estimate for answer in job.answers))
-    if warms:
+    bill = job.bill(usage)
+    if job.warms:
         computed = usage.prompt_tokens - usage.cached_tokens
-        return UsageCounts(warm_tokens=computed, estimated_requests=estimated)
+        return UsageCounts(warm_tokens=computed, estimated_requests=estimated, cost=bill.cost)
     tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-    return UsageCounts(int(job.has_reached_a_worker), *tokens, estimated_requests=estimated)
+    return UsageCounts(int(job.has_reached_a_worker), *tokens, 0, estimated, *bill)

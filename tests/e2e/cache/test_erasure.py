@@ -10,6 +10,7 @@ import redis
 import structlog
 
 from prefixgate import Client, Error
+from prefixgate.internal.rpc.refusals import purged
 from prefixgate.v1.gateway_pb2 import PurgeRequest
 from tests.support.system import GREEDY, B, auth, cached, eventually, key_of, tokens, write_tenants
 
@@ -88,7 +89,7 @@ async def test_a_purge_that_meets_the_first_message_still_ends_the_call(start, m
 
     def purging(caller, request, send):
         def purge_and_send(message):
-            caller.job.on_purge()
+            caller.job.interrupt(purged())
             return send(message)
 
         return generate(caller, request, purge_and_send)

@@ -16,6 +16,7 @@ from prefixgate_gateway.database import journal, journal_files, ledger
 from prefixgate_gateway.database.connection import Database, DatabaseUnavailable
 from prefixgate_gateway.database.engines import target_of
 from prefixgate_gateway.tenants.meter import Meter
+from prefixgate_gateway.tenants.spending import Spending
 from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, UsageQuery
 from tests.support.admin import Admin, seen, total
 from tests.support.databases import Sqlite
@@ -33,7 +34,9 @@ class Writer:
         self.database = Database(url)
         self.folder = state_dir / self.database.location
         self.journal = journal.Journal(self.folder)
-        self.ledger = ledger.Ledger(self.database, Meter(self.journal.add), self.journal)
+        self.ledger = ledger.Ledger(
+            self.database, Meter(self.journal.add), self.journal, Spending()
+        )
         self.journal.open()
 
     def use(self, requests=1, line=LINE):

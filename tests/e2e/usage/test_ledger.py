@@ -11,7 +11,7 @@ import pytest
 from prefixgate import Error
 from prefixgate.internal.config.tenants import key_digest
 from prefixgate.v1 import admin_pb2, admin_pb2_grpc
-from prefixgate_gateway.database import usage_rows
+from prefixgate_gateway.database import upserts
 from prefixgate_gateway.grpc_api import admin_requests
 from prefixgate_gateway.tenants import meter, throttle
 from tests.support.admin import (
@@ -139,7 +139,7 @@ async def test_a_stream_is_written_as_it_goes_and_counted_once_however_it_ends(s
 
 @slow
 async def test_a_backlog_goes_in_parts_and_comes_back_in_pages(serve, database, clock, monkeypatch):
-    monkeypatch.setattr(usage_rows, "ROWS_PER_STATEMENT", 2)
+    monkeypatch.setattr(upserts, "ROWS_PER_STATEMENT", 2)
     monkeypatch.setattr(admin_requests, "MAX_USAGE_ROWS", 2)
     names = ["a", "a-z", "a0", "b"]
     system = await serve(tenants={name: {} for name in names})

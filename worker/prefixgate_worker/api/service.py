@@ -63,6 +63,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self._loading = loading
         self._draining = False
         self._purged_leases: OrderedDict[bytes, None] = OrderedDict()
+        self._watchers: list[str] = []  # the gateways' ids, once for each Watch call
         self._known_tenants: set[str] = set()  # those that the engine has heard of
 
     @property
@@ -90,6 +91,13 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         while not self._loading.done():
             await context.write(self._loading_status)
             await asyncio.sleep(_WATCH_POLL_SECONDS)
+        self._watchers.append(request.gateway_id)
+        try:
+            await self._send_statuses(request, context)
+        finally:
+            self._watchers.remove(request.gateway_id)
+
+    async def _send_statuses(self, request: pb.WatchRequest, context: Context) -> None:
         engine = self._loading.result().engine
         previous, sent_at = None, 0.0
         async with engine.holding(request) as public:
@@ -98,7 +106,7 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
                 status = engine.status()
                 status.worker_id, status.problem = self._worker_id, self.problem
                 status.load_tokens = sum(each.remaining_work for each in others)
-                status.public_state = public.state
+                status.public_state, status.num_gateways = public.state, len({*self._watchers})
                 status.declaration.CopyFrom(self._loading_status.declaration)
                 status.declaration.capabilities[:] = engine.capabilities()
                 if status != previous or time.monotonic() - sent_at >= _HEARTBEAT_SECONDS:

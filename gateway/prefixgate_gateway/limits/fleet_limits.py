@@ -1,0 +1,136 @@
+"""Gives requests their permits, and reports to Redis what they use, in batches."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import islice
+
+from prefixgate.internal.runtime.serving import background
+from prefixgate.internal.v1 import limits_pb2 as pb
+from prefixgate_gateway.limits.limiter import RESYNCS_AFTER_A_FAILURE, TenantLimiter, Terms
+from prefixgate_gateway.limits.permit import Permit
+from prefixgate_gateway.request.job import Job
+
+REPORT_GAP_SECONDS = 0.05
+CATCH_UP_SECONDS = 1.0
+RESYNC_SECONDS = 0.5
+_REPORTS_AT_ONCE = 1000
+_RESYNCS_AT_ONCE = 200  # tenants
+_SWEPT_AT_ONCE = 200  # tenants
+
+# Sends reports, and returns ReportUseResponse.waits.
+Send = Callable[[Sequence[pb.Report]], Awaitable[Sequence[float]]]
+
+
+class FleetLimits:
+    def __init__(self, gateway_id: str, send: Send, num_gateways: Callable[[], int]) -> None:
+        self.num_gateways = num_gateways
+        self._gateway_id = gateway_id
+        self._send = send
+        self._limiters: dict[str, TenantLimiter] = {}  # by tenant; next to be swept first
+        self._permits: set[Permit] = set()
+        self._reporting: dict[Permit, None] = {}  # oldest first
+        self._has_reports = asyncio.Event()
+        self._resyncing: dict[TenantLimiter, None] = {}  # likewise
+
+    def limiter(self, tenant: str) -> TenantLimiter:
+        if tenant not in self._limiters:
+            self._limiters[tenant] = TenantLimiter(tenant, self._gateway_id)
+        return self._limiters[tenant]
+
+    def num_unshared(self) -> int:
+        """Returns how many tenants this gateway holds to its own part of their limits."""
+        return sum(not limiter.is_shared for limiter in [*self._resyncing])
+
+    def begin(self, job: Job, terms: Callable[[TenantLimiter], Terms]) -> Permit:
+        """Returns a request's permit, which is not admitted yet. Give it to `end` in any case."""
+        limiter = self.limiter(job.tenant)
+        self._permits.add(permit := Permit(job, limiter, lambda: terms(limiter), self))
+        return permit
+
+    def end(self, permit: Permit) -> None:
+        self._permits.discard(permit)
+        permit.end()
+
+    def put(self, permit: Permit) -> None:
+        """Has the permit's report sent with the next batch."""
+        self._reporting[permit] = None
+        self._has_reports.set()
+
+    def resync(self, limiter: TenantLimiter, *, has_failed: bool) -> None:
+        """Has Redis told all that this gateway knows of a tenant, since Redis may lack some."""
+        due = RESYNCS_AFTER_A_FAILURE if has_failed else 1
+        limiter.resyncs_due = max(limiter.resyncs_due, due)
+        self._resyncing[limiter] = None
+
+    async def run(self) -> None:
+        async with background(self._keep_reporting(), self._keep_resyncing()):
+            while True:
+                await asyncio.sleep(CATCH_UP_SECONDS)
+                for permit in self._permits:
+                    if permit.is_admitted:
+                        permit.catch_up()
+                self._sweep()
+
+    async def finish(self) -> None:
+        """Sends the last reports, so that a gateway that stops leaves no slots behind."""
+        await self._report()
+
+    async def _keep_reporting(self) -> None:
+        """Sends a report at once when the gateway is quiet, and in batches when it is busy."""
+        while True:
+            await self._has_reports.wait()
+            await self._report()
+            if len(self._reporting) < _REPORTS_AT_ONCE:
+                await asyncio.sleep(REPORT_GAP_SECONDS)
+
+    async def _report(self) -> None:
+        sent: list[tuple[Permit, pb.Report]] = []
+        for permit in [*islice(self._reporting, _REPORTS_AT_ONCE)]:
+            del self._reporting[permit]
+            if permit.limiter.is_shared:
+                sent.append((permit, permit.report()))
+            else:  # A resync will tell Redis.
+                permit.reported(permit.report(), -1)
+        if not self._reporting:
+            self._has_reports.clear()
+        waits = await self._send([report for _, report in sent]) if sent else ()
+        for (permit, report), wait_seconds in zip(sent, waits, strict=True):
+            if wait_seconds < 0:
+                self.resync(permit.limiter, has_failed=True)
+            permit.reported(report, wait_seconds)
+
+    async def _keep_resyncing(self) -> None:
+        while True:
+            await asyncio.sleep(RESYNC_SECONDS)
+            waiting = [*self._resyncing]
+            for start in range(0, len(waiting), _RESYNCS_AT_ONCE):
+                if not await self._resync(waiting[start : start + _RESYNCS_AT_ONCE]):
+                    break  # Redis is still away. The next try starts with other tenants.
+
+    async def _resync(self, limiters: Sequence[TenantLimiter]) -> bool:
+        """Sends these tenants' windows and slots. Returns whether Redis took any."""
+        now = time.monotonic()
+        reports = {limiter: limiter.resync(now) for limiter in limiters}
+        waits = iter(await self._send([each for own in reports.values() for each in own]))
+        has_answered = False
+        for limiter, own in reports.items():
+            del self._resyncing[limiter]
+            if min(islice(waits, len(own))) >= 0:
+                has_answered = True
+                limiter.confirm(own[0])
+                limiter.resyncs_due -= 1
+            else:
+                limiter.resyncs_due = RESYNCS_AFTER_A_FAILURE
+            if limiter.resyncs_due and self._limiters.get(limiter.tenant) is limiter:
+                self._resyncing[limiter] = None
+        return has_answered
+
+    def _sweep(self) -> None:
+        """Looks at some of the tenants, and forgets those that have been idle for a minute."""
+        now, in_use = time.monotonic(), {permit.limiter for permit in self._permits}
+        for tenant in [*islice(self._limiters, _SWEPT_AT_ONCE)]:
+            limiter = self._limiters.pop(tenant)
+            limiter.forget_idle_keys(now)
+            if limiter in in_use or not limiter.is_idle(now):
+                self._limiters[tenant] = limiter
