@@ -1,11 +1,12 @@
 """Prints to the terminal. Markup is off, so that users' text prints as it is."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
+
+from prefixgate_cli.common.table_layout import table_lines
 
 ERROR_PREFIX = "error: "  # It starts the message with which any command fails.
 
@@ -19,17 +20,12 @@ def printable(text: str) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Prints a table to stdout. Columns of numbers are aligned to the right."""
+    """Prints a table to stdout, fitted to the terminal. A pipe gets each row on one line."""
     cells = [[f"{c:,}" if isinstance(c, int) else printable(str(c)) for c in row] for row in rows]
-    table = Table(box=box.SIMPLE_HEAD, title=title or None, title_justify="left", pad_edge=False)
-    for i, name in enumerate(header):
-        numeric = bool(cells) and all(row[i][:1] in "0123456789-" for row in cells)
-        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
-    for row in cells:
-        table.add_row(*row)
-    if not stdout.is_terminal:
-        stdout.width = 240  # A pipe has no width, and its reader wants whole lines.
-    stdout.print(table)
+    lines = table_lines(header, cells, stdout.width if stdout.is_terminal else sys.maxsize)
+    if title:
+        stdout.print(title, style="bold")
+    print(*lines, "", sep="\n", flush=True)
 
 
 def minute(moment: datetime | None) -> str:
