@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from prefixgate.internal.config.tenants import TenantsFile
@@ -54,8 +55,9 @@ class Gateway:
         # Who may call, and how much
         specs = [model.spec for model in models]
         self.access = access = Access(file.current, specs, has_database=bool(database))
+        report_use = partial(self.index.report_use, seconds=settings.index_timeout_seconds)
         self._limits = limits = FleetLimits(
-            self._id, self.index.report_use, lambda: self.registry.num_gateways
+            self._id, report_use, lambda: self.registry.num_gateways
         )
         metrics.unshared_limits.set_function(limits.num_unshared)
         meter, budgets = (database.meter, database.budgets) if database else (None, None)

@@ -16,46 +16,10 @@ from prefixgate_cache.index import (
     tree_keys,
 )
 from prefixgate_cache.store.index import KEY_SECONDS, StoreIndex
-from prefixgate_cli.local.private_redis import find_server
-from prefixgate_cli.local.processes import ProcessGroup
 from tests.cache_service.stores import SCOPE, paths, publish, stored_runs
 from tests.support.certificates import make_certificates
-from tests.support.needs import program
-from tests.support.redis_servers import Cluster, Sentinels, Standalone
 from tests.support.system import eventually
-from tests.support.trees import FOREVER, Clock, Pool, acquire_request, digest, hashes, hold, release
-
-BACKENDS = [
-    pytest.param((None, Standalone, False), id="quick"),
-    *(
-        pytest.param(
-            (name, topology, tls),
-            id=f"{name}-{topology.__name__.lower()}{'-tls' * tls}",
-            marks=pytest.mark.slow,
-        )
-        for name in ("redis", "valkey")
-        for topology in (Standalone, Sentinels, Cluster)
-        for tls in (False, True)
-    ),
-]
-
-
-@pytest.fixture(scope="module", params=BACKENDS)
-def servers(request):
-    name, topology, tls = request.param
-    server = program(f"{name}-server") if name else find_server()
-    with ProcessGroup() as group:
-        yield topology(group, server, make_certificates(group.folder) if tls else None)
-
-
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture
-def index(servers, open_index, clock):
-    return open_index(servers.url, clock=clock)
+from tests.support.trees import FOREVER, Pool, acquire_request, digest, hashes, hold, release
 
 
 @pytest.fixture

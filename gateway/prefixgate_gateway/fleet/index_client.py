@@ -27,7 +27,7 @@ from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 
 _OPEN_SECONDS = 1.0
 _RELEASE_SECONDS = 1.0
-_REPORT_SECONDS = 1.0
+_LEAST_REPORT_SECONDS = 1.0  # A batch takes longer than a lookup, and no first token waits.
 
 log = structlog.get_logger()
 
@@ -126,14 +126,16 @@ class IndexClient:
                     return reply
         return None
 
-    async def report_use(self, reports: Sequence[limits_pb2.Report]) -> Sequence[float]:
+    async def report_use(
+        self, reports: Sequence[limits_pb2.Report], seconds: float
+    ) -> Sequence[float]:
         """Tells Redis what requests have used of their limits. Returns ReportUseResponse.waits."""
         if address := self._pick_replica():
             try:
                 reply = await self._replicas[address].stub.ReportUse(
                     limits_pb2.ReportUseRequest(reports=reports),
                     metadata=self._dialer.metadata,
-                    timeout=_REPORT_SECONDS,
+                    timeout=max(seconds, _LEAST_REPORT_SECONDS),
                 )
             except grpc.aio.AioRpcError:
                 self._by_replica.fail(address)
