@@ -18,6 +18,8 @@ __all__ = [
     "Error",
     "GenerateOptions",
     "Key",
+    "KeyQuotas",
+    "Misses",
     "Model",
     "ModelCacheStatus",
     "NewKey",
@@ -39,13 +41,14 @@ if TYPE_CHECKING:
     from prefixgate.async_client import AsyncClient
     from prefixgate.client import Client
     from prefixgate.errors import Error
-    from prefixgate.quotas import Quotas
+    from prefixgate.quotas import KeyQuotas, Quotas
     from prefixgate.results import (
         CacheStatus,
         Choice,
         Chunk,
         Completion,
         GenerateOptions,
+        Misses,
         Model,
         ModelCacheStatus,
         ToolCall,

@@ -182,6 +182,17 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Misses:
+    """The requests that missed the cache for one reason."""
+
+    reason: str
+    """As in Choice.miss_reason, but never "none"."""
+    requests: int
+    missed_tokens: int
+    """Their input tokens that did not come from the cache."""
+
+
+@dataclass(frozen=True)
 class ModelCacheStatus:
     """One model's part of a CacheStatus."""
 
@@ -193,6 +204,9 @@ class ModelCacheStatus:
     prompt_tokens: int
     cached_tokens: int
     missing_workers: int
+    recent_prompt_tokens: int = 0
+    recent_cached_tokens: int = 0
+    recent_misses: tuple[Misses, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -209,3 +223,8 @@ class CacheStatus:
     missing_workers: int = 0
     """Workers that did not answer in time. Above 0, the other figures lack their part."""
     models: tuple[ModelCacheStatus, ...] = ()
+    recent_prompt_tokens: int = 0
+    """The part of prompt_tokens from about the last 15 minutes."""
+    recent_cached_tokens: int = 0
+    recent_misses: tuple[Misses, ...] = ()
+    """Why recent requests missed the cache. The reason that cost the most tokens comes first."""

@@ -12,6 +12,7 @@ from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate.v1 import gateway_pb2 as public
+from prefixgate_worker.elsewhere import corrected_miss_reason
 from prefixgate_worker.grammars.constraint import Constraint
 from prefixgate_worker.penalties import Penalties, moves_logits
 from prefixgate_worker.runner import Mask, Sampled, Steering
@@ -72,8 +73,9 @@ class Request:
         self.recomputed_tokens = 0  # how many such positions it has computed
         self.cached_tokens: int | None = None  # None until it first has blocks
         self.loaded_tokens = 0  # the part of those that came from the store
-        self.miss_reason = public.MISS_REASON_UNSPECIFIED
+        self.miss_reason = public.MISS_REASON_UNSPECIFIED  # as far as this worker can tell
         self.is_estimate = False  # whether those three are guesses, until vLLM reports its hit
+        self._final_miss_reason = public.MISS_REASON_UNSPECIFIED
         self.finish_reason = public.FINISH_REASON_UNSPECIFIED
         self.refusal: Refusal | None = None
         self.changed = asyncio.Event()
@@ -152,6 +154,19 @@ class Request:
         self.num_reached = num_tokens
         self.loaded_tokens = min(self.loaded_tokens, num_tokens)
         return True
+
+    def reported_miss_reason(self) -> "public.MissReason.ValueType":
+        """Returns the miss reason that the caller is told, and that the tenant's status counts.
+
+        The first that rests on the true count of cached tokens is final, whatever is lost later.
+        """
+        if self._final_miss_reason:
+            return self._final_miss_reason
+        cached = self.cached_tokens
+        reason = corrected_miss_reason(self.miss_reason, cached or 0, self.spec.elsewhere)
+        if cached is not None and not self.is_estimate:
+            self._final_miss_reason = reason
+        return reason
 
     def give_up_blocks(self) -> None:
         """Notes that a paused request loses its blocks. Computing them again is billed."""

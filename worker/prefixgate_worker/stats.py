@@ -1,6 +1,7 @@
 """What the engine has done since it started."""
 
 import operator
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from prefixgate.internal.config.full_names import name_of
 from prefixgate.internal.runtime.telemetry import OTHER_TENANTS, TenantLabels
 from prefixgate_worker.policy.blocks import BlockPool
 from prefixgate_worker.policy.events import Cause, Dropped
+from prefixgate_worker.recent_inputs import RecentInputs
 from prefixgate_worker.request import Request
 
 TIERS = ("device", "host", "store")
@@ -41,6 +43,7 @@ class Stats:
         self.reused_tokens: dict[str, dict[str, int]] = {}  # and then by tier
         self.prompt_tokens: Counter[str] = Counter()  # by tenant
         self.cached_tokens: Counter[str] = Counter()
+        self.recent_inputs = RecentInputs(time.monotonic)
         self._max_tenant_labels = max_tenant_labels
         self._labels = TenantLabels(max_tenant_labels)
 
@@ -52,6 +55,7 @@ class Stats:
 
     def tenant_removed(self, tenant: str) -> None:
         del self.prompt_tokens[tenant], self.cached_tokens[tenant]
+        self.recent_inputs.forget(tenant)
 
     def held_tokens_by_label(self, pool: BlockPool, block_size: int) -> dict[str, int]:
         held = dict.fromkeys(self.dropped_blocks, 0)
@@ -104,13 +108,13 @@ class Stats:
         self.reused_blocks["extended"] += len(reused) - num_public - planned
 
     def ended(self, request: Request) -> None:
-        if (
-            request.cached_tokens is not None
-            and request.spec.max_tokens
-            and not request.spec.resumed
-        ):
-            self.prompt_tokens[request.tenant] += max(request.input_tokens, request.cached_tokens)
-            self.cached_tokens[request.tenant] += request.cached_tokens
+        """Counts a request's input in its tenant's hit rate, unless it only warmed the cache."""
+        tenant, cached = request.tenant, request.cached_tokens
+        if cached is not None and request.spec.max_tokens and not request.spec.resumed:
+            prompt = max(request.input_tokens, cached)
+            self.prompt_tokens[tenant] += prompt
+            self.cached_tokens[tenant] += cached
+            self.recent_inputs.count(tenant, request.reported_miss_reason(), prompt, cached)
 
     def _label(self, tenant: str) -> str:
         label = self._labels(tenant)

@@ -1,5 +1,6 @@
 """Fits a table into a width. No word is ever split, so ids and numbers can be copied."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
@@ -7,6 +8,7 @@ from rich.cells import cell_len
 
 _GAP = "  "
 _UNWRAPPED_WIDTH = 24  # Only a longer cell wraps. A time, or "1,024 / 4,096", stays on one line.
+_NUMBER = re.compile(r"-?([\d,]+(\.\d+)?([%x ].*)?)?")  # with any unit; or blank, or a hyphen
 
 _Rows = Sequence[Sequence[str]]
 
@@ -55,11 +57,13 @@ def _widest(texts: Iterable[str]) -> int:
 
 def _narrowest(cell: str) -> int:
     """Returns the least width into which the cell may be wrapped."""
-    return max(min(cell_len(cell), _UNWRAPPED_WIDTH), _widest(cell.split()))
+    if len(words := cell.split()) == 1:  # It keeps its indent too.
+        return cell_len(cell)
+    return max(min(cell_len(cell), _UNWRAPPED_WIDTH), _widest(words))
 
 
 def _holds_numbers(column: Sequence[str]) -> bool:
-    return bool(column) and all(cell[:1] in "0123456789-" for cell in column)
+    return bool(column) and all(map(_NUMBER.fullmatch, column))
 
 
 def _padded(text: str, width: int, to_the_right: bool) -> str:

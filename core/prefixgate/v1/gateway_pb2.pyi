@@ -785,6 +785,9 @@ class CacheStatus(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     MISSING_WORKERS_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
+    RECENT_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    RECENT_CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    RECENT_MISSES_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     held_tokens: builtins.int
@@ -801,11 +804,19 @@ class CacheStatus(google.protobuf.message.Message):
     """The part of prompt_tokens that came from the cache."""
     missing_workers: builtins.int
     """Workers that did not answer in time. Above 0, the figures here lack their part."""
+    recent_prompt_tokens: builtins.int
+    """The part of prompt_tokens whose requests ended in about the last 15 minutes, on any gateway."""
+    recent_cached_tokens: builtins.int
+    """The part of recent_prompt_tokens that came from the cache."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelCacheStatus]:
         """The same for each model, in the order of ListModels. A worker that matches no model counts in
         the figures above only.
         """
+
+    @property
+    def recent_misses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Misses]:
+        """Why those requests missed the cache. The reason that cost the most tokens comes first."""
 
     def __init__(
         self,
@@ -819,10 +830,39 @@ class CacheStatus(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         missing_workers: builtins.int = ...,
         models: collections.abc.Iterable[global___ModelCacheStatus] | None = ...,
+        recent_prompt_tokens: builtins.int = ...,
+        recent_cached_tokens: builtins.int = ...,
+        recent_misses: collections.abc.Iterable[global___Misses] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "models", b"models", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "models", b"models", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "recent_cached_tokens", b"recent_cached_tokens", "recent_misses", b"recent_misses", "recent_prompt_tokens", b"recent_prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens", "tenant", b"tenant"]) -> None: ...
 
 global___CacheStatus = CacheStatus
+
+@typing.final
+class Misses(google.protobuf.message.Message):
+    """The requests that missed the cache for one reason."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    MISSED_TOKENS_FIELD_NUMBER: builtins.int
+    reason: global___MissReason.ValueType
+    """As their callers were told. It is never MISS_REASON_NONE."""
+    requests: builtins.int
+    """Each input of a request counts as one. Warm calls do not count."""
+    missed_tokens: builtins.int
+    """Their input tokens that did not come from the cache."""
+    def __init__(
+        self,
+        *,
+        reason: global___MissReason.ValueType = ...,
+        requests: builtins.int = ...,
+        missed_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed_tokens", b"missed_tokens", "reason", b"reason", "requests", b"requests"]) -> None: ...
+
+global___Misses = Misses
 
 @typing.final
 class ModelCacheStatus(google.protobuf.message.Message):
@@ -838,6 +878,9 @@ class ModelCacheStatus(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     MISSING_WORKERS_FIELD_NUMBER: builtins.int
+    RECENT_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    RECENT_CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    RECENT_MISSES_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model's name, never an alias."""
     held_tokens: builtins.int
@@ -854,6 +897,14 @@ class ModelCacheStatus(google.protobuf.message.Message):
     """The part of prompt_tokens that came from the cache."""
     missing_workers: builtins.int
     """This model's workers that did not answer in time."""
+    recent_prompt_tokens: builtins.int
+    """The part of prompt_tokens whose requests ended in about the last 15 minutes, on any gateway."""
+    recent_cached_tokens: builtins.int
+    """The part of recent_prompt_tokens that came from the cache."""
+    @property
+    def recent_misses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Misses]:
+        """Why those requests missed the cache. The reason that cost the most tokens comes first."""
+
     def __init__(
         self,
         *,
@@ -865,8 +916,11 @@ class ModelCacheStatus(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         missing_workers: builtins.int = ...,
+        recent_prompt_tokens: builtins.int = ...,
+        recent_cached_tokens: builtins.int = ...,
+        recent_misses: collections.abc.Iterable[global___Misses] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "model", b"model", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "held_tokens", b"held_tokens", "missing_workers", b"missing_workers", "model", b"model", "pinned_tokens", b"pinned_tokens", "prompt_tokens", b"prompt_tokens", "recent_cached_tokens", b"recent_cached_tokens", "recent_misses", b"recent_misses", "recent_prompt_tokens", b"recent_prompt_tokens", "reserved_tokens", b"reserved_tokens", "share_tokens", b"share_tokens"]) -> None: ...
 
 global___ModelCacheStatus = ModelCacheStatus
 

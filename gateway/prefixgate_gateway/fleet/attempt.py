@@ -14,7 +14,7 @@ from prefixgate.internal.cache.routing import load_tokens
 from prefixgate.internal.rpc.calls import refusal_in
 from prefixgate.internal.rpc.refusals import Kind
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate_gateway.fleet.miss_reasons import miss_reason
+from prefixgate.v1.gateway_pb2 import MISS_REASON_UNKNOWN
 from prefixgate_gateway.fleet.router import Route
 from prefixgate_gateway.request.job import Answer
 from prefixgate_gateway.tenants.caller import Caller
@@ -50,14 +50,11 @@ def _window(caller: Caller) -> int:
 
 
 class Attempt:
-    def __init__(
-        self, caller: Caller, answer: Answer, route: Route, spec: pb.RunRequest, num_workers: int
-    ) -> None:
+    def __init__(self, caller: Caller, answer: Answer, route: Route, spec: pb.RunRequest) -> None:
         """Sends `spec` to the route's worker. Call `close` at the end."""
         self._caller = caller
         self._answer = answer
         self._route = route
-        self._num_workers = num_workers
         self._prompt_tokens, self._max_tokens = spec.num_prompt_tokens, spec.max_tokens
         self._earlier_tokens = len(answer.generated)  # from attempts on other workers
         self._sets_cached = not answer.input_tokens
@@ -145,9 +142,7 @@ class Attempt:
         answer.worker_id = self._route.worker_id
         if self._sets_cached:
             answer.cached_tokens, answer.loaded_tokens = cached, message.loaded_tokens
-            answer.miss_reason = miss_reason(
-                message.miss_reason, cached, self._route.elsewhere, self._num_workers
-            )
+            answer.miss_reason = message.miss_reason or MISS_REASON_UNKNOWN
             self._sets_cached = answer.is_estimate = message.is_estimate
         # What any worker had to compute was not cached.
         answer.cached_tokens = min(answer.cached_tokens, cached)

@@ -184,6 +184,7 @@ class Dispatcher:
             may_end_early=work.may_end_early,
             omit_logprobs=not work.logprobs,
             resumed=bool(answer.worker_id or answer.leader),
+            elsewhere=route.elsewhere,
             trace=tracing.carrier(),
         )
 
@@ -204,7 +205,8 @@ class Dispatcher:
         answer.lease_id = route.lease_id
         spec = self._run_request(job, answer, work, route)
         spec.allowed_tokens = allowed
-        attempt = Attempt(caller, answer, route, spec, self._fleet.num_serving)
+        spec.elsewhere.num_workers = self._fleet.num_serving
+        attempt = Attempt(caller, answer, route, spec)
         try:
             while not finished:
                 message = await attempt.read()

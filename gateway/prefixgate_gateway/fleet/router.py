@@ -12,8 +12,8 @@ from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1.limits_pb2 import LIMIT_CONCURRENCY
+from prefixgate.internal.v1.worker_pb2 import Elsewhere
 from prefixgate_gateway.fleet.index_client import IndexClient
-from prefixgate_gateway.fleet.miss_reasons import Elsewhere
 from prefixgate_gateway.fleet.stored_prefix import RunChains
 from prefixgate_gateway.fleet.worker import Worker
 from prefixgate_gateway.limits.permit import Input, Permit

@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Collection, Sequence
 
-from google.protobuf.message import Message
-
 from prefixgate.internal.config.full_names import name_of
 from prefixgate.internal.rpc.protocol import RELEASE
 from prefixgate.internal.rpc.refusals import Kind, Refusal
@@ -78,10 +76,21 @@ async def cache_statuses(
     return list(totals.values())
 
 
-def _add(total: Message, part: gateway_pb2.CacheStatus) -> None:
+def _add(
+    total: gateway_pb2.CacheStatus | gateway_pb2.ModelCacheStatus, part: gateway_pb2.CacheStatus
+) -> None:
+    """Adds one worker's figures to a total, and keeps the costliest miss reason first."""
     for name in _SUMMED_STATUS:
         if count := getattr(part, name):
             setattr(total, name, getattr(total, name) + count)
+    if not part.recent_misses:
+        return
+    by_reason = {misses.reason: misses for misses in total.recent_misses}
+    for misses in part.recent_misses:
+        summed = by_reason.get(misses.reason) or total.recent_misses.add(reason=misses.reason)
+        summed.requests += misses.requests
+        summed.missed_tokens += misses.missed_tokens
+    total.recent_misses.sort(key=lambda misses: (-misses.missed_tokens, misses.reason))
 
 
 async def list_services(

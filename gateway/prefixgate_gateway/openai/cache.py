@@ -9,6 +9,7 @@ from prefixgate_gateway.openai.messages import parse_messages
 from prefixgate_gateway.openai.requests import parse_prompt
 from prefixgate_gateway.openai.tools import read_tools
 from prefixgate_gateway.request.refusals import bad_field, invalid
+from prefixgate_gateway.telemetry.metrics import miss_reason_name
 
 _SCOPE_NAMES = ("cache_scope", "cache_salt")
 _PURGE_BODIES = 'send {"cache_scope": "..."} to purge one scope, or {} to purge all'
@@ -55,7 +56,7 @@ def check_no_query(query: bytes) -> None:
 
 
 def as_json(message: Message) -> Json:
-    """Returns a message as a dict.
+    """Returns a message as a dict, with miss reasons named as they are in answers.
 
     Protobuf's own JSON would write each 64-bit count as a string.
     """
@@ -64,5 +65,7 @@ def as_json(message: Message) -> Json:
         value = getattr(message, field.name)
         if field.message_type:
             value = as_json(value) if isinstance(value, Message) else [*map(as_json, value)]
+        elif field.enum_type is pb.MissReason.DESCRIPTOR:
+            value = miss_reason_name(value)
         result[field.name] = value
     return result

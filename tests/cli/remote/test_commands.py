@@ -45,8 +45,13 @@ async def test_status_shows_an_admin_everything_and_a_tenant_itself(start):
         await cached(system.client("a"), tokens(64, 1))
     table = (await run_against(system, key_of(ADMIN), "status", "--check-index")).stdout
     rows = [line.split() for line in table.splitlines()]
-    assert ["a", "37.5%", "128", "64", "0"] in [row[:5] for row in rows]
-    assert sum(row[-1:] == ["serving"] for row in rows) == 2
+    assert ["a", "37.5%", "37.5%", "128"] in rows
+    assert ["a", "new_content", "1", "64", "50.0%"] in rows
+    assert ["a", "64", "0"] in [row[:3] for row in rows]
+    assert "Not shown: 1 tenant with no requests." in table
+    addresses = [row[1] for row in rows if len(row) == 6 and row[2].endswith("%")]
+    assert addresses == sorted(each.address for each in system.workers)
+    assert "Workers with a problem" not in table
     assert "Index: clean" in table
 
     own = json.loads((await run_against(system, key_of("b"), "status", "--json")).stdout)

@@ -3,9 +3,11 @@
 import asyncio
 import random
 import tempfile
+from collections import Counter
 
 import pytest
 
+from prefixgate import Misses
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.telemetry.metrics import miss_reason_name
 from prefixgate_worker.kv import miss_reasons
@@ -27,6 +29,11 @@ async def counted(system, tenant):
         for sample in await system.gateway.samples()
         if sample.name == "prefixgate_miss_reasons_total" and sample.labels["tenant"] == tenant
     }
+
+
+async def in_status(system, tenant):
+    status = await system.client(tenant).cache_status()
+    return Counter({each.reason: each.requests for each in status.recent_misses})
 
 
 async def idle(system):
@@ -106,10 +113,28 @@ REASONS = [miss_reason_name(value) for value in pb.MissReason.values()[1:]]
 @pytest.mark.parametrize("expected", [each for each in REASONS if each != "not_resumable"])
 async def test_each_reason_is_reported_and_counted_for_its_tenant(start, expected):
     system, request = await globals()[expected](start)
-    before = await counted(system, "a")
+    before, shown = await counted(system, "a"), await in_status(system, "a")
     assert await reason(system.client(), **request) == expected
     assert await counted(system, "a") == before | {expected: before[expected] + 1}
     assert await counted(system, "b") == dict.fromkeys(REASONS, 0)
+    assert await in_status(system, "a") - shown == ({} if expected == "none" else {expected: 1})
+    assert await in_status(system, "b") == {}
+
+
+async def test_the_status_sums_all_gateways_and_workers_with_the_costliest_reason_first(start):
+    system = await start(gateways=2, workers=2)
+    clients = [system.client("a", gateway) for gateway in range(2)]
+    await clients[0].warm(token_ids=tokens(4 * B, "warmed"))
+    for i in range(20):
+        assert await reason(clients[i % 2], tokens(5, i)) == "shorter_than_block"
+    await clients[0].generate(token_ids=BODY, max_tokens=1, n=3)
+    await system.settled()
+    assert await reason(clients[1], BODY) == "none"
+    for client in clients:
+        status = await client.cache_status()
+        expected = (Misses("new_content", 1, 12 * B), Misses("shorter_than_block", 20, 100))
+        assert status.recent_misses == status.models[0].recent_misses == expected
+        assert (status.recent_prompt_tokens, status.recent_cached_tokens) == (100 + 24 * B, 11 * B)
 
 
 async def test_a_real_timestamp_is_early_divergence_and_a_new_question_is_not(start, real_model):

@@ -203,10 +203,10 @@ async def test_status_shows_each_models_part(start, models):
     ]
     table = (await run_against(system, key_of(ADMIN), "status")).stdout
     rows = [line.split() for line in table.splitlines()]
-    assert ["a", "large", "49.2%", "130", "64"] in [row[:5] for row in rows]
-    assert {row[1]: row[2] for row in rows if row[-1:] == ["serving"]} == {
-        worker.address: name for name, worker in zip(models, system.workers, strict=True)
-    }
+    assert ["large", "49.2%", "49.2%", "130"] in rows
+    assert ["large", "64", "0"] in [row[:3] for row in rows]
+    for name, worker in zip(models, system.workers, strict=True):
+        assert rows[rows.index(["Workers", "of", name]) + 3][1] == worker.address
 
 
 @pytest.mark.slow

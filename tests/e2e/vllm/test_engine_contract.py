@@ -170,6 +170,8 @@ async def test_a_tenant_hits_and_another_misses(system):
     assert cold.text == warm.text == other.text
     status = await system.client("a").cache_status()
     assert status.held_tokens >= whole_blocks
+    assert status.recent_cached_tokens >= whole_blocks
+    assert cold.miss_reason in [each.reason for each in status.recent_misses]
 
 
 async def test_a_chats_next_turn_reuses_the_answer_by_the_indexs_plan(system):

@@ -23,6 +23,7 @@ from prefixgate.internal.v1 import cache_pb2, cache_pb2_grpc
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_gateway.fleet import purger
+from prefixgate_worker.elsewhere import corrected_miss_reason
 from tests.support.fake_worker import CAPABILITIES, TOKEN, FakeWorker
 from tests.support.system import B, auth, eventually, tokens, write_tenants
 
@@ -89,7 +90,10 @@ class Worker(FakeWorker):
         await self.may_run.wait()
         end = {} if self._refusal else {"finish_reason": public.FINISH_REASON_LENGTH}
         made = [TOKEN] * min(1, spec.max_tokens)
-        await context.write(pb.RunResponse(token_ids=made, **self.first, **end))
+        first = pb.RunResponse(token_ids=made, **self.first, **end)
+        own, cached = first.miss_reason, first.cached_tokens
+        first.miss_reason = corrected_miss_reason(own, cached, spec.elsewhere)
+        await context.write(first)
         if self._refusal:
             await abort(context, self._refusal)
 

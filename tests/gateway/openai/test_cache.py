@@ -1,10 +1,11 @@
 """Warm, purge and status over HTTP."""
 
 import asyncio
+import json
+from dataclasses import asdict
 
 import pytest
 
-from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.tenants.caller import CallKind
 from tests.gateway.openai.bodies import WEATHER, user
 from tests.support.system import ADMIN, auth, cached, eventually, tokens
@@ -24,9 +25,10 @@ async def test_a_chat_hits_the_tools_and_messages_that_were_warmed(http):
 
 async def test_the_status_is_that_of_grpc_with_numbers_as_numbers(system, http):
     await http.post(WARM, json={"token_ids": tokens(40, 1), "pin_seconds": 60})
+    await system.client().generate(token_ids=tokens(40, 1), max_tokens=1, bypass_cache=True)
     status = (await http.get("/v1/cache")).json()
-    over_grpc = await system.stub().GetCacheStatus(pb.GetCacheStatusRequest(), metadata=auth("a"))
-    assert pb.CacheStatus(**status) == over_grpc.status
+    assert status == json.loads(json.dumps(asdict(await system.client().cache_status())))
+    assert {"reason": "bypassed", "requests": 1, "missed_tokens": 40} in status["recent_misses"]
     assert (status["pinned_tokens"], status["missing_workers"]) == (32, 0)
     assert (await http.get("/v1/cache", headers=dict(auth("b")))).json()["pinned_tokens"] == 0
     assert (await http.get("/v1/cache", headers=dict(auth(ADMIN)))).status_code == 403

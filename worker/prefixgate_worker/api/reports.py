@@ -16,12 +16,14 @@ _COMPARED_AT_ONCE = 8
 async def report(engine: ServingEngine, tenants: Sequence[str]) -> pb.ReportResponse:
     await engine.refresh(tenants)
     occupancy = engine.occupancy()
+    statuses = [engine.cache_status(tenant) for tenant in tenants]
+    engine.stats.recent_inputs.add_to(statuses)
     return pb.ReportResponse(
         total_blocks=occupancy.total_blocks,
         free_blocks=occupancy.free_blocks,
         running_requests=occupancy.running_requests,
         waiting_requests=occupancy.waiting_requests,
-        tenants=[engine.cache_status(tenant) for tenant in tenants],
+        tenants=statuses,
     )
 
 

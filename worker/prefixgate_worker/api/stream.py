@@ -75,6 +75,6 @@ class ResponseStream:
             recomputed_tokens=request.recomputed_tokens,
             cached_tokens=request.cached_tokens or 0,
             loaded_tokens=request.loaded_tokens,
-            miss_reason=request.miss_reason,
+            miss_reason=request.reported_miss_reason(),
             is_estimate=request.is_estimate,
         )

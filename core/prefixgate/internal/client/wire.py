@@ -19,6 +19,7 @@ from prefixgate.results import (
     Choice,
     Chunk,
     Completion,
+    Misses,
     Model,
     ModelCacheStatus,
     ToolCall,
@@ -141,9 +142,9 @@ def warmed(message: pb.WarmResponse) -> Warmed:
 
 
 def cache_status(message: pb.CacheStatus) -> CacheStatus:
-    values = _fields(CacheStatus, message)
+    values = _status_fields(CacheStatus, message)
     values["models"] = tuple(
-        ModelCacheStatus(**_fields(ModelCacheStatus, part)) for part in message.models
+        ModelCacheStatus(**_status_fields(ModelCacheStatus, part)) for part in message.models
     )
     return CacheStatus(**values)
 
@@ -154,6 +155,14 @@ def models(message: pb.ListModelsResponse) -> list[Model]:
 
 def _fields(result: Any, message: object) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in fields(result)}
+
+
+def _status_fields(result: Any, message: pb.CacheStatus | pb.ModelCacheStatus) -> dict[str, Any]:
+    misses = tuple(
+        Misses(_name(pb.MissReason, each.reason), each.requests, each.missed_tokens)
+        for each in message.recent_misses
+    )
+    return _fields(result, message) | {"recent_misses": misses}
 
 
 def _usage(message: pb.Usage) -> Usage:

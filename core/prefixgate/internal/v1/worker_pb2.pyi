@@ -147,6 +147,7 @@ class RunRequest(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
     MAY_END_EARLY_FIELD_NUMBER: builtins.int
+    ELSEWHERE_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """For logs."""
     gateway_id: builtins.str
@@ -199,6 +200,10 @@ class RunRequest(google.protobuf.message.Message):
     def trace(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """W3C's traceparent and tracestate, if the gateway traces."""
 
+    @property
+    def elsewhere(self) -> global___Elsewhere:
+        """The worker corrects its miss reason by this."""
+
     def __init__(
         self,
         *,
@@ -222,12 +227,47 @@ class RunRequest(google.protobuf.message.Message):
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         allowed_tokens: builtins.int = ...,
         may_end_early: builtins.bool = ...,
+        elsewhere: global___Elsewhere | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "elsewhere", b"elsewhere", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "elsewhere", b"elsewhere", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest
+
+@typing.final
+class Elsewhere(google.protobuf.message.Message):
+    """What only the gateway knows of a request's prefix. A length of 0 means that there is no such prefix."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    STORED_TOKENS_FIELD_NUMBER: builtins.int
+    UNASKED_TOKENS_FIELD_NUMBER: builtins.int
+    INDEX_UNAVAILABLE_FIELD_NUMBER: builtins.int
+    NUM_WORKERS_FIELD_NUMBER: builtins.int
+    cached_tokens: builtins.int
+    """The longest prefix on another worker, if it is longer than this worker's."""
+    stored_tokens: builtins.int
+    """The longest prefix that is in the store for other workers only."""
+    unasked_tokens: builtins.int
+    """The prefix that may be in the store, of which the index said nothing."""
+    index_unavailable: builtins.bool
+    """The index did not say which workers have the prefix."""
+    num_workers: builtins.int
+    """How many workers serve the model, this one included."""
+    def __init__(
+        self,
+        *,
+        cached_tokens: builtins.int = ...,
+        stored_tokens: builtins.int = ...,
+        unasked_tokens: builtins.int = ...,
+        index_unavailable: builtins.bool = ...,
+        num_workers: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "index_unavailable", b"index_unavailable", "num_workers", b"num_workers", "stored_tokens", b"stored_tokens", "unasked_tokens", b"unasked_tokens"]) -> None: ...
+
+global___Elsewhere = Elsewhere
 
 @typing.final
 class RunUpdate(google.protobuf.message.Message):
@@ -366,7 +406,7 @@ class RunResponse(google.protobuf.message.Message):
     cached_tokens: builtins.int
     """Input tokens not computed, so far."""
     miss_reason: prefixgate.v1.gateway_pb2.MissReason.ValueType
-    """As far as this worker can tell."""
+    """What the caller is told. It changes only while is_estimate is set."""
     finish_reason: prefixgate.v1.gateway_pb2.FinishReason.ValueType
     """Last message only."""
     loaded_tokens: builtins.int
