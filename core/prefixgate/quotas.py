@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, TypedDict
 
-from pydantic import AfterValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 _COUNT, _LIMIT = Field(ge=0, lt=2**53), Field(gt=0, lt=2**53)
 _BUDGET = Field(ge=0, le=10**12, decimal_places=12)
@@ -23,6 +23,16 @@ ModelName = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 _Models = Annotated[
     Sequence[ModelName], Field(min_length=1, max_length=1000), AfterValidator(tuple)
 ]
+
+
+def _without_point(value: object) -> object:
+    """Refuses a count such as 40.000, which would be read as 40."""
+    if isinstance(value, str) and "." in value:
+        raise ValueError("must be a whole number without separators, as in 40000")
+    return value
+
+
+_WHOLE = BeforeValidator(_without_point)
 
 
 def _about(title: str, description: str) -> Any:
@@ -75,11 +85,13 @@ class QuotaFields:
     requests_per_minute: Annotated[
         int | None,
         _LIMIT,
+        _WHOLE,
         _about("requests/min", "Generations and warms in any minute, over all gateways."),
     ] = None
     tokens_per_minute: Annotated[
         int | None,
         _LIMIT,
+        _WHOLE,
         _about(
             "tokens/min",
             "Computed input and output tokens in any minute, over all gateways. "
@@ -89,11 +101,13 @@ class QuotaFields:
     max_concurrent_requests: Annotated[
         int | None,
         _LIMIT,
+        _WHOLE,
         _about("concurrent", "The most requests at once, over all gateways."),
     ] = None
     max_output_tokens: Annotated[
         int | None,
         _LIMIT,
+        _WHOLE,
         _about("output", "The longest answer. A larger max_tokens is cut to it."),
     ] = None
     monthly_budget: Annotated[
@@ -128,10 +142,10 @@ class KeyQuotaFields:
         _Models | None, _about("models", "The tenant's models that this key may use.")
     ] = None
     requests_per_minute: Annotated[
-        int | None, _LIMIT, _about("requests/min", "This key's own rate of requests.")
+        int | None, _LIMIT, _WHOLE, _about("requests/min", "This key's own rate of requests.")
     ] = None
     tokens_per_minute: Annotated[
-        int | None, _LIMIT, _about("tokens/min", "This key's own rate of tokens.")
+        int | None, _LIMIT, _WHOLE, _about("tokens/min", "This key's own rate of tokens.")
     ] = None
     monthly_budget: Annotated[
         Decimal | None, _BUDGET, _about("budget", "The most that this key may spend in a month.")

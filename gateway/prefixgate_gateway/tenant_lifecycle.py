@@ -6,7 +6,9 @@ API keys at once. A tenant that is gone then has its cache erased, with retries 
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import structlog
@@ -27,6 +29,7 @@ from prefixgate_gateway.serving.served_model import ServedModels
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 from prefixgate_gateway.tenants.access import Access
 from prefixgate_gateway.tenants.account import Account
+from prefixgate_gateway.tenants.catalog import Catalog
 from prefixgate_gateway.tenants.erasures import Erasures
 from prefixgate_gateway.tenants.records import TenantRecord
 
@@ -38,6 +41,12 @@ _CLASH = (
     "the name is both in the tenants file and in the database. They are two tenants, and both are "
     "served; remove one"
 )
+_NO_PRICE = (
+    "these tenants' requests for it are refused; add its price to the tenants file, or take the "
+    "model out of their `models`"
+)
+_AT_ONCE = 500  # tenants, between which the event loop serves calls
+_NAMED = 5  # tenants, in one line of the log
 
 log = structlog.get_logger()
 
@@ -67,7 +76,7 @@ class TenantLifecycle:
         self._metrics = metrics
         self._in_file = {*file.current.by_full_name()}
         self._clashes: set[str] = set()
-        self._without_plan: set[str] = set()
+        self._missing_plans: set[str] = set()
         self._removed = Erasures(set(), self._erase)  # from the file, while this gateway ran
         unerased = database.directory.unerased if database else set()
         self._deleted = Erasures(unerased, self._erase_and_record)  # from the database
@@ -125,6 +134,7 @@ class TenantLifecycle:
         self._access.update_from_database(existing, [*vanished, *deleted])
         accounts = [self._access.accounts[record.full_name] for record in existing]
         self._quota_feed.publish(_quotas_of(accounts) | dict.fromkeys(deleted), vanished, read_at)
+        _report_unpriced(self._access.catalog, accounts)
         self._update_metrics()
 
     async def _follow_file(self) -> None:
@@ -142,18 +152,28 @@ class TenantLifecycle:
 
     async def _apply_file(self, file: Tenants) -> None:
         """Applies a new version of the file. Raises ConfigError before anything has changed."""
-        catalog = await asyncio.to_thread(self._access.catalog_of, file)
+        prepared = await asyncio.to_thread(self._access.prepare, file)
         await self._public_prefixes.replace(file.public_prefixes)
-        if changed := self._access.set_file(file, catalog):
-            # As of the last poll, so that a later deletion that another gateway has seen stands.
-            self._quota_feed.publish(_quotas_of(changed), (), self.database.directory.read_at)
+        on_edited_plans = self._access.set_file(prepared)
         self._report_unserved()
         self._update_metrics()
-        before, self._in_file = self._in_file, {*file.by_full_name()}
+        before, self._in_file = self._in_file, {record.full_name for record in prepared.records}
         removed = before - self._in_file
         self._removed.pending -= self._in_file  # Erasing a tenant that is back would end its calls.
         self._removed.pending |= removed
         self._first_attempts.start(self._erase_removed(removed))
+        await self._publish(on_edited_plans)
+        accounts = [*self._access.accounts.values()]
+        await asyncio.to_thread(_report_unpriced, prepared.catalog, accounts)
+
+    async def _publish(self, accounts: Sequence[Account]) -> None:
+        """Tells the workers the quotas of these tenants of the database, a few at a time."""
+        for start in range(0, len(accounts), _AT_ONCE):
+            current = self._access.accounts  # Some may have been deleted meanwhile.
+            part = [a for a in accounts[start : start + _AT_ONCE] if current.get(a.tenant) is a]
+            # As of the last poll, so that a later deletion that another gateway has seen stands.
+            self._quota_feed.publish(_quotas_of(part), (), self.database.directory.read_at)
+            await asyncio.sleep(0)
 
     async def _erase_removed(self, tenants: set[str]) -> None:
         for tenant in tenants:
@@ -178,16 +198,36 @@ class TenantLifecycle:
 
     def _update_metrics(self) -> None:
         """Reports new name clashes and missing plans, and starts new tenants' series at 0."""
-        accounts, before = self._access.accounts, self._without_plan
-        self._without_plan = {tenant for tenant, each in accounts.items() if each.plan_is_gone}
-        self._metrics.tenants_without_plan.set(len(self._without_plan))
-        for tenant in sorted(self._without_plan - before):
-            log.error("plan is gone", tenant=tenant, plan=accounts[tenant].record.plan)
+        missing = self._access.missing_plans()
+        self._metrics.tenants_without_plan.set(sum(map(len, missing.values())))
+        for plan in sorted(missing.keys() - self._missing_plans):
+            log.error("plan is gone", plan=plan, **_some_of(missing[plan]))
+        self._missing_plans = {*missing}
         before, self._clashes = self._clashes, self._access.clashes()
         self._metrics.tenant_name_clashes.set(len(self._clashes))
         for name in sorted(self._clashes - before):
             log.error("tenant name clash", tenant=name, error=_CLASH)
         self._metrics.start_series(self._access.accounts, [model.name for model in self._models])
+
+
+def _report_unpriced(catalog: Catalog, accounts: Iterable[Account]) -> None:
+    """Logs each model without a price that a budget of these tenants covers.
+
+    Only tenants of the database can have one, since a file with such a budget is refused.
+    """
+    by_model = defaultdict(list)
+    for account in accounts:
+        keys = (key.quota for key in account.record.keys)
+        for model in catalog.unpriced_under_budget(account.quota, keys):
+            by_model[model].append(account)
+    for model, affected in sorted(by_model.items()):
+        log.error("budget without a price", model=model, **_some_of(affected), error=_NO_PRICE)
+
+
+def _some_of(accounts: Collection[Account]) -> dict[str, object]:
+    """Returns the fields of a log line that count these tenants, and name a few."""
+    named = sorted(account.tenant for account in islice(accounts, _NAMED))
+    return {"tenants": len(accounts), "such_as": ", ".join(named)}
 
 
 def _quotas_of(accounts: Iterable[Account]) -> dict[str, Quota]:

@@ -70,3 +70,62 @@ def test_a_worker_is_checked_without_the_workers_libraries(flags):
     script = "import sys; sys.modules.update(torch=None, prefixgate_worker=None); "
     script += "from prefixgate_cli.main import main; main()"
     assert b"valid" in subprocess.check_output([sys.executable, "-c", script, *flags("worker")])
+
+
+PRICE = "{input: 1, output: 2}"
+BUDGETED = "tenants:\n  a: {keys: [], plan: free}\nplans:\n  free: {monthly_budget: 5}\n"
+
+
+@pytest.fixture
+def check_gateway(flags, tmp_path):
+    """Checks a gateway that serves `small`, also called `fast`, and `acme-tuned`."""
+
+    def check_gateway(text, database=True):
+        (tmp_path / "tenants.yaml").write_text(text)
+        own = [f"--model={tmp_path / 'other'}", "--model-name=small", "--model-name=acme-tuned"]
+        given = [each for each in flags("gateway") if database or "--database" not in each]
+        result = cli.run(*given, *own, "--model-alias=fast=small")
+        return result.returncode, " ".join(result.stderr.split())
+
+    return check_gateway
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (
+            f"{BUDGETED}prices: {{fast: {PRICE}}}",
+            "line 4: plans.free.monthly_budget: needs a price for acme-tuned, under `prices`",
+        ),
+        (
+            f"tenants:\nprices:\n  small: {PRICE}\n  fast: {{input: 1, output: 3}}",
+            "line 4: prices.fast: is a second price for the model small",
+        ),
+        *(
+            (
+                f"tenants:\nprivate_models:\n- {name}",
+                f"line 3: private_models.0: '{name}' is not served, and 'acme-tuned' would stay",
+            )
+            for name in ("Acme_Tuned", "acme-tunde", "acme-tune", "acmetunedd")
+        ),
+    ],
+)
+def test_a_tenants_file_that_does_not_fit_the_models_is_refused(check_gateway, text, problem):
+    status, error = check_gateway(text)
+    assert status == 1 and f"tenants.yaml: {problem}" in error
+
+
+def test_a_budget_needs_a_database_once_a_tenant_has_it(check_gateway):
+    text = f"{BUDGETED}prices: {{fast: {PRICE}}}\nprivate_models: [acme-tuned]"
+    assert check_gateway(text) == (0, "")
+    assert check_gateway(text.replace(", plan: free", ""), database=False) == (0, "")
+    status, error = check_gateway(text, database=False)
+    assert status == 1 and "line 4: plans.free.monthly_budget: needs a database" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "rest"), [("globex-tuned", ""), ("acme-tuned2", "plans: {p: {models: [acme-tuned2]}}")]
+)
+def test_a_model_can_be_private_before_it_is_served(check_gateway, name, rest):
+    warning = f"warning: the tenants file names {name}, which is not served"
+    assert check_gateway(f"tenants:\nprivate_models: [{name}]\n{rest}") == (0, warning)

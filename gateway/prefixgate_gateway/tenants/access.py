@@ -1,6 +1,7 @@
 """Finds the tenant or the admin that an API key belongs to."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,14 @@ class Credential(NamedTuple):
     key: KeyRecord
 
 
+class PreparedFile(NamedTuple):
+    """A version of the tenants file, with the slow part of applying it done."""
+
+    catalog: Catalog
+    records: list[TenantRecord]
+    admin_keys: Sequence[Key]
+
+
 class Access:
     """Every tenant's account and keys, from the tenants file and from the database."""
 
@@ -34,25 +43,31 @@ class Access:
         # By digest. They are kept apart, so that neither source can remove the other's keys.
         self._file_keys: dict[str, Credential] = {}
         self._database_keys: dict[str, Credential] = {}
-        self.set_file(file, self.catalog_of(file))
+        self._on_plan: defaultdict[str, set[Account]] = defaultdict(set)  # those of the database
+        prepared = self.prepare(file)
+        self.catalog = prepared.catalog
+        self.set_file(prepared)
 
-    def catalog_of(self, file: Tenants) -> Catalog:
-        """Returns a file's offer, without applying it. Raises ConfigError. Safe on any thread."""
-        return Catalog(file, self._models, has_database=self._has_database)
+    def prepare(self, file: Tenants) -> PreparedFile:
+        """Readies a file for `set_file`, and changes nothing. Raises ConfigError.
 
-    def set_file(self, file: Tenants, catalog: Catalog) -> list[Account]:
-        """Replaces the file's tenants, the admin keys and the catalog.
-
-        Returns the accounts of the database whose quotas have changed with their plans.
+        It may run on any thread.
         """
-        self.catalog = catalog
-        changed = []
-        for account in map(self.accounts.__getitem__, self._database_names.values()):
-            before = account.quota, account.plan_is_gone
-            account.set_quota(catalog.quota_of(account.record.quota, account.record.plan))
-            if account.record.plan and before != (account.quota, account.plan_is_gone):
-                changed.append(account)
+        catalog = Catalog(file, self._models, has_database=self._has_database)
         records = [record_of(name, tenant) for name, tenant in file.tenants.items()]
+        for record in (*records, *(account.record for account in self._on_edited_plans(catalog))):
+            catalog.quota_of(record.quota, record.plan)  # The catalog remembers the result.
+        return PreparedFile(catalog, records, file.admin_keys)
+
+    def set_file(self, file: PreparedFile) -> list[Account]:
+        """Replaces the file's tenants, the admin keys and the catalog, all at once.
+
+        Returns the accounts of the database whose plans have changed.
+        """
+        changed = self._on_edited_plans(file.catalog)
+        self.catalog, records = file.catalog, file.records
+        for account in changed:
+            account.set_quota(self.catalog.quota_of(account.record.quota, account.record.plan))
         names = {record.name: record.full_name for record in records}
         self._update(self._file_keys, records, {*self._file_names.values()} - {*names.values()})
         self._file_names = names
@@ -61,7 +76,13 @@ class Access:
 
     def update_from_database(self, records: Sequence[TenantRecord], gone: Collection[str]) -> None:
         """Adds or updates the tenants in `records`, and removes the full names in `gone`."""
+        for tenant in (*gone, *(record.full_name for record in records)):
+            if (account := self.accounts.get(tenant)) and account.record.plan:
+                self._on_plan[account.record.plan].discard(account)
         self._update(self._database_keys, records, gone)
+        for record in records:
+            if record.plan:
+                self._on_plan[record.plan].add(self.accounts[record.full_name])
         for tenant in gone:
             if self._database_names.get(name_of(tenant)) == tenant:
                 del self._database_names[name_of(tenant)]
@@ -76,6 +97,11 @@ class Access:
     def clashes(self) -> set[str]:
         """Returns the names that both sources have. Such tenants share nothing but the name."""
         return self._database_names.keys() & self._file_names.keys()
+
+    def missing_plans(self) -> dict[str, Collection[Account]]:
+        """Returns each plan that tenants are on and that the file lacks, with those tenants."""
+        plans = self.catalog.plans
+        return {name: each for name, each in self._on_plan.items() if each and name not in plans}
 
     def check_complete(self) -> None:
         """Raises Refusal while the database has never been read, so tenants may be missing."""
@@ -101,6 +127,15 @@ class Access:
 
     def is_admin(self, api_key: str) -> bool:
         return key_digest(api_key) in self._admins
+
+    def _on_edited_plans(self, new: Catalog) -> list[Account]:
+        """Returns the database's accounts whose plans differ in `new`. It may run on any thread."""
+        accounts: list[Account] = []
+        for name in [*self._on_plan]:
+            before, after = self.catalog.plans.get(name), new.plans.get(name)
+            if (before and before.given()) != (after and after.given()):
+                accounts += self._on_plan[name]
+        return accounts
 
     def _find(self, api_key: str) -> Credential | Key:
         if not api_key:

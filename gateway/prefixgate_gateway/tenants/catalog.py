@@ -1,18 +1,18 @@
 """What this gateway offers: the tenants file's plans and prices, applied to the served models."""
 
+import difflib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.models import ModelSpec
 from prefixgate.internal.config.money import picos_of
 from prefixgate.internal.config.quotas import CEILING_TOO_LOW, NO_KEY_QUOTA, KeyQuota, Quota
-from prefixgate.internal.config.tenants import Price, Tenants, needs_prices, no_such_plan
-from prefixgate.internal.rpc.refusals import path_text
+from prefixgate.internal.config.tenants import Price, Tenant, Tenants, needs_prices, no_such_plan
 from prefixgate_gateway.request.rates import Rates
 from prefixgate_gateway.request.refusals import bad_field, invalid
 
 _PRICED_TOKENS = 1_000_000
+_LIKE_A_TYPO = 0.85  # the least similarity of two names, as difflib measures it
 _NEEDS_A_DATABASE = "needs a database; give the gateway --database-url, or give `up` a --state-dir"
 
 
@@ -25,31 +25,46 @@ class Catalog:
 
     def __init__(self, file: Tenants, models: Sequence[ModelSpec], *, has_database: bool) -> None:
         """Raises ConfigError if the file cannot be applied to these models."""
-        self._plans = file.plans
+        self.plans = file.plans
+        # By the identity of a tenant's own quotas, which many tenants share, and by its plan.
+        self._in_force: dict[tuple[int, str], tuple[Quota, Quota]] = {}
         self._names = {alias: m.name for m in models for alias in (m.name, *m.aliases)}
         self._known = {*self._names, *file.private_models, *file.prices}
         self._public = frozenset(self._names.values()) - self._served(file.private_models)
         self._allowed = lru_cache(1024)(self._find_allowed)
         self.rates = self._rates(file)  # by the model's name
-        unserved = ", ".join(sorted(_models_named_in(file) - self._names.keys()))
+        self._unpriced = frozenset(self._names.values()) - self.rates.keys()
+        offered = _models_offered_in(file)
+        unserved = ", ".join(sorted({*offered, *file.private_models} - self._names.keys()))
         self.warning = unserved and f"the tenants file names {unserved}, which is not served"
-        self._check_private_names(file, models)
-        for owner, quota, key in file.budgets():
-            problem = self._budget_problem(quota, key or NO_KEY_QUOTA)
-            if not has_database and owner[0] == "tenants":
-                problem = _NEEDS_A_DATABASE
-            if problem:
-                raise ConfigError(f"the tenants file's {path_text(owner)}.monthly_budget {problem}")
+        self._check_private_names(file, models, offered)
+        for budget, quota, key in file.budgets():
+            if not has_database and isinstance(quota, Tenant):  # An unused plan does no harm.
+                raise file.error_at(budget, _NEEDS_A_DATABASE)
+            if problem := self._budget_problem(quota, key or NO_KEY_QUOTA):
+                raise file.error_at(budget, problem)
 
     def quota_of(self, own: Quota, plan: str) -> Quota | None:
         """Returns the quotas in force for a tenant on `plan`, or None if that plan is gone."""
-        if plan and plan not in self._plans:
+        if known := self._in_force.get((id(own), plan)):
+            return known[1]
+        if plan and plan not in self.plans:
             return None
-        quota = own.on_plan(self._plans.get(plan))
+        quota = own.on_plan(self.plans.get(plan))
         if quota.ceiling_is_too_low:  # The plan was edited after the tenant got its own value.
             ceiling = quota.max_cached_tokens_per_worker
-            return quota.model_copy(update={"reserved_tokens_per_worker": ceiling})
+            quota = quota.model_copy(update={"reserved_tokens_per_worker": ceiling})
+        self._in_force[id(own), plan] = own, quota  # While `own` is kept, its id is not reused.
         return quota
+
+    def unpriced_under_budget(self, quota: Quota, keys: Iterable[KeyQuota]) -> set[str]:
+        """Returns the models without a price that a budget of a tenant, or of its keys, covers."""
+        if not self._unpriced:
+            return set()
+        if quota.monthly_budget is not None:
+            return {*self._unpriced & self.models_for(quota, NO_KEY_QUOTA)}
+        budgeted = (key for key in keys if key.monthly_budget is not None)
+        return {name for key in budgeted for name in self._unpriced & self.models_for(quota, key)}
 
     def models_for(self, quota: Quota, key: KeyQuota) -> frozenset[str]:
         """Returns the names of the served models that a key of a tenant may use."""
@@ -57,10 +72,10 @@ class Catalog:
 
     def check_tenant(self, own: Quota, plan: str) -> None:
         """Raises Refusal, for an admin, unless a tenant can have this plan and these quotas."""
-        if plan and plan not in self._plans:
-            raise bad_field("plan", no_such_plan(self._plans))
+        if plan and plan not in self.plans:
+            raise bad_field("plan", no_such_plan(self.plans))
         self._check_known(own.models)
-        if (quota := own.on_plan(self._plans.get(plan))).ceiling_is_too_low:
+        if (quota := own.on_plan(self.plans.get(plan))).ceiling_is_too_low:
             raise invalid(CEILING_TOO_LOW)
         if quota.monthly_budget is not None:
             self._check_budget(quota, NO_KEY_QUOTA)
@@ -82,29 +97,36 @@ class Catalog:
 
     def _rates(self, file: Tenants) -> dict[str, Rates]:
         rates: dict[str, Rates] = {}
-        for name in file.prices.keys() & self._names.keys():
+        for name in filter(self._names.__contains__, file.prices):
             model, own = self._names[name], _rates_of(file.prices[name])
             if rates.setdefault(model, own) != own:
-                raise ConfigError(f"the tenants file has two prices for {model}, one by an alias")
+                raise file.error_at(("prices", name), f"is a second price for the model {model}")
         return rates
 
-    def _check_private_names(self, file: Tenants, models: Sequence[ModelSpec]) -> None:
-        """Refuses a private name that seems meant for a model which it would leave public."""
+    def _check_private_names(
+        self, file: Tenants, models: Sequence[ModelSpec], offered: set[str]
+    ) -> None:
+        """Refuses a private name that seems meant for a model which it would leave public.
+
+        A name that is only similar passes if the file also offers it, as a model that is to come.
+        """
         meant = {
             _simplified(spelling): model.name
             for model in models
             if model.name in self._public
             for spelling in (model.name, *model.aliases, model.source)
         }
-        for name in file.private_models:
-            if name not in self._names and (model := meant.get(_simplified(name))):
-                raise ConfigError(
-                    f"the tenants file's private_models has {name!r}, but the model is served as "
-                    f"{model!r}, and would stay public"
-                )
+        for i, name in enumerate(file.private_models):
+            similarity = 1 if name in offered else _LIKE_A_TYPO
+            similar = difflib.get_close_matches(_simplified(name), meant, 1, similarity)
+            if similar and name not in self._names:
+                problem = f"{name!r} is not served, and {meant[similar[0]]!r} would stay public"
+                if similar != [_simplified(name)]:
+                    problem += ". If it is another model, name it in `prices` or some `models` too"
+                raise file.error_at(("private_models", i), problem)
 
     def _budget_problem(self, quota: Quota, key: KeyQuota) -> str:
-        unpriced = self.models_for(quota, key) - self.rates.keys()
+        unpriced = self.models_for(quota, key) & self._unpriced
         return needs_prices(sorted(unpriced)) if unpriced else ""
 
     def _check_budget(self, quota: Quota, key: KeyQuota) -> None:
@@ -122,11 +144,12 @@ def _rates_of(price: Price) -> Rates:
     return Rates(*(picos_of(p) // _PRICED_TOKENS for p in (price.input, cached, price.output)))
 
 
-def _models_named_in(file: Tenants) -> set[str]:
+def _models_offered_in(file: Tenants) -> set[str]:
+    """Returns the names that have a price, or are in the `models` of a plan, tenant or key."""
     tenants = file.tenants.values()
     lists = [each.models for each in (*file.plans.values(), *tenants)]
     lists += [key.models for tenant in tenants for key in tenant.keys]
-    return {*file.prices, *file.private_models}.union(*filter(None, lists))
+    return {*file.prices}.union(*filter(None, lists))
 
 
 def _simplified(name: str) -> str:

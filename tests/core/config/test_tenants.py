@@ -20,8 +20,7 @@ def parse(text, encoding="utf-8"):
 
 def test_the_first_released_format_loads_whole():
     file = parse(RELEASED)
-    assert file.tenants["acme"].model_dump() == {
-        "id": None,
+    assert file.tenants["acme"].model_dump(exclude_none=True) == {
         "keys": [
             {"id": "k1", "sha256": tenants.key_digest("secret")},
             {"id": "k2", "sha256": tenants.key_digest("bar")},

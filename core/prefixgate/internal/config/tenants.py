@@ -10,6 +10,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     StringConstraints,
     ValidationError,
 )
@@ -28,6 +30,7 @@ from pydantic_core import ErrorDetails
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.full_names import FILE_ID_PATTERN, NAME_PATTERN, full_name
 from prefixgate.internal.config.money import PRICE_DECIMALS
+from prefixgate.internal.config.per_model import problem_of
 from prefixgate.internal.config.quotas import KeyQuota, Quota, QuotaChanges
 from prefixgate.internal.config.text import decode
 from prefixgate.internal.config.yaml_file import Document, KeyPath
@@ -38,6 +41,24 @@ _ID_RULE = "must be the letter f and 16 hex digits, in lower case, as `tenant ad
 POLL_SECONDS = 0.5
 MAX_LABEL_CHARS = 128
 _API_KEY = re.compile(r"pg-[0-9a-f]{48}")  # Messages are logged, and a key may have been pasted.
+_A_LIST = "must be a list, in brackets or with a hyphen before each item"
+_AN_AMOUNT = "must be a plain number with a decimal point, as in 0.25"
+_PROBLEMS = {  # by Pydantic's type of error
+    "extra_forbidden": "unknown key",
+    "missing": "missing",
+    "model_type": "must be a mapping",
+    "dict_type": "must be a mapping",
+    "list_type": _A_LIST,
+    "sequence_str": _A_LIST,
+    "is_instance_of": _A_LIST,
+    "too_short": "must not be empty",
+    "string_too_short": "must not be empty",
+    "int_parsing": "must be a whole number without separators, as in 40000",
+    "decimal_parsing": _AN_AMOUNT,
+    "decimal_type": _AN_AMOUNT,
+    "decimal_max_places": "may have at most {decimal_places} decimals",
+    "string_pattern_mismatch": "must be the SHA-256 of the API key, as 64 hex digits",
+}
 
 Content = bytes | str  # A tenants file's bytes, or why they cannot be read.
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
@@ -102,6 +123,14 @@ class PublicPrefix(_Section):
     messages: list[Message] = Field(min_length=1, description="The messages that start a chat.")
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """Where a file was read from, and its text. Neither makes two files unequal."""
+
+    source: object = field(default="the tenants file", compare=False)
+    text: str = field(default="", compare=False, repr=False)
+
+
 class Tenants(_Section):
     tenants: Annotated[dict[Name, Tenant], _BlankIsEmptyMapping] = Field(
         description="The tenants, by name."
@@ -121,6 +150,12 @@ class Tenants(_Section):
     private_models: Annotated[list[ModelName], _BlankIsEmptyList] = Field(
         [], description="A list of the models that are only for tenants whose `models` name them."
     )
+    _origin: _Origin = PrivateAttr(_Origin())
+
+    def error_at(self, key_path: KeyPath, problem: str) -> ConfigError:
+        """Returns the error for a mistake that is found after parsing, with its file and line."""
+        source, text = self._origin.source, self._origin.text
+        return _error(source, f"{Document(text).describe(key_path)}: {problem}")
 
     def by_full_name(self) -> dict[str, Tenant]:
         """Returns the tenants with the quotas in force, those of their plans included."""
@@ -135,16 +170,33 @@ class Tenants(_Section):
         }
 
     def budgets(self) -> Iterator[tuple[KeyPath, Quota, KeyQuota | None]]:
-        """Yields each plan, tenant and key that has a budget: its path, quota and key's quota."""
+        """Yields each budget of a plan, a tenant or a key.
+
+        Each comes as the path where it is set, the quotas in force there, and the key's own quotas.
+        """
         for name, plan in self.plans.items():
             if plan.monthly_budget is not None:
-                yield ("plans", name), plan, None
+                yield ("plans", name, "monthly_budget"), plan, None
         for name, tenant in self.in_force.items():
             if tenant.monthly_budget is not None:
-                yield ("tenants", name), tenant, None
+                is_own = self.tenants[name].monthly_budget is not None
+                owner = ("tenants", name) if is_own else ("plans", tenant.plan or "")
+                yield (*owner, "monthly_budget"), tenant, None
             for i, key in enumerate(tenant.keys):
                 if key.monthly_budget is not None:
-                    yield ("tenants", name, "keys", i), tenant, key
+                    yield ("tenants", name, "keys", i, "monthly_budget"), tenant, key
+
+
+class _DocumentWithBlanks(Document):
+    """Also notes the keys that have no value at all, which YAML reads as null."""
+
+    def __init__(self, text: str) -> None:
+        self.blanks: list[KeyPath] = []
+        super().__init__(text)
+
+    def _convert_mapping(self, node: Any, key_path: KeyPath) -> dict[str, Any]:
+        self.blanks += [(*key_path, key.value) for key, value in node.value if value.value == ""]
+        return super()._convert_mapping(node, key_path)
 
 
 def new_api_key() -> str:
@@ -170,7 +222,7 @@ def parse(content: bytes, source: object) -> Tenants:
     """Raises ConfigError, naming `source` and the line, for anything but a wholly valid file."""
     text = decode(content, source)
     try:
-        document = Document(text)
+        document = _DocumentWithBlanks(text)
         if document.value is None:
             raise ConfigError("the file is empty; for no tenants, write `tenants: {}`")
         try:
@@ -178,12 +230,13 @@ def parse(content: bytes, source: object) -> Tenants:
         except ValidationError as error:
             problems = [_explain(detail, document) for detail in error.errors()[:5]]
         else:
-            problems = [*_conflicts(tenants, document), *_unusable_terms(tenants, document)][:5]
+            checks = _conflicts, _unclear_blanks, _unusable_terms
+            problems = [problem for check in checks for problem in check(tenants, document)]
         if problems:
-            raise ConfigError("; ".join(problems))
+            raise ConfigError("; ".join([*dict.fromkeys(problems)][:5]))
     except ConfigError as error:
-        problem = _API_KEY.sub("(an API key)", str(error))
-        raise ConfigError(f"{source}: {problem}") from None
+        raise _error(source, str(error)) from None
+    tenants._origin = _Origin(source, text)
     return tenants
 
 
@@ -261,22 +314,42 @@ class TenantsFile:
         return self.current
 
 
+def _error(source: object, problem: str) -> ConfigError:
+    return ConfigError(f"{source}: {_API_KEY.sub('(an API key)', problem)}")
+
+
 def _explain(detail: ErrorDetails, document: Document) -> str:
     key_path = detail["loc"]
     if key_path[-1:] == ("[key]",) and key_path[0] == "tenants":
         return f"{document.describe(key_path[:-1])}: a tenant's name {NAME_RULE}"
     if key_path[:1] == ("tenants",) and key_path[2:] == ("id",):
         return f"{document.describe(key_path)}: {_ID_RULE}"
-    problem = {
-        "extra_forbidden": "unknown key",
-        "missing": "missing",
-        "model_type": "must be a mapping",
-        "dict_type": "must be a mapping",
-        "sequence_str": "must be a list, as in [small, large]",
-        "decimal_parsing": "must be a plain number with a decimal point, as in 0.25",
-        "string_pattern_mismatch": "must be the SHA-256 of the API key, as 64 hex digits",
-    }.get(detail["type"], detail["msg"].replace("Input should", "must"))
+    if detail["type"] == "extra_forbidden" and str(key_path[-1]).isdigit() and key_path[1:]:
+        problem = "a comma ends a value here; write numbers as in 0.25 and 40000"
+        key_path = key_path[:-1]
+    elif wording := _PROBLEMS.get(detail["type"]):
+        problem = wording.format_map(detail.get("ctx", {}))
+    else:
+        problem = problem_of(detail)
     return f"{document.describe(key_path)}: {problem}"
+
+
+def _unclear_blanks(file: Tenants, document: _DocumentWithBlanks) -> Iterator[str]:
+    """Yields each blank value that would free a tenant from a plan, or from one of its limits.
+
+    Its author may have meant the plan's value, or a template may have left a variable unset.
+    """
+    for key_path in document.blanks:
+        match key_path:
+            case "tenants", str(), "plan":
+                yield f"{document.describe(key_path)}: is blank; name a plan, or remove it"
+            case "tenants", str(name), str(quota) if name in file.tenants:
+                plan = file.plans.get(file.tenants[name].plan or "")
+                if plan and plan.given().get(quota) is not None:
+                    yield (
+                        f"{document.describe(key_path)}: is blank; remove it to take the plan's "
+                        "value, or write null for no limit"
+                    )
 
 
 def _conflicts(tenants: Tenants, document: Document) -> Iterator[str]:
@@ -312,10 +385,10 @@ def _unusable_terms(file: Tenants, document: Document) -> Iterator[str]:
         if (price.cached_input or 0) > price.input:
             yield f"{document.describe(('prices', name, 'cached_input'))}: is above input"
     # Only a gateway knows which models "all of them" means, and it checks that.
-    for owner, quota, key in file.budgets():
+    for budget, quota, key in file.budgets():
         named = (key and key.models) or quota.models or ()
         if (unpriced := [m for m in named if m not in file.prices]) or not file.prices:
-            yield f"{document.describe((*owner, 'monthly_budget'))}: {needs_prices(unpriced)}"
+            yield f"{document.describe(budget)}: {needs_prices(unpriced)}"
 
 
 def no_such_plan(plans: Collection[str]) -> str:
