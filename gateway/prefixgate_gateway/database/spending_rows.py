@@ -1,9 +1,10 @@
 """The queries on each month's totals, which budgets are checked against.
 
 The totals are kept beside the usage, in the same transactions. Each write gives the rows that it
-changes the next revision, so a gateway reads only what has changed since it last looked.
+changes a higher revision, so a gateway reads only what has changed since it last looked.
 """
 
+import time
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
@@ -31,7 +32,8 @@ def add(connection: Connection, costs: Costs) -> None:
         return
     if connection.dialect.name != "sqlite":  # So that revisions commit in order, as in SQLite.
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_LOCK})")
-    revision = connection.execute(_LAST_REVISION).scalar_one() + 1
+    # By the clock, so that the writes after a restore do not repeat revisions that gateways know.
+    revision = max(connection.execute(_LAST_REVISION).scalar_one() + 1, time.time_ns() // 1000)
     rows = [(*key, *split(cost), revision) for key, cost in costs.items()]
     add_to(connection, spending, rows, replacing="revision")
 
@@ -43,7 +45,9 @@ def read(connection: Connection, known: int | None) -> Totals:
     """
     revision = connection.execute(_LAST_REVISION).scalar_one()
     if is_snapshot := known is None or revision < known:
-        parts = [*pages(connection, spending.c.tenant, spending.c.month >= oldest_month())]
+        month = spending.c.month
+        months = connection.scalars(select(month).distinct().where(month >= oldest_month())).all()
+        parts = [p for each in months for p in pages(connection, spending.c.tenant, month == each)]
     else:
         parts = [] if revision == known else [spending.c.revision > known]
     costs = {

@@ -2,17 +2,21 @@
 
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from pydantic import ValidationError
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.quotas import DEFAULT_QUOTA
 from prefixgate.internal.settings.gateway import DatabaseOptions
 from prefixgate_gateway.database.connection import Database
 from prefixgate_gateway.database.schema import VERSION_TABLE, metadata
+from tests.e2e.billing.helpers import edit_offer
 from tests.support.admin import Admin, works
 from tests.support.databases import PASSWORD
 from tests.support.ports import free_port
@@ -54,16 +58,29 @@ def test_the_migrations_make_the_schema_and_leave_other_tables_alone(database):
     ]
 
 
-@pytest.mark.parametrize("version", [1])
-async def test_a_released_database_opens_whole(serve, database, version):
-    def rows_by_table():
-        return {table: {*database.execute(f"SELECT * FROM {table}")} for table in metadata.tables}
-
+def restore_released(database, version):
     database.restore((RELEASED / f"{database.engine().name}-{version}.sql").read_text())
-    before = rows_by_table()
+
+
+def columns_of(database):
+    """Returns the values in each column of each table, in the order of the table's key."""
+    inspector, columns = sa.inspect(database.engine()), {}
+    for table in {*database.tables()} - {VERSION_TABLE}:
+        order = ", ".join(inspector.get_pk_constraint(table)["constrained_columns"])
+        rows = database.execute(f"SELECT * FROM {table} ORDER BY {order}")
+        for n, column in enumerate(inspector.get_columns(table)):
+            columns[table, column["name"]] = [row[n] for row in rows]
+    return columns
+
+
+@pytest.mark.parametrize("version", [1, 3])
+async def test_a_released_database_opens_whole(serve, database, version):
+    restore_released(database, version)
+    before = columns_of(database)
     migrate(database.url)
-    before["prefixgate_usage"] = {(*row, 0) for row in before["prefixgate_usage"]}  # a new count
-    assert rows_by_table() == before and all(before.values())
+    after = columns_of(database)
+    assert {column: after.pop(column) for column in before} == before and all(before.values())
+    assert {value for values in after.values() for value in values} == {None, 0, ""}
     assert differences_from_the_schema(database) == []
 
     system = await serve(workers=0, cache_services=0)
@@ -77,6 +94,42 @@ async def test_a_released_database_opens_whole(serve, database, version):
     assert rows == [(name, "2026-12-01T09:00:00+00:00", 70) for name in ("acme", "gone")]
     assert [row.warm_tokens for row in await admin.usage(tenant_id=acme.id)] == [16]
     assert await system.gateway.metric("prefixgate_pending_erasures") == 1
+    assert {(row.cost, row.saved) for row in await admin.usage()} == {(0, 0)}
+    quotas = system.gateway.inner.access.accounts[f"paused.{paused.id}"].quota
+    assert not paused.plan and dict(quotas) == dict(DEFAULT_QUOTA)
+
+
+async def test_a_released_tenant_takes_from_a_plan_what_it_had_left_at_the_default(serve, database):
+    restore_released(database, 3)
+    system = await serve(workers=0, cache_services=0)
+    plan = {"weight": 5, "max_concurrent_requests_per_gateway": 8, "requests_per_minute": 20}
+    await edit_offer(system, plans={"pro": plan})
+    for name, expected in ("acme", [2, None, 20]), ("paused", [5, 8, 20]):
+        tenant = await Admin(system).update_tenant(name, plan="pro")
+        assert [getattr(tenant, quota) for quota in plan] == expected
+
+
+async def test_the_release_with_plans_and_money_opens_whole(serve, database):
+    restore_released(database, 4)
+    system = await serve(workers=0, cache_services=0)
+    await edit_offer(system, plans={"free": {"reserved_tokens_per_worker": 64, "weight": 9}})
+    acme, [row] = await Admin(system).get_tenant("acme"), await Admin(system).usage("acme")
+    assert (acme.plan, acme.weight, acme.reserved_tokens_per_worker) == ("free", 2, 0)
+    assert ([*acme.models], acme.monthly_budget) == (["tiny"], Decimal("12.5"))
+    assert [(key.label, key.monthly_budget) for key in acme.keys] == [("staging", Decimal("1e-12"))]
+    assert (row.cost, row.saved) == (Decimal("0.00001224"), Decimal("0.00000576"))
+
+
+@pytest.mark.slow
+def test_an_upgrade_can_be_repeated_after_a_restore_of_the_older_tables(postgresql):
+    """`pg_restore --clean` drops only the tables that its backup has."""
+    restore_released(postgresql, 4)
+    for table in {*postgresql.tables()} - {"prefixgate_spending"}:
+        postgresql.execute(f"DROP TABLE {table}")
+    restore_released(postgresql, 3)
+    migrate(postgresql.url)
+    assert postgresql.execute("SELECT * FROM prefixgate_spending") == []
+    assert differences_from_the_schema(postgresql) == []
 
 
 @pytest.mark.slow
@@ -88,7 +141,7 @@ def test_processes_that_start_together_migrate_once(database):
         assert process.stdout.readline() == "waiting\n"
     for process in processes:
         process.stdin.close()
-    assert sorted(each.stdout.read().strip() for each in processes) == ["3", "None", "None", "None"]
+    assert sorted(each.stdout.read().strip() for each in processes) == ["4", "None", "None", "None"]
     assert [each.wait() for each in processes] == [0] * 4
 
 

@@ -12,19 +12,21 @@ import pytest
 from structlog.testing import capture_logs
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate.internal.config.money import joined
 from prefixgate_gateway.database import journal, journal_files, ledger
 from prefixgate_gateway.database.connection import Database, DatabaseUnavailable
 from prefixgate_gateway.database.engines import target_of
 from prefixgate_gateway.tenants.meter import Meter
 from prefixgate_gateway.tenants.spending import Spending
-from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, UsageQuery
+from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, UsageQuery, money_in
 from tests.support.admin import Admin, seen, total
 from tests.support.databases import Sqlite
 from tests.support.load import ask
 from tests.support.system import GREEDY, B, eventually, tokens
 
-RELEASED = Path(__file__).with_name("released") / "journal-1"
+RELEASED = Path(__file__).with_name("released")
 LINE = UsageKey(1796115600, "acme.t646f701a1902a399", "live", "tiny")
+EVERYTHING = UsageQuery({}, None, None, None, 1000)
 
 
 class Writer:
@@ -44,7 +46,7 @@ class Writer:
 
     async def billed(self):
         """Writes its own usage and dead writers', and returns the ledger's count of requests."""
-        rows = await self.ledger.read(UsageQuery({}, None, None, None, 1000), for_admin=True)
+        rows = await self.ledger.read(EVERYTHING, for_admin=True)
         return sum(row.requests for row in rows)
 
     def on_disk(self):
@@ -85,9 +87,11 @@ def logged(lines, name):
 async def test_a_released_journal_is_written_whole_and_once(new_writer, sqlite):
     writer = await new_writer()
     for _ in range(2):
-        shutil.copytree(RELEASED, writer.folder, dirs_exist_ok=True)
+        shutil.copytree(RELEASED / "journal-1", writer.folder, dirs_exist_ok=True)
         await writer.billed()
-        assert sqlite.execute("SELECT * FROM prefixgate_usage ORDER BY hour, tenant") == [
+        rows = sqlite.execute("SELECT * FROM prefixgate_usage ORDER BY hour, tenant")
+        assert {row[-4:] for row in rows} == {(0, 0, 0, 0)}  # It has no money.
+        assert [row[:-4] for row in rows] == [
             ("2026-12-01 09:00:00.000000", "a", "", "キー\n1", "tiny", 0, 0, 0, 0, 48, 0),
             (
                 "2026-12-01 09:00:00.000000",
@@ -97,6 +101,18 @@ async def test_a_released_journal_is_written_whole_and_once(new_writer, sqlite):
             ("2026-12-01 10:00:00.000000", "a", "", "k1", "org/large", 1, 20, 0, 3, 0, 0),
         ]
         assert [*writer.folder.iterdir()] == [writer.journal.files.lock_path]
+
+
+@pytest.mark.parametrize(("version", "cost", "saved"), [(2, 0, 0), (3, 8_040_000, 5_760_000)])
+async def test_so_are_the_later_formats(new_writer, database, version, cost, saved):
+    writer = await new_writer(database.url)
+    for _ in range(2):
+        shutil.copytree(RELEASED / f"journal-{version}", writer.folder, dirs_exist_ok=True)
+        [row] = await writer.ledger.read(EVERYTHING, for_admin=True)
+        assert row[1:11] == ("acme", "t646f701a1902a399", "live", "tiny", 1, 49, 32, 5, 0, 1)
+        assert money_in(row._asdict()) == {"cost": cost, "saved": saved}
+        totals = database.execute("SELECT cost_micros, cost_picos FROM prefixgate_spending")
+        assert sum(joined(*total) for total in totals) == cost
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -174,8 +190,9 @@ async def test_damage_costs_only_its_records_and_the_file_is_kept(new_writer):
     dead = await new_writer()
     dead.use(5)
     dead.close()
-    damage = [b"\0" * 40, b"\xff", b"[1]", b"[" * 10**5, b'[0,"\\ud800","k","m",1,0,0,0,0,0]']
-    damage += [b'[%d,"a","k","m",%d,0,0,0,0,0]' % pair for pair in [(10**18, 1), (0, 10**19)]]
+    damage = [b"\0" * 40, b"\xff", b"[1]", b"[" * 10**5, b'[0,"\\ud800","k","m",1,0,0,0,0,0,0,0]']
+    too_large = [(10**18, 1, 0), (0, 10**19, 0), (0, 1, 10**25)]  # an hour, a count and a cost
+    damage += [b'[%d,"a","k","m",%d,0,0,0,0,0,%d,0]' % numbers for numbers in too_large]
     with dead.journal.files.batch_path(1).open("ab") as file:
         file.write(b"\n".join([*damage, journal_files.encode({LINE: UsageCounts(2)})]))
     with capture_logs() as lines:
@@ -186,13 +203,13 @@ async def test_damage_costs_only_its_records_and_the_file_is_kept(new_writer):
 
 async def test_a_later_releases_journal_is_kept_and_reported_as_unwritten(new_writer):
     writer = await new_writer()
-    path, content = writer.folder / f"{'0' * 32}.1.jsonl", '{"prefixgate_usage_journal": 3}\n[]\n'
+    path, content = writer.folder / f"{'0' * 32}.1.jsonl", '{"prefixgate_usage_journal": 4}\n[]\n'
     path.write_text(content)
     writer.use()
     with capture_logs() as lines:
         assert [await writer.billed() for _ in range(2)] == [1, 1]
     [report] = logged(lines, "journal unreadable")
-    assert "version 3" in report["error"] and path.read_text() == content
+    assert "version 4" in report["error"] and path.read_text() == content
     assert writer.ledger.unwritten_seconds() > 0
 
 

@@ -56,10 +56,10 @@ async def test_a_row_for_each_hour_tenant_key_and_model(serve, tiny_model, clock
     march, april = datetime(2026, 3, 31, 23, tzinfo=UTC), datetime(2026, 4, 1, tzinfo=UTC)
     rows = await admin.usage()
     assert [tuple(vars(row).values()) for row in rows] == [
-        (march, "a", "", "k1", "one", 1, 49, 0, 4, 0, 0),
-        (march, "acme", tenant.id, "x", "one", 2, 98, 48, 5, 0, 0),
-        (march, "acme", tenant.id, "y", "two", 1, 49, 0, 1, 0, 0),
-        (april, "acme", tenant.id, "x", "one", 1, 49, 48, 5, 0, 0),
+        (march, "a", "", "k1", "one", 1, 49, 0, 4, 0, 0, 0, 0),
+        (march, "acme", tenant.id, "x", "one", 2, 98, 48, 5, 0, 0, 0, 0),
+        (march, "acme", tenant.id, "y", "two", 1, 49, 0, 1, 0, 0, 0, 0),
+        (april, "acme", tenant.id, "x", "one", 1, 49, 48, 5, 0, 0, 0, 0),
     ]
     assert await admin.usage("acme") == rows[1:]
     assert await admin.usage(end=date(2026, 4, 1)) == rows[:3]

@@ -23,6 +23,8 @@ def upgrade() -> None:
     for name in ("cost_micros", "cost_picos", "saved_micros", "saved_picos"):
         amount = sa.Column(name, sa.BigInteger, nullable=False, server_default="0")
         op.add_column("prefixgate_usage", amount)
+    # The restore of an older backup replaces the other tables, and leaves this one behind.
+    op.execute("DROP TABLE IF EXISTS prefixgate_spending")
     op.create_table(
         "prefixgate_spending",
         *(sa.Column(name, _TEXT, primary_key=True) for name in ("month", "tenant", "key_id")),
