@@ -345,3 +345,61 @@ tests:
               summary: The tenants file and the database of prefixgate each have a tenant of the same name.
               runbook_url: docs/monitoring.md#prefixgatetenantnameclash
       - {eval_time: 55m, alertname: PrefixgateTenantNameClash, exp_alerts: []}
+
+  - name: a key nears its budget, then its tenant does, and then the month turns
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_budget_spent_ratio{job="prefixgate", instance="g1", tenant="a", owner="tenant"}', values: 0.79x19 0.8x9 0x9}
+      - {series: 'prefixgate_budget_spent_ratio{job="prefixgate", instance="g2", tenant="a", owner="tenant"}', values: 0.79x19 0.85x9 0x9}
+      - {series: 'prefixgate_budget_spent_ratio{job="prefixgate", instance="g1", tenant="a", owner="key"}', values: 0.79x9 0.8x19 0x9}
+      - {series: 'prefixgate_budget_spent_ratio{job="prefixgate", instance="g2", tenant="a", owner="key"}', values: 0.79x9 0.8x19 0x9}
+      - {series: 'prefixgate_budget_spent_ratio{job="prefixgate", instance="g1", tenant="b", owner="tenant"}', values: 0.5x39}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: PrefixgateBudgetNearlySpent, exp_alerts: []}
+      - eval_time: 15m
+        alertname: PrefixgateBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {job: prefixgate, tenant: a, owner: key, severity: warning}
+            exp_annotations:
+              summary: A key of a has spent 80% of its monthly budget.
+              runbook_url: docs/monitoring.md#prefixgatebudgetnearlyspent
+      - eval_time: 25m
+        alertname: PrefixgateBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {job: prefixgate, tenant: a, owner: tenant, severity: warning}
+            exp_annotations:
+              summary: a has spent 85% of its monthly budget.
+              runbook_url: docs/monitoring.md#prefixgatebudgetnearlyspent
+      - {eval_time: 31m, alertname: PrefixgateBudgetNearlySpent, exp_alerts: []}
+
+  - name: one gateway reads a new plan a little late, and later a plan in use is removed
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_tenants_without_plan{job="prefixgate", instance="g1"}', values: 0x9 3x9 0x9}
+      - {series: 'prefixgate_tenants_without_plan{job="prefixgate", instance="g2"}', values: 1x1 0x7 3x9 0x9}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PrefixgatePlanGone, exp_alerts: []}
+      - eval_time: 13m
+        alertname: PrefixgatePlanGone
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: critical}
+            exp_annotations:
+              summary: Tenants of prefixgate are refused, because the tenants file no longer has their plan.
+              runbook_url: docs/monitoring.md#prefixgateplangone
+      - {eval_time: 21m, alertname: PrefixgatePlanGone, exp_alerts: []}
+
+  - name: Redis fails over, and later one gateway is cut off from it
+    interval: 1m
+    input_series:
+      - {series: 'prefixgate_unshared_limits{job="prefixgate", instance="g1"}', values: 40x2 0x36}
+      - {series: 'prefixgate_unshared_limits{job="prefixgate", instance="g2"}', values: 40x2 0x6 2x19 0x9}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PrefixgateLimitsNotShared, exp_alerts: []}
+      - eval_time: 20m
+        alertname: PrefixgateLimitsNotShared
+        exp_alerts:
+          - exp_labels: {job: prefixgate, severity: warning}
+            exp_annotations:
+              summary: A gateway of prefixgate gives tenants only its own part of their limits, for lack of Redis.
+              runbook_url: docs/monitoring.md#prefixgatelimitsnotshared
+      - {eval_time: 31m, alertname: PrefixgateLimitsNotShared, exp_alerts: []}

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import math
 import re
 from collections import Counter
@@ -20,6 +21,7 @@ from tests.support.system import GREEDY, B, eventually, tokens
 
 FLEET, TENANT = DASHBOARDS["prefixgate-fleet.json"], DASHBOARDS["prefixgate-tenant.json"]
 MODEL_OF = {"a": "small", "b": "large"}
+PRICE = {"input": 200, "cached_input": 20, "output": 800}
 OF_ALL_MODELS = {
     "workers",
     "tenants_file_rejected",
@@ -28,6 +30,7 @@ OF_ALL_MODELS = {
     "usage_journal_failing",
     "pending_erasures",
     "tenant_name_clashes",
+    "budget_spent_ratio",
     "resumed_requests_total",
     "unplanned_requests_total",
     "acquire_seconds_bucket",
@@ -101,6 +104,20 @@ async def test_a_worker_beside_the_plugin_has_every_series_that_a_panel_or_rule_
     assert read <= (await totals()).keys()
 
 
+async def add_prices_and_budgets(system):
+    """Gives each tenant a budget of 50, and each key a budget of 25."""
+    file = json.loads(system.tenants_file.read_text())
+    for tenant in file["tenants"].values():
+        tenant["monthly_budget"], tenant["keys"][0]["monthly_budget"] = 50, 25
+    file["prices"] = dict.fromkeys(MODEL_OF.values(), PRICE)
+    system.tenants_file.write_text(json.dumps(file))
+
+    async def has_budgets():
+        return "prefixgate_budget_spent_ratio" in {s.name for s in await system.gateway.samples()}
+
+    await eventually(has_budgets)
+
+
 async def send_traffic(system):
     """On `small`, `a` loads a prompt after a restart, and then repeats its start.
 
@@ -113,6 +130,7 @@ async def send_traffic(system):
         options = {"model": MODEL_OF[tenant], "max_tokens": 2, **GREEDY}
         reply = await system.client(tenant).generate(token_ids=token_ids, **options)
         usage[tenant].update(prompt=reply.usage.prompt_tokens, cached=reply.usage.cached_tokens)
+        usage[tenant].update(output=reply.usage.completion_tokens)
 
     await send("a", PROMPT)
     small = [each for each in system.workers if each.settings.model_name == "small"]
@@ -141,9 +159,9 @@ async def test_every_query_has_data_and_hit_rates_equal_the_responses(
     models = dict.fromkeys(MODEL_OF.values(), tiny_model)
     files = Files(tmp_path / "store")
     tiers = files.settings(kv_blocks=56, kv_host_bytes=8 * B * 4, kv_store_bytes=10**6)
-    system = await start(
-        workers=2, tenants=tenants, models=models, chat_template=f"large={dated}", **tiers
-    )
+    gateway = {"chat_template": f"large={dated}", "database_url": f"sqlite:///{tmp_path}/db"}
+    system = await start(workers=2, tenants=tenants, models=models, **gateway, **tiers)
+    await add_prices_and_budgets(system)
     services = [*system.gateways, *system.cache_services, *system.workers]
     targets = [f"127.0.0.1:{each.settings.metrics_port}" for each in services]
     job = {"job_name": "prefixgate", "static_configs": [{"targets": targets}]}
@@ -155,6 +173,7 @@ async def test_every_query_has_data_and_hit_rates_equal_the_responses(
 
     await asyncio.to_thread(check_hit_rates, prometheus, usage)
     await asyncio.to_thread(check_queries, prometheus)
+    await asyncio.to_thread(check_spending, prometheus, usage["a"])
     await asyncio.to_thread(check_tiers, prometheus, usage, files)
     await asyncio.to_thread(check_model_selector, prometheus, system)
     for target in targets:
@@ -202,6 +221,20 @@ def check_queries(prometheus):
         selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         choices[variable["name"]] = {each[label] for each, _ in prometheus.query(filled(selector))}
     assert choices == {"job": {"prefixgate"}, "tenant": {"a", "b"}, "model": {"small", "large"}}
+
+
+def check_spending(prometheus, used):
+    def shown(title):
+        # Prometheus stretches an increase by the time of the query, so this reads the totals.
+        totals = [re.sub(r"increase|\brate", "last_over_time", q) for q in queries(TENANT, title)]
+        return [value for each in totals for value in prometheus.values(filled(each, "a"))]
+
+    saved = used["cached"] * (PRICE["input"] - PRICE["cached_input"]) / 10**6
+    spent = (used["prompt"] * PRICE["input"] + used["output"] * PRICE["output"]) / 10**6 - saved
+    assert shown("Budget spent") == [pytest.approx(spent / 50)]
+    assert sorted(shown("Budgets over time")) == pytest.approx([spent / 50, spent / 25])
+    assert shown("Spent") + shown("Saved by the cache") == pytest.approx([spent, saved])
+    assert shown("Spend and savings") == pytest.approx([3600 * spent, 3600 * saved])
 
 
 def check_tiers(prometheus, usage, files):

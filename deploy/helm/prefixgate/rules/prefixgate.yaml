@@ -219,3 +219,34 @@ groups:
         annotations:
           summary: The tenants file and the database of {{ $labels.job }} each have a tenant of the same name.
           runbook_url: docs/monitoring.md#prefixgatetenantnameclash
+
+      # One alert for each tenant. Its own budget comes first, so a key's budget cannot hide it.
+      - alert: PrefixgateBudgetNearlySpent
+        expr: |
+          max by (job, tenant, owner) (prefixgate_budget_spent_ratio{job="prefixgate", owner="tenant"}) >= 0.8
+          or on (job, tenant)
+          max by (job, tenant, owner) (prefixgate_budget_spent_ratio{job="prefixgate", owner="key"}) >= 0.8
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ if eq $labels.owner "key" }}A key of {{ end }}{{ $labels.tenant }} has spent
+            {{ $value | humanizePercentage }} of its monthly budget.
+          runbook_url: docs/monitoring.md#prefixgatebudgetnearlyspent
+
+      - alert: PrefixgatePlanGone
+        expr: max by (job) (prefixgate_tenants_without_plan{job="prefixgate"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Tenants of {{ $labels.job }} are refused, because the tenants file no longer has their plan.
+          runbook_url: docs/monitoring.md#prefixgateplangone
+
+      # PrefixgateIndexAway misses one quiet gateway that is cut off, and does not say that limits are affected.
+      - alert: PrefixgateLimitsNotShared
+        expr: max by (job) (prefixgate_unshared_limits{job="prefixgate"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A gateway of {{ $labels.job }} gives tenants only its own part of their limits, for lack of Redis.
+          runbook_url: docs/monitoring.md#prefixgatelimitsnotshared
