@@ -97,7 +97,7 @@ class AdminClient:
             name=name,
             id=text(tenant_id, "tenant_id"),
             plan=None if plan is ... else text(plan, "plan"),
-            inherit=inherit,
+            inherit=admin_wire.names_in(inherit, "inherit"),
             suspended=suspended,
             **quota_fields(quotas),
         )

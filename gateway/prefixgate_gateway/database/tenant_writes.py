@@ -11,11 +11,12 @@ from sqlalchemy import ColumnElement, Connection, Row, func, select
 
 from prefixgate.internal.config.full_names import new_database_id
 from prefixgate.internal.config.quotas import Quota
-from prefixgate.internal.config.tenants import Key
+from prefixgate.internal.config.tenants import Key, needs_prices
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate_gateway.database.schema import changes, keys, tenants
 from prefixgate_gateway.database.tenant_reads import quota_of, records
 from prefixgate_gateway.database.withdrawals import LostWithdrawals, has_lost_suspension
+from prefixgate_gateway.request.refusals import invalid
 from prefixgate_gateway.tenants.catalog import Catalog
 from prefixgate_gateway.tenants.records import KeyRecord, TenantRecord, TenantUpdate, checked
 from prefixgate_gateway.tenants.usage import storable
@@ -65,8 +66,11 @@ class TenantWriter:
         quota = checked(Quota, kept | dict(update.quotas))
         own = {"plan": update.plan, "suspended": update.suspended}
         own = {key: value for key, value in own.items() if value not in (None, getattr(row, key))}
-        if update.quotas or update.inherit or "plan" in own:
-            catalog.check_tenant(quota, row.plan if update.plan is None else update.plan)
+        plan = row.plan if update.plan is None else update.plan
+        if update.quotas or update.inherit or update.plan is not None:
+            catalog.check_tenant(quota, plan)
+        if "models" in {*update.quotas, *update.inherit} or "plan" in own:
+            self._check_key_budgets(row.id, catalog.quota_of(quota, plan) or quota, catalog)
         new = {k: value for k, value in quota.given().items() if (k, value) not in before.items()}
         details = _as_json(new) | own
         if inherited := sorted(before.keys() - kept.keys()):
@@ -134,6 +138,13 @@ class TenantWriter:
             if has_lost_suspension(stored, lost.suspended_at):
                 self._set(tenant.id, {"suspended": True})
                 self._record_change("UpdateTenant", tenant.id, {"suspended": True} | _WRITTEN_BACK)
+
+    def _check_key_budgets(self, tenant_id: str, in_force: Quota, catalog: Catalog) -> None:
+        """Raises Refusal if the quotas would let a key with a budget use an unpriced model."""
+        for key in self._record_of(tenant_id).keys:
+            if unpriced := catalog.unpriced_under_budget(in_force, [key.quota]):
+                problem = f"{needs_prices(sorted(unpriced))} in the tenants file"
+                raise invalid(f"the monthly_budget of the key {key.id} {problem}")
 
     def _insert(self, tenant: TenantRecord, request_id: str) -> None:
         own = {"id": tenant.id, "name": tenant.name, "plan": tenant.plan, "suspended": False}

@@ -92,7 +92,7 @@ async def test_each_change_is_recorded_with_its_admin_key_and_no_secret_is_logge
     changes = await admin.changes("acme")
     assert [(c.action, c.details) for c in changes[1:]] == [
         ("CreateKey", {"key_id": key.id, "expires_at": None}),
-        ("UpdateTenant", {"weight": 3, "suspended": True}),
+        ("UpdateTenant", {"weight": 3, "idle_ttl_seconds": None, "suspended": True}),
         ("RevokeKey", {"key_id": key.id}),
     ]
     admin_key = "k1", key_digest(key_of(ADMIN))

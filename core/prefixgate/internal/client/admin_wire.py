@@ -1,7 +1,7 @@
 """The admin client's arguments as messages, and its results made of replies."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -31,7 +31,8 @@ def key_quotas(quotas: Mapping[str, Any]) -> pb.Quotas:
 def quotas_message(quotas: Mapping[str, Any]) -> pb.Quotas:
     """Returns the message that has these quotas. One that is None stays unset."""
     if (budget := quotas.get("monthly_budget")) is not None:
-        quotas = {**quotas, "monthly_budget": str(budget)}
+        written = f"{budget:f}" if isinstance(budget, Decimal) else str(budget)
+        quotas = {**quotas, "monthly_budget": written}
     return pb.Quotas(**quotas)
 
 
@@ -54,6 +55,13 @@ def text(value: str | None, name: str) -> str:
     if value == "":
         raise ValueError(f"{name} must not be empty; leave it out, or give it a value")
     return value or ""
+
+
+def names_in(value: Collection[str], name: str) -> list[str]:
+    """Returns a list of names. A str is refused, since it would be taken for its letters."""
+    if isinstance(value, str) or not isinstance(value, Collection):
+        raise TypeError(f"{name} must be a list of names")
+    return [*value]
 
 
 def timestamp(moment: date | None, name: str = "time") -> Timestamp | None:
@@ -110,9 +118,8 @@ def usage_row(message: pb.UsageRow) -> UsageRow:
 def _check(quotas: Mapping[str, Any], names: Sequence[str]) -> None:
     if unknown := quotas.keys() - names:
         raise TypeError(f"{min(unknown)} is not a quota; they are {', '.join(names)}")
-    if isinstance(models := quotas.get("models"), str):
-        raise TypeError("models must be a list of names")
-    if models is not None and not models:  # On the wire it would be unset, which allows more.
+    # On the wire an empty list would be unset, which allows more.
+    if quotas.get("models") is not None and not names_in(quotas["models"], "models"):
         raise ValueError("models must not be empty; name a model, or give None")
 
 
