@@ -1,19 +1,17 @@
 """Builds the admin API's replies from records and rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from prefixgate.internal.client.admin_wire import quotas_message, timestamp
 from prefixgate.internal.config.full_names import id_of, name_of
-from prefixgate.internal.config.money import money_text
 from prefixgate.internal.config.quotas import KeyQuota
 from prefixgate.internal.rpc.quotas import message_of
 from prefixgate.v1 import admin_pb2 as pb
-from prefixgate_gateway.grpc_api.admin_requests import next_page_token
 from prefixgate_gateway.tenants.catalog import Catalog
 from prefixgate_gateway.tenants.records import KeyRecord, TenantRecord
 from prefixgate_gateway.tenants.spending import Spending, this_month
-from prefixgate_gateway.tenants.usage import COUNTS, money_in
+from prefixgate_gateway.tenants.usage_pages import UsagePage, amount_text
 
 
 def tenant(record: TenantRecord, catalog: Catalog, spending: Spending | None) -> pb.Tenant:
@@ -33,7 +31,7 @@ def tenant(record: TenantRecord, catalog: Catalog, spending: Spending | None) ->
         plan=record.plan,
         overrides=record.quota.given(),
         plan_is_gone=not in_force,
-        spent_this_month=_money(spending.of_tenant(month, own)) if spending else "",
+        spent_this_month=amount_text(spending.of_tenant(month, own)) if spending else "",
     )
 
 
@@ -46,7 +44,7 @@ def key(record: KeyRecord, spent: int | None) -> pb.Key:
         quotas=quotas_message(
             {name: getattr(record.quota, name) for name in KeyQuota.model_fields}
         ),
-        spent_this_month="" if spent is None else _money(spent),
+        spent_this_month="" if spent is None else amount_text(spent),
     )
 
 
@@ -65,24 +63,8 @@ def pending_erasures(problems: Mapping[str, str]) -> list[pb.PendingErasure]:
     return [pb.PendingErasure(tenant=n, tenant_id=i, problem=p) for n, i, p in ordered]
 
 
-def usage(rows: Sequence[Any], page_size: int) -> pb.GetUsageResponse:
-    """Returns one page of usage. A row beyond `page_size` means that there is another page."""
-    reply = pb.GetUsageResponse()
-    for row in rows[:page_size]:
-        reply.rows.add(
-            hour=timestamp(row.hour),
-            tenant=row.tenant,
-            tenant_id=row.tenant_id,
-            key_id=row.key_id,
-            model=row.model,
-            # A restored database may have a correction without what it corrects.
-            **{name: max(0, getattr(row, name)) for name in COUNTS},
-            **{name: _money(picos) for name, picos in money_in(row._mapping).items()},
-        )
-    if len(rows) > page_size:
-        reply.next_page_token = next_page_token(rows[page_size - 1])
+def usage(page: UsagePage) -> pb.GetUsageResponse:
+    reply = pb.GetUsageResponse(next_page_token=page.next_token)
+    for row in page.rows:
+        reply.rows.add(**row | {"hour": timestamp(row["hour"])})
     return reply
-
-
-def _money(picos: int) -> str:
-    return money_text(max(0, picos))

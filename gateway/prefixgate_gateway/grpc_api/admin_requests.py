@@ -1,9 +1,6 @@
 """Reads admin requests. Each function raises Refusal, naming the field."""
 
-import base64
-import json
 import re
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,6 +14,7 @@ from prefixgate.v1 import admin_pb2 as pb
 from prefixgate_gateway.request.refusals import bad_field, invalid
 from prefixgate_gateway.tenants.records import KeyRecord, TenantUpdate, checked
 from prefixgate_gateway.tenants.usage import UsageQuery
+from prefixgate_gateway.tenants.usage_pages import row_before
 
 MAX_USAGE_ROWS = 5000
 _LABEL = re.compile(r"[ -~]{0,128}")
@@ -94,26 +92,13 @@ def usage_query(request: pb.GetUsageRequest) -> UsageQuery:
         "tenant": request.tenant and checked_name(request.tenant, "tenant"),
         "tenant_id": checked_id(request.tenant_id, "tenant_id"),
     }
+    after = None
+    if request.page_token and not (after := row_before(request.page_token)):
+        raise bad_field("page_token", "is not a next_page_token of GetUsage")
     return UsageQuery(
         {column: value for column, value in matching.items() if value},
         start,
         end,
-        _read_page_token(request.page_token) if request.page_token else None,
+        after,
         min(request.page_size or MAX_USAGE_ROWS, MAX_USAGE_ROWS),
     )
-
-
-def next_page_token(row: Sequence[Any]) -> str:
-    """Returns the token of the page that follows `row`. A row begins with its primary key."""
-    key = [row[0].timestamp(), *row[1:5]]
-    return base64.urlsafe_b64encode(json.dumps(key).encode()).decode()
-
-
-def _read_page_token(token: str) -> tuple[Any, ...]:
-    try:
-        seconds, *labels = json.loads(base64.urlsafe_b64decode(token))
-        if len(labels) == 4 and b"\0" not in "".join(labels).encode():
-            return datetime.fromtimestamp(seconds, UTC), *labels
-    except (ValueError, TypeError, OverflowError, OSError, RecursionError):
-        pass
-    raise bad_field("page_token", "is not a next_page_token of GetUsage")

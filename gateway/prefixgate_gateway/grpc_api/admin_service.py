@@ -1,6 +1,5 @@
 """AdminService's handlers. Each takes the admin key that its call came with."""
 
-import asyncio
 import contextlib
 
 from prefixgate.internal.config.full_names import id_of, is_database_id, name_of
@@ -15,10 +14,9 @@ from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api import admin_replies, admin_requests
 from prefixgate_gateway.grpc_api.admin_requests import checked_id, checked_label, checked_name
 from prefixgate_gateway.request.refusals import bad_field
+from prefixgate_gateway.tenants import usage_pages
 from prefixgate_gateway.tenants.records import TenantRecord, checked
 from prefixgate_gateway.tenants.usage import UsageQuery
-
-_MAX_OWN_ROWS = 500
 
 
 class AdminService:
@@ -99,17 +97,8 @@ class AdminService:
         if request.tenant and not request.tenant_id:
             tenant_id = await self._id_to_bill(request.tenant, query)
             query = query._replace(matching={"tenant": request.tenant, "tenant_id": tenant_id})
-        return await self._usage(query, for_admin=True)
-
-    async def own_usage(self, tenant: str, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
-        """Answers a GetUsage that came with a tenant's key, with that tenant's rows only."""
-        query = admin_requests.usage_query(request)
-        own = {"tenant": name_of(tenant), "tenant_id": id_of(tenant)}
-        if not query.matching.items() <= own.items():
-            message = "a tenant's key reads that tenant's usage only"
-            raise Refusal(Kind.PERMISSION_DENIED, message)
-        query = query._replace(matching=own, page_size=min(query.page_size, _MAX_OWN_ROWS))
-        return await self._usage(query, for_admin=False)
+        ledger = self._tenants.database.ledger
+        return await usage_pages.read_for_admin(ledger, query, admin_replies.usage)
 
     async def ListTenants(self, _: Key, request: pb.ListTenantsRequest) -> pb.ListTenantsResponse:
         if (token := request.page_token) and not is_owner(token):
@@ -187,7 +176,3 @@ class AdminService:
             if not any(each.is_in_database for each in self._access.named(name)):
                 raise Refusal(kind, f"tenant {name} is in the tenants file; change it there")
         return name
-
-    async def _usage(self, query: UsageQuery, *, for_admin: bool) -> pb.GetUsageResponse:
-        rows = await self._tenants.database.ledger.read(query, for_admin=for_admin)
-        return await asyncio.to_thread(admin_replies.usage, rows, query.page_size)

@@ -23,10 +23,12 @@ from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.fleet import status
 from prefixgate_gateway.fleet.purger import scope_to_purge
 from prefixgate_gateway.gateway import Gateway
+from prefixgate_gateway.grpc_api import admin_replies, admin_requests
 from prefixgate_gateway.grpc_api.admin_service import AdminService
 from prefixgate_gateway.request import shape
 from prefixgate_gateway.request.refusals import invalid
 from prefixgate_gateway.serving.served_model import ServedModels
+from prefixgate_gateway.tenants import usage_pages
 from prefixgate_gateway.tenants.access import bearer_key
 from prefixgate_gateway.tenants.admission import request_id
 from prefixgate_gateway.tenants.caller import Caller, CallKind
@@ -186,5 +188,5 @@ class _GatewayService:
     ) -> admin_pb2.GetUsageResponse:
         """Serves AdminService's GetUsage to a tenant, which may read its own usage."""
         caller.release_thread()
-        async with caller.account.throttle.reading_usage():
-            return await AdminService(self._gateway).own_usage(caller.job.tenant, request)
+        query, ledger = admin_requests.usage_query(request), self._gateway.tenants.database.ledger
+        return await usage_pages.read_own(ledger, caller, query, admin_replies.usage)

@@ -1,4 +1,4 @@
-"""OpenAI's dialect: its routes, with ours for the cache."""
+"""OpenAI's dialect: its routes, with ours for the cache and for usage."""
 
 import time
 
@@ -8,12 +8,13 @@ from prefixgate_gateway.http.call import HttpCall
 from prefixgate_gateway.http.dialect import Dialect, Route
 from prefixgate_gateway.http.fields import Json
 from prefixgate_gateway.http.generating import Generating
-from prefixgate_gateway.openai import cache, field_names
+from prefixgate_gateway.openai import cache, field_names, usage
 from prefixgate_gateway.openai.choices import ChoicesWriter
 from prefixgate_gateway.openai.errors import error_body
 from prefixgate_gateway.openai.requests import ParsedRequest, parse_request
 from prefixgate_gateway.openai.responses_request import parse_responses_request
 from prefixgate_gateway.openai.responses_writer import ResponsesWriter
+from prefixgate_gateway.tenants import usage_pages
 from prefixgate_gateway.tenants.access import bearer_key
 from prefixgate_gateway.tenants.caller import CallKind
 
@@ -57,6 +58,17 @@ async def _cache_status(call: HttpCall) -> None:
     await call.respond(cache.as_json(own))
 
 
+async def _usage(call: HttpCall) -> None:
+    async with call.admitted(CallKind.USAGE) as caller:
+        query = usage.parse_query(call.request.query_params.multi_items())
+        database = call.gateway.tenants.database
+        await call.read_body(caller)  # A disconnect shows only after the body, even an empty one.
+        async with call.unless_disconnected():
+            body = await usage_pages.read_own(database.ledger, caller, query, usage.page_body)
+        body["this_month"] = usage.month_body(caller, database.spending)
+    await call.respond(body)
+
+
 async def _models(call: HttpCall) -> None:
     def describe(name: str) -> Json:
         model = models.find(name)
@@ -80,6 +92,7 @@ OPENAI = Dialect(
         Route("POST", "/v1/cache/warm", _warm),
         Route("POST", "/v1/cache/purge", _purge),
         Route("GET", "/v1/cache", _cache_status),
+        Route("GET", "/v1/usage", _usage),
         Route("GET", "/v1/models", _models),
         Route("GET", "/v1/models/{name:path}", _models),
     ],
