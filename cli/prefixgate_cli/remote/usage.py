@@ -1,22 +1,17 @@
 """`prefixgate usage`."""
 
-import csv
-import json
-import sys
-from collections.abc import Iterable
-from dataclasses import fields
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from prefixgate import UsageRow
-from prefixgate_cli.common.output import minute, print_table
+from prefixgate.internal.settings.fields import Repeated
+from prefixgate_cli.remote import usage_export
 from prefixgate_cli.remote.options import Moment, RemoteOptions
+from prefixgate_cli.remote.usage_groups import group, read_dimensions
+from prefixgate_cli.remote.usage_tables import print_usage
 
-_COLUMNS = [field.name for field in fields(UsageRow)]
-_COUNTS = _COLUMNS[_COLUMNS.index("requests") :]
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_EACH_ROW = ("tenant", "key", "model", "hour")  # Grouped by these, no two rows are added up.
 
 
 class UsageOptions(RemoteOptions):
@@ -30,8 +25,18 @@ class UsageOptions(RemoteOptions):
         None, description="From this date or time, such as 2026-12-01. UTC, unless it has a zone."
     )
     until: Moment | None = Field(None, description="Up to this date or time, and not including it.")
+    by: Repeated = Field(
+        (),
+        description="Add the rows up by month, day, hour, tenant, key or model. "
+        "For several, separate them with commas, or repeat the flag.",
+    )
     csv: bool = Field(False, description="Print CSV.")
     json_: bool = Field(False, description="Print JSON.")
+
+    @field_validator("by")
+    @classmethod
+    def _read_by(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return read_dimensions(given)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -43,46 +48,17 @@ class UsageOptions(RemoteOptions):
 
 
 def usage(options: UsageOptions) -> None:
-    """Show usage by hour, tenant, key and model. A tenant's key shows that tenant only."""
+    """Show usage, hit rate, cost and savings. A tenant's key shows that tenant only."""
     with options.admin() as admin:
         rows = admin.iter_usage(
             options.tenant, start=options.since, end=options.until, tenant_id=options.tenant_id
         )
-        first = [*islice(rows, 1)]  # So that a refusal prints no header.
-        write = _print_csv if options.csv else _print_json if options.json_ else _print_table
-        write(chain(first, rows))
-
-
-def _print_csv(rows: Iterable[UsageRow]) -> None:
-    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    print(",".join(_COLUMNS))
-    for row in rows:
-        writer.writerow(map(_escape_formula, _values(row).values()))
-
-
-def _escape_formula(value: str | int) -> str | int:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
-    is_risky = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_risky else value
-
-
-def _print_json(rows: Iterable[UsageRow]) -> None:
-    """Prints a JSON array one row at a time, since a month may have millions of rows."""
-    print("[", end="")
-    for number, row in enumerate(rows):
-        print("," if number else "", f"  {json.dumps(_values(row))}", sep="\n", end="")
-    print("\n]")
-
-
-def _values(row: UsageRow) -> dict[str, Any]:
-    return vars(row) | {"hour": f"{row.hour:%Y-%m-%dT%H:%M:%SZ}"}
-
-
-def _print_table(rows: Iterable[UsageRow]) -> None:
-    lines: list[list[Any]] = [
-        [minute(row.hour), *(getattr(row, column) for column in _COLUMNS[1:])] for row in rows
-    ]
-    totals = [sum(line[column] for line in lines) for column in range(-len(_COUNTS), 0)]
-    header = ["hour (UTC)", "tenant", "id", "key", "model"]
-    header += [column.partition("_")[0] for column in _COUNTS]
-    print_table(header, [*lines, ["total", "", "", "", "", *totals]], "Requests and tokens")
+        export = usage_export.print_csv if options.csv else usage_export.print_json
+        if not (options.csv or options.json_):
+            by = options.by or _EACH_ROW
+            print_usage(group(rows, by), by)
+        elif options.by:
+            export(usage_export.of_groups(group(rows, options.by), options.by))
+        else:
+            first = [*islice(rows, 1)]  # So that a refusal prints no header.
+            export(usage_export.of_rows(chain(first, rows)))

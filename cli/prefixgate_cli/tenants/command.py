@@ -1,17 +1,14 @@
 """`prefixgate tenant` and `prefixgate admin-key`. A new key goes to stdout, alone."""
 
-import json
-from collections.abc import Iterable
+from pathlib import Path
 
 import grpc
 
-from prefixgate import Error, Tenant
+from prefixgate import Error, Key
 from prefixgate.internal.config import tenants as file
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.config.full_names import is_database_id
-from prefixgate.internal.config.quotas import Quota
-from prefixgate_cli.common.output import minute, print_table, stderr
-from prefixgate_cli.tenants import editor
+from prefixgate_cli.common.output import print_table, printable, stderr
+from prefixgate_cli.tenants import editor, tables
 from prefixgate_cli.tenants.options import (
     AddOptions,
     AdminKeyOptions,
@@ -23,16 +20,19 @@ from prefixgate_cli.tenants.options import (
     RotateOptions,
     TenantOptions,
 )
+from prefixgate_cli.tenants.quota_flags import inherited_quotas, tenant_quotas
+from prefixgate_cli.tenants.rotation import plan_rotation
 
 
 def add(options: AddOptions) -> None:
     """Add a tenant and print its API key. Creates the file if need be."""
+    plan, quotas = options.plan_name(), tenant_quotas(options)
     if options.tenants:
-        print(editor.add_tenant(options.tenants, options.name, options.quotas()))
+        print(editor.add_tenant(options.tenants, options.name, quotas, plan=plan))
         return
     with options.admin() as admin:
         try:
-            tenant = admin.create_tenant(options.name, **options.quotas())
+            tenant = admin.create_tenant(options.name, plan=plan, **quotas)
         except Error as error:
             if error.code == grpc.StatusCode.ALREADY_EXISTS:
                 problem = f"there is already a tenant {options.name}; `rotate` gives it a new key"
@@ -42,14 +42,16 @@ def add(options: AddOptions) -> None:
 
 
 def set_(options: QuotaOptions) -> None:
-    """Change a tenant's quotas. Those that are not given stay."""
-    if not (quotas := options.quotas()):
-        raise ConfigError("give at least one quota, such as --weight")
+    """Change a tenant's plan or quotas. What is not given stays."""
+    quotas, inherit = tenant_quotas(options), inherited_quotas(options)
+    if not (quotas or inherit or options.plan):
+        raise ConfigError("give at least one quota, such as --weight, or give --plan")
+    plan = options.plan_name() if options.plan else ...
     if options.tenants:
-        editor.set_quotas(options.tenants, options.name, quotas)
+        editor.set_quotas(options.tenants, options.name, quotas, plan=plan, inherit=inherit)
     else:
         with options.admin() as admin:
-            admin.update_tenant(options.name, **quotas)
+            admin.update_tenant(options.name, plan=plan, inherit=inherit, **quotas)
 
 
 def suspend(options: TenantOptions) -> None:
@@ -63,18 +65,18 @@ def resume(options: TenantOptions) -> None:
 
 
 def rotate(options: RotateOptions) -> None:
-    """Replace a tenant's keys with a new one, and print it. Its cache is kept."""
-    if options.tenants:
-        print(editor.rotate_key(options.tenants, options.name, keep_old=options.keep_old))
-    else:
-        with options.admin() as admin:
-            tenant = admin.get_tenant(options.name)
-            tenant_id = tenant.id or None
-            new = admin.create_key(tenant.name, tenant_id=tenant_id, expires_at=options.expires)
-            print(new.secret)
-            for key in [] if options.keep_old else tenant.keys:
-                admin.revoke_key(tenant.name, key.id, tenant_id=tenant_id)
-    if not options.keep_old:
+    """Replace a tenant's keys with a new one, and print it. Its cache is kept.
+
+    The new key has the label and the quotas of the old keys, except for those that you give.
+    """
+    new = _rotate_in_file(options.tenants, options) if options.tenants else _rotate_by_api(options)
+    if terms := tables.terms_of(new):
+        stderr.print(printable(f"The new key, {new.id}, has {terms}"))
+    if new.monthly_budget is not None:
+        stderr.print("What other keys have spent this month does not count against its budget.")
+    if options.key_id and not options.keep_old:
+        stderr.print(printable(f"The key {options.key_id} of {options.name} no longer works."))
+    elif not options.keep_old:
         stderr.print(f"The old keys of {options.name} no longer work.")
 
 
@@ -102,13 +104,13 @@ def remove(options: RemoveOptions) -> None:
 
 
 def list_(options: FileOrGatewayOptions) -> None:
-    """List the tenants with their key ids and quotas. A file is checked too."""
+    """List the tenants with their plans, spending, quotas and keys. A file is checked too."""
     if not options.tenants:
         with options.admin() as admin:
-            _print_tenants((each.name, each) for each in admin.list_tenants())
+            tables.print_tenants(admin.list_tenants())
         return
     content = file.TenantsFile(options.tenants).current
-    _print_tenants(content.tenants.items())
+    tables.print_tenants([tables.describe(content, name) for name in content.tenants])
     if content.admin_keys:
         print_table(["admin key"], [[key.id] for key in content.admin_keys])
     if content.public_prefixes:
@@ -116,23 +118,15 @@ def list_(options: FileOrGatewayOptions) -> None:
 
 
 def show(options: TenantOptions) -> None:
-    """Show one tenant. With --address, also its keys' expiry and who changed what."""
+    """Show a tenant's quotas and keys. With --address, also its spending and who changed what."""
     if options.tenants:
-        found = file.TenantsFile(options.tenants).current.tenants.get(options.name)
-        if not found:
+        content = file.TenantsFile(options.tenants).current
+        if options.name not in content.tenants:
             raise ConfigError(f"{options.tenants} has no tenant {options.name}")
-        _print_tenants([(options.name, found)])
-        return
-    with options.admin() as admin:
-        tenant, changes = admin.get_tenant(options.name), admin.changes(options.name)
-    _print_tenants([(tenant.name, tenant)])
-    if is_database_id(tenant.id):
-        keys = [(key.id, minute(key.created_at), minute(key.expires_at)) for key in tenant.keys]
-        print_table(("key", "created (UTC)", "expires (UTC)"), keys)
-        print_table(
-            ("time (UTC)", "admin key", "change", "details"),
-            [(minute(c.time), c.admin_key_id, c.action, json.dumps(c.details)) for c in changes],
-        )
+        tables.print_tenant(tables.describe(content, options.name))
+    else:
+        with options.admin() as admin:
+            tables.print_tenant(admin.get_tenant(options.name), admin.changes(options.name))
 
 
 def add_admin_key(options: FileOptions) -> None:
@@ -152,22 +146,27 @@ def _set_suspended(options: TenantOptions, suspended: bool) -> None:
         admin.update_tenant(options.name, suspended=suspended)
 
 
-def _print_tenants(tenants: Iterable[tuple[str, Tenant | file.Tenant]]) -> None:
-    header = ["tenant", "keys", *(str(each.title) for each in Quota.model_fields.values()), "id"]
-    rows = []
-    for name, tenant in tenants:
-        quotas = [_quota_text(each, getattr(tenant, each)) for each in Quota.model_fields]
-        row = [name, " ".join(key.id for key in tenant.keys), *quotas, tenant.id or None]
-        if isinstance(tenant, Tenant):
-            if not is_database_id(tenant.id):
-                row[-1] = f"{tenant.id} (file)".lstrip()
-            row.append("suspended" if tenant.suspended else "active")
-        rows.append(["-" if cell is None else cell for cell in row])
-    print_table([*header, "state"][: len(rows[0] if rows else header)], rows)
+def _rotate_in_file(path: Path, options: RotateOptions) -> file.TenantKey:
+    """Prints the new key's secret, and returns the key."""
+    name, terms = options.name, options.key_terms()
+    secret = editor.rotate_key(
+        path, name, keep_old=options.keep_old, key_id=options.key_id, terms=terms
+    )
+    print(secret)
+    keys = file.TenantsFile(path).current.tenants[name].keys
+    return {key.sha256: key for key in keys}[file.key_digest(secret)]
 
 
-def _quota_text(name: str, value: float | None) -> str | None:
-    if value is None:
-        return None
-    number = f"{value:g}" if isinstance(value, float) else str(value)
-    return f"{number} s" if name.endswith("_seconds") else number
+def _rotate_by_api(options: RotateOptions) -> Key:
+    """Prints the new key's secret before it revokes any key, and returns the new key."""
+    terms = options.key_terms()
+    with options.admin() as admin:
+        tenant = admin.get_tenant(options.name)
+        rotation, tenant_id = plan_rotation(tenant.keys, options.key_id, terms), tenant.id or None
+        new = admin.create_key(
+            tenant.name, tenant_id=tenant_id, expires_at=options.expires, **rotation.terms
+        )
+        print(new.secret)
+        for key_id in [] if options.keep_old else rotation.old_ids:
+            admin.revoke_key(tenant.name, key_id, tenant_id=tenant_id)
+    return new

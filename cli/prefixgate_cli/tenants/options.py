@@ -3,25 +3,16 @@
 import re
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    Field,
-    ValidationError,
-    ValidationInfo,
-    create_model,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.full_names import NAME_PATTERN
-from prefixgate.internal.config.per_model import problem_of
-from prefixgate.internal.config.quotas import LIMITS, Quota
-from prefixgate.internal.config.tenants import NAME_RULE
+from prefixgate.internal.config.tenants import MAX_LABEL_CHARS, NAME_RULE, PlanName
 from prefixgate.internal.settings.fields import Options
-from prefixgate_cli.common.options import argument, flag
+from prefixgate_cli.common.options import argument, with_variable
 from prefixgate_cli.remote.options import ApiKey, Moment, RemoteOptions
+from prefixgate_cli.tenants.quota_flags import NONE, KeyQuotaFlags, TenantQuotaFlags, key_quotas
 
 _KEY_ID = "As `tenant list` shows it."
 
@@ -66,27 +57,15 @@ class TenantOptions(FileOrGatewayOptions):
         return name
 
 
-def _quota_flag(name: str) -> Any:
-    """Declares a quota's flag. The flag takes text, since "none" is one of its values."""
-    unlimited = " Give none for no limit." if name in LIMITS else ""
-    return str | None, Field(None, description=f"{Quota.model_fields[name].description}{unlimited}")
+class QuotaOptions(TenantQuotaFlags, TenantOptions):
+    plan: PlanName | None = Field(
+        None,
+        description="A plan of the tenants file, which supplies quotas. Give none for no plan.",
+    )
 
-
-_QuotaFlags: Any = create_model(
-    "QuotaFlags", __base__=Options, **{name: _quota_flag(name) for name in Quota.model_fields}
-)
-
-
-class QuotaOptions(_QuotaFlags, TenantOptions):
-    def quotas(self) -> dict[str, Any]:
-        """Returns the quotas that were given. Raises ConfigError."""
-        given = self.model_dump(include=set(Quota.model_fields), exclude_none=True)
-        given |= {n: None for n in LIMITS if given.get(n, "").strip().lower() in ("none", "null")}
-        try:
-            return Quota.model_validate(given).model_dump(include=set(given))
-        except ValidationError as error:
-            detail = error.errors()[0]
-            raise ConfigError(f"{flag(str(detail['loc'][0]))}: {problem_of(detail)}") from None
+    def plan_name(self) -> str | None:
+        """Returns the plan that was given, or None for no plan."""
+        return None if self.plan == NONE else self.plan
 
 
 class NewKeyOptions(TenantOptions):
@@ -107,8 +86,19 @@ class AddOptions(QuotaOptions, NewKeyOptions):
     pass
 
 
-class RotateOptions(NewKeyOptions):
+class RotateOptions(KeyQuotaFlags, NewKeyOptions):
+    key_id: str | None = Field(
+        None, min_length=1, description="Replace only this key, and leave the tenant's others."
+    )
     keep_old: bool = Field(False, description="Keep the old keys working, until you revoke them.")
+    label: Annotated[str, Field(max_length=MAX_LABEL_CHARS)] | None = with_variable(
+        "PREFIXGATE_KEY_LABEL", "What the new key is for, such as staging. Give none for no label."
+    )
+
+    def key_terms(self) -> dict[str, Any]:
+        """Returns the new key's label and quotas, as far as they were given. Raises ConfigError."""
+        label = {} if self.label is None else {"label": "" if self.label == NONE else self.label}
+        return label | key_quotas(self)
 
 
 class RemoveOptions(TenantOptions):

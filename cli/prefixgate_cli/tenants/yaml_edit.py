@@ -5,12 +5,17 @@ Loading and dumping would move or lose the comments beside a removed item.
 
 import json
 import re
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, ScalarNode
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 
 Path = tuple[str, ...]
 
+# Other text is quoted, since some parser could read it as another type.
+_PLAIN_TEXT = re.compile(r"[a-z][a-z0-9_-]*")
+_KEYWORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 _BLANK_VALUE = re.compile(r"\s*:([ \t]*(?:null|Null|NULL|~|\{\s*\}|\[\s*\]))?")
 
 
@@ -27,25 +32,40 @@ def append(text: str, path: Path, item: dict[str, Any] | list[Any]) -> str:
         return _insert_lines(text, _end(node), _block(item, indent))
     if items:
         at = _end(*items[-1])
-        return f"{text[:at]}, {json.dumps(item)[1:-1]}{text[at:]}"
+        return f"{text[:at]}, {_inline(item, as_json=True)[1:-1]}{text[at:]}"
     assert key is not None
     blank = _BLANK_VALUE.match(text, key.end_mark.index)
     assert blank is not None
     head, tail = text[: blank.start(1) if blank[1] else blank.end()], text[blank.end() :]
     if parent.flow_style:
-        return f"{head} {json.dumps(item)}{tail}"
+        return f"{head} {_inline(item, as_json=True)}{tail}"
     return _insert_lines(head + tail, len(head), _block(item, " " * (key.start_mark.column + 2)))
 
 
-def put(text: str, path: Path, name: str, value: float | None) -> str:
-    """Sets one entry of the mapping at `path`."""
-    key, node = _entry(_find(text, path), name)
+def put(text: str, path: Path, name: str, value: Any) -> str:
+    """Sets one entry of the mapping at `path`, to a scalar or a list of strings.
+
+    Where the old list has an item on each line, the items that stay keep their lines. They must
+    come first in `value`, in their old order.
+    """
+    parent = _find(text, path)
+    key, node = _entry(parent, name)
     if node is None:
         return append(text, path, {name: value})
+    if isinstance(node, SequenceNode) and not node.flow_style:
+        text = _keep_only(text, (*path, name), value or [])
+        return text if value else put(text, path, name, value)
+    written = _inline(value, as_json=parent.flow_style)
     if node.value:
-        return text[: node.start_mark.index] + _scalar(value) + text[node.end_mark.index :]
+        return text[: node.start_mark.index] + written + text[node.end_mark.index :]
     after = text.index(":", key.end_mark.index) + 1
-    return f"{text[:after]} {_scalar(value)}{text[after:]}"
+    return f"{text[:after]} {written}{text[after:]}"
+
+
+def remove(text: str, path: Path, name: str) -> str:
+    """Removes the entry `name` of the mapping at `path`. Raises KeyError if it is not there."""
+    positions = {key.value: i for i, (key, _) in enumerate(_find(text, path).value)}
+    return delete(text, path, positions[name])
 
 
 def delete(text: str, path: Path, position: int) -> str:
@@ -60,6 +80,16 @@ def delete(text: str, path: Path, position: int) -> str:
     elif position:
         start = _end(*items[position - 1])
     return text[:start] + text[end:]
+
+
+def _keep_only(text: str, path: Path, wanted: list[str]) -> str:
+    """Adds and removes items of the list at `path`, until it has just those that are `wanted`."""
+    old = [item.value for item in _find(text, path).value]
+    for item in (item for item in wanted if item not in old):
+        text = append(text, path, [item])
+    for position in reversed([i for i, item in enumerate(old) if item not in wanted]):
+        text = delete(text, path, position)
+    return text
 
 
 def _find(text: str, path: Path) -> Any:
@@ -102,23 +132,29 @@ def _insert_lines(text: str, after: int, lines: list[str]) -> str:
 
 
 def _block(item: dict[str, Any] | list[Any], indent: str) -> list[str]:
+    """Returns the lines of a mapping or a list. A list of scalars within it takes one line."""
     if isinstance(item, list):
-        fields = (", ".join(f"{k}: {_scalar(v)}" for k, v in each.items()) for each in item)
-        return [f"{indent}- {{{each}}}" for each in fields]
+        return [f"{indent}- {_inline(each)}" for each in item]
     lines = []
     for key, value in item.items():
-        if isinstance(value, dict | list):
-            lines += [f"{indent}{_scalar(key)}:", *_block(value, indent + "  ")]
+        if isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)):
+            lines += [f"{indent}{_inline(key)}:", *_block(value, indent + "  ")]
         else:
-            lines.append(f"{indent}{_scalar(key)}: {_scalar(value)}")
+            lines.append(f"{indent}{_inline(key)}: {_inline(value)}")
     return lines
 
 
-def _scalar(value: str | float | None) -> str:
-    """Writes a value as YAML. Text is quoted if any parser could read it as another type."""
+def _inline(value: Any, *, as_json: bool = False) -> str:
+    """Writes a value on one line. With `as_json` all text is quoted, so a JSON file stays JSON."""
+    write = partial(_inline, as_json=as_json)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{write(k)}: {write(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(write, value))}]"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if not isinstance(value, str):
         return json.dumps(value).removesuffix(".0")
-    words = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
-    return (
-        value if re.fullmatch(r"[a-z][a-z0-9_-]*", value) and value not in words else f'"{value}"'
-    )
+    if not as_json and _PLAIN_TEXT.fullmatch(value) and value not in _KEYWORDS:
+        return value
+    return json.dumps(value, ensure_ascii=not value.isprintable())

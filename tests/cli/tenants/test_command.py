@@ -77,7 +77,7 @@ def test_the_commands_from_an_empty_folder(tmp_path):
     new = run("tenant", "rotate", "acme", "--keep-old", **where).stdout.strip()
     tenant_id = load(path).tenants["acme"].id
     listed = run("tenant", "list", **where).stdout
-    assert "k1 k2" in listed and tenant_id in listed
+    assert "acme    k1\nacme    k2\n" in listed and tenant_id in listed
     run("tenant", "revoke", "acme", "k1", **where)
     assert [k.sha256 for k in load(path).tenants["acme"].keys] == [key_digest(new)]
     assert [k.sha256 for k in load(path).admin_keys] == [key_digest(admin)]

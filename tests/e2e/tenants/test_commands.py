@@ -37,8 +37,10 @@ async def test_a_tenants_life_through_the_api(serve, tmp_path):
     await tenant("suspend", "acme")
     assert await fails(first)
     made = await Admin(system).get_tenant("acme")
-    row = ["acme", made.keys[0].id, "2", "0", "-", "60", "s", "-", "-", made.id, "suspended"]
-    assert row in [line.split() for line in (await tenant("list")).splitlines()]
+    listed = [line.split() for line in (await tenant("list")).splitlines()]
+    assert ["acme", made.id, "database", "suspended"] in listed
+    assert ["acme", "weight=2", "idle-TTL=60s", "concurrent/gateway=none"] in listed
+    assert ["acme", made.keys[0].id] in listed
     shown = await tenant("show", "acme")
     assert "2999-01-31 00:00" in shown and re.search(
         r'k1 +UpdateTenant +{"suspended": true}', shown
@@ -120,10 +122,10 @@ async def test_usage_as_a_table_as_csv_and_as_json(serve):
     header, *lines = (await usage("--csv")).splitlines()
     assert header.split(",") == [*rows[0]]
     assert [*csv.reader(lines, quoting=csv.QUOTE_NONNUMERIC)] == [
-        [rows[0]["hour"], "007", "", "k1", f"'{model}", 1, 33, 0, 5, 0, 0],
-        [rows[1]["hour"], "b", rows[1]["tenant_id"], "'@x", f"'{model}", 1, 33, 0, 5, 0, 0],
+        [rows[0]["hour"], "007", "", "k1", f"'{model}", 1, 33, 0, 5, 0, 0, 0, 0],
+        [rows[1]["hour"], "b", rows[1]["tenant_id"], "'@x", f"'{model}", 1, 33, 0, 5, 0, 0, 0, 0],
     ]
-    assert (await usage()).split()[-7:] == ["total", "2", "66", "0", "10", "0", "0"]
+    assert (await usage()).split()[-5:] == ["total", "2", "66", "0.0%", "10"]
     assert json.loads(await usage("--json", key=key.secret)) == rows[1:]
     assert (
         json.loads(await usage("--json", "--tenant", "007", "--since", rows[0]["hour"])) == rows[:1]
@@ -144,6 +146,7 @@ async def test_usage_as_a_table_as_csv_and_as_json(serve):
         ("tenant suspend x --tenants t", "cannot be suspended"),
         ("usage --api-key k --since 01/02/2026", "--since: must be like 2026-12-01"),
         ("usage --api-key k --since 2026-12-01 --until 2026-12-01", "--since must be before"),
+        ("usage --api-key k --by week", "--by: must be one or more of month, day"),
         ("usage --api-key k --csv --json", "not both"),
         ("usage --api-key k --tenant=", "--tenant: String should have at least 1"),
     ],
