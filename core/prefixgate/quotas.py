@@ -18,6 +18,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 _COUNT, _LIMIT = Field(ge=0, lt=2**53), Field(gt=0, lt=2**53)
 _BUDGET = Field(ge=0, le=10**12, decimal_places=12)
+_PLAIN_ZERO = AfterValidator(lambda amount: Decimal(0) if amount == 0 else amount)  # as for 0e-999
 
 ModelName = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 _Models = Annotated[
@@ -113,6 +114,7 @@ class QuotaFields:
     monthly_budget: Annotated[
         Decimal | None,
         _BUDGET,
+        _PLAIN_ZERO,
         _about("budget", "The most that the tenant may spend in a calendar month, in UTC."),
     ] = None
 
@@ -148,7 +150,10 @@ class KeyQuotaFields:
         int | None, _LIMIT, _WHOLE, _about("tokens/min", "This key's own rate of tokens.")
     ] = None
     monthly_budget: Annotated[
-        Decimal | None, _BUDGET, _about("budget", "The most that this key may spend in a month.")
+        Decimal | None,
+        _BUDGET,
+        _PLAIN_ZERO,
+        _about("budget", "The most that this key may spend in a month."),
     ] = None
 
 

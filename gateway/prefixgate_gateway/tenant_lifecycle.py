@@ -45,7 +45,8 @@ _NO_PRICE = (
     "these tenants' requests for it are refused; add its price to the tenants file, or take the "
     "model out of their `models`"
 )
-_AT_ONCE = 500  # tenants, between which the event loop serves calls
+_AT_ONCE = 500  # tenants whose new quotas are queued for the workers
+_PAUSE_SECONDS = 0.02  # after each such part, for the event loop to serve calls
 _NAMED = 5  # tenants, in one line of the log
 
 log = structlog.get_logger()
@@ -92,7 +93,7 @@ class TenantLifecycle:
     def database(self) -> "TenantDatabase":
         """The gateway's database. Raises Refusal if it has none."""
         if not self._database:
-            raise Refusal(Kind.UNSUPPORTED, _NO_DATABASE)
+            raise Refusal(Kind.NO_DATABASE, _NO_DATABASE)
         return self._database
 
     @contextlib.asynccontextmanager
@@ -173,7 +174,7 @@ class TenantLifecycle:
             part = [a for a in accounts[start : start + _AT_ONCE] if current.get(a.tenant) is a]
             # As of the last poll, so that a later deletion that another gateway has seen stands.
             self._quota_feed.publish(_quotas_of(part), (), self.database.directory.read_at)
-            await asyncio.sleep(0)
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _erase_removed(self, tenants: set[str]) -> None:
         for tenant in tenants:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -28,12 +28,14 @@ log = structlog.get_logger()
 
 
 class TenantDirectory:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, prepare: Callable[[], Awaitable[None]]) -> None:
+        """The first poll awaits `prepare`, so that no tenant is served before that has ended."""
         self.is_unavailable = False
         self.read_at = 0.0  # when the last poll that succeeded began
         self.has_tried = asyncio.Event()
         self.unerased: set[str] = set()  # deleted tenants, by full name
         self._database = database
+        self._prepare = prepare
         self._listeners: list[Listener] = []
         self._live: set[str] = set()  # by full name
         self._withdrawals = Withdrawals()
@@ -58,6 +60,8 @@ class TenantDirectory:
         try:
             if not self._database.is_open and (version := await self._database.open()):
                 log.info("database migrated", version=version)
+            if not self._position:
+                await self._prepare()
             await self.refresh()
             await self._write_back()
         except DatabaseUnavailable:

@@ -75,10 +75,12 @@ class Ledger:
         """Brings the spending up to date with every gateway's. Raises DatabaseUnavailable."""
 
         def read(connection: Connection) -> tuple[int, spending_rows.Totals]:
+            totals = spending_rows.read(connection, self._revision)
+            # Read second, so that a write which timed out and commits just now never counts twice.
             last = usage_rows.last_batch(connection, self._writer) if self._unsettled else None
-            return last or 0, spending_rows.read(connection, self._revision)
+            return last or 0, totals
 
-        # No batch may be written meanwhile, or the totals could include more than `last` says.
+        # No batch is sent meanwhile, or `last` could name one that the totals lack.
         async with self._database.queued(self._writing):
             last, totals = await self._database.transact(read)
         self._revision = totals.revision

@@ -1,6 +1,5 @@
 """All that a gateway does with a database, and its start and stop."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -31,14 +30,13 @@ class TenantDatabase:
 
     def __init__(self, url: str, state_dir: Path | None, metrics: GatewayMetrics) -> None:
         self._database = database = Database(url)
-        self.directory = directory = TenantDirectory(database)
+        self.directory = directory = TenantDirectory(database, self._load_spending)
         state_dir = state_dir or database.default_state_dir
         self.journal = Journal(state_dir / "journal" / database.location)
         self.meter = Meter(self._record)
         self.spending = Spending()
         self.budgets = Budgets(self.spending)
         self.ledger = Ledger(database, self.meter, self.journal, self.spending)
-        self._has_caught_up = asyncio.Event()
         metrics.database_unavailable.set_function(
             lambda: directory.is_unavailable or database.writes_fail
         )
@@ -74,18 +72,17 @@ class TenantDatabase:
     async def _wait_for_tenants(self) -> None:
         """Waits a few seconds for the database to open, and then for as long as it answers."""
         if await wait_for(self.directory.has_tried, _START_SECONDS) or self._database.is_open:
-            await self._has_caught_up.wait()
+            await self.directory.has_tried.wait()
         else:
             self.directory.is_unavailable = True
             log.warning("waiting for the database", error=_SLOW_START)
 
+    async def _load_spending(self) -> None:
+        """Reads the month's spending, with dead gateways' journals. Raises DatabaseUnavailable."""
+        with contextlib.suppress(DatabaseUnavailable):  # A full database can still be read.
+            await self.ledger.recovery.recover()
+        await self.ledger.read_spending()
+
     async def _recover(self) -> None:
-        """Writes dead gateways' journals. The first request must find budgets that include them."""
         await self.directory.has_tried.wait()  # By then the database is open, if it answers.
-        if not self.directory.is_unavailable:
-            with contextlib.suppress(DatabaseUnavailable):
-                await self.ledger.recovery.recover()
-            with contextlib.suppress(DatabaseUnavailable):
-                await self.ledger.read_spending()
-        self._has_caught_up.set()
         await self.ledger.recovery.run()

@@ -83,6 +83,11 @@ def test_a_price_is_exact_however_it_is_spelt(price):
     assert money.picos_of(edited("0.20", price).prices["small"].input) == 2 * 10**11
 
 
+@pytest.mark.parametrize("zero", ["0.00", "-0", "0e-999999999"])
+def test_a_budget_of_zero_is_kept_as_one_digit(zero):
+    assert str(edited("budget: 5", f"budget: {zero}").plans["free"].monthly_budget) == "0"
+
+
 def test_blank_sections_are_empty_and_a_blank_that_lifts_nothing_is_no_limit():
     file = parse("prices:\nplans:\nprivate_models:\ntenants:\n  a: {keys: [], monthly_budget: }")
     assert (file.prices, file.plans, file.private_models) == ({}, {}, [])

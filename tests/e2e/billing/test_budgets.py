@@ -12,7 +12,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from prefixgate.internal.config.money import PICOS
-from prefixgate_gateway.database import ledger
+from prefixgate_gateway.database import directory, ledger
 from prefixgate_gateway.tenants import budgets, meter, spending
 from tests.e2e.billing.helpers import (
     BY_THE_TOKEN,
@@ -275,6 +275,23 @@ async def test_without_the_database_each_gateway_counts_its_own_and_then_nothing
         assert [*map(known, system.gateways)] == [100, 70]
     await all_know(system, 130)
     assert await refused_everywhere(system) and [*spending_rows(database).values()] == [130]
+
+
+async def test_a_gateway_that_starts_before_its_database_serves_nobody_until_it_knows_the_month(
+    sell, sqlite, door_only, monkeypatch
+):
+    monkeypatch.setattr(directory, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(ledger, "READ_SECONDS", 3600)
+    system = await sell({"prices": PRICES}, database_url=sqlite.url)
+    _, client = await sign_up(system, monthly_budget=5)
+    assert not await spend(client, 5)
+    await system.gateway.stop()
+    sqlite.execute("ALTER TABLE prefixgate_spending RENAME TO unreadable")
+    await system.gateway.start()
+    assert "has not reached its database" in await spend(client, 1)
+    sqlite.execute("ALTER TABLE unreadable RENAME TO prefixgate_spending")
+    await eventually(lambda: works(client))
+    assert is_spent(await spend(client, 1))
 
 
 async def test_a_write_whose_reply_is_lost_counts_once(sell, sqlite, monkeypatch):
