@@ -31,6 +31,7 @@ STATUSES = {
     Kind.MODEL_FAILED: 500,
     Kind.GATEWAY_FAILED: 500,
     Kind.UNSUPPORTED: 503,
+    Kind.NO_DATABASE: 503,
     Kind.NO_PRICE: 503,
     Kind.UNAVAILABLE: 503,
 }
@@ -40,6 +41,7 @@ _HEADERS = {
     Kind.PURGED: _NO_RETRY,  # A retry would cache the purged text again.
     Kind.ABOVE_TOKEN_RATE: _NO_RETRY,
     Kind.BUDGET_SPENT: _NO_RETRY,
+    Kind.NO_DATABASE: _NO_RETRY,
     Kind.NO_PRICE: _NO_RETRY,
     Kind.BODY_ENCODED: {"accept-encoding": "identity"},
     Kind.GATEWAY_FAILED: {"connection": "close"},  # The server closes it after an exception.

@@ -17,6 +17,7 @@ _CODES = {
     Kind.UNAVAILABLE: "no_worker",
     **{kind: "rate_limit_exceeded" for kind, status in STATUSES.items() if status == 429},
     Kind.BUDGET_SPENT: "insufficient_quota",
+    Kind.NO_DATABASE: "no_database",
     Kind.NO_PRICE: "no_price",
 }
 

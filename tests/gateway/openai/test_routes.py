@@ -62,7 +62,8 @@ async def test_every_route_but_health_needs_a_key(system):
     async with httpx.AsyncClient(base_url=system.http_url, trust_env=False, timeout=60) as http:
         for method, path in routes(system):
             ask = {"json": body_for(path, "Hi")} if method == "POST" else {}
-            assert (await http.request(method, path, headers=as_tenant("a"), **ask)).is_success
+            reply = await http.request(method, path, headers=as_tenant("a"), **ask)
+            assert reply.status_code == (503 if path == "/v1/usage" else 200)  # It has no database.
             for headers in ({}, *({"authorization": value} for value in wrong)):
                 reply = await http.request(method, path, headers=headers, **ask)
                 assert reply.status_code == (200 if path in OPEN_ROUTES else 401), (method, path)

@@ -63,6 +63,7 @@ class Kind(enum.Enum):
     UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
     STORE_UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
     UNSUPPORTED = grpc.StatusCode.FAILED_PRECONDITION  # as deployed, so a retry will not help
+    NO_DATABASE = grpc.StatusCode.FAILED_PRECONDITION
     NO_PRICE = grpc.StatusCode.FAILED_PRECONDITION  # so the caller's budget could not be kept
     PROTOCOL_MISMATCH = grpc.StatusCode.UNIMPLEMENTED
     MODEL_FAILED = grpc.StatusCode.INTERNAL  # Another worker would fail in the same way.
