@@ -1,5 +1,6 @@
-"""A reader types the quick start's commands, and then the billing guide's, in the same folder."""
+"""A reader types the quick start's commands, and those of the guide to tenants and billing."""
 
+import csv
 import os
 import re
 import subprocess
@@ -14,7 +15,8 @@ from tests.support.ports import PICKS_OWN_PORTS, free_port
 pytestmark = [pytest.mark.slow, PICKS_OWN_PORTS]
 
 QUICK_START = (ROOT / "docs/quickstart.md").read_text()
-BILLING = (ROOT / "docs/tenants-and-billing.md").read_text()
+# Its numbered steps, without the rules that follow them.
+BILLING = (ROOT / "docs/tenants-and-billing.md").read_text().partition("\n## Plans\n")[0]
 
 # The reader waits for the greeting of `up`, or for its end. Its output goes to the file `greeting`.
 _UP = re.compile(r"^(prefixgate up .*) &$", re.MULTILINE)
@@ -27,22 +29,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
-def block_with(page, words):
-    return next(block for block in blocks(page, "sh") if words in block)
-
-
-def test_the_quick_start_and_then_the_guide_to_billing(tmp_path, real_model):
+def follow(page, tmp_path, real_model):
+    """Saves the page's files and runs its commands. They must print what the page shows."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "guide.py").write_text("\n".join(blocks(BILLING, "python")))
+    for name, text in re.findall(r"Save this as `(.*?)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
     steps = [
         "exec 2>&1; trap 'kill $! 2> /dev/null && wait $!' EXIT",
-        *(block for block in blocks(QUICK_START, "sh") if "make install" not in block),
+        *(block for block in blocks(page, "sh") if "make install" not in block),
         "wait $!",
-        block_with(BILLING, "admin-key add"),
-        block_with(BILLING, "examples/billing.py"),
-        "python guide.py",
-        block_with(BILLING, "december.csv"),
-        "prefixgate usage --csv",
     ]
     grpc_port, http_port = free_port(), free_port()
     env = {k: v for k, v in os.environ.items() if not k.startswith("PREFIXGATE_")} | {
@@ -62,15 +57,24 @@ def test_the_quick_start_and_then_the_guide_to_billing(tmp_path, real_model):
     )
     printed = result.stdout
     assert result.returncode == 0, printed
-    assert "Traceback" not in printed + (tmp_path / "prefixgate.log").read_text()
+    [log] = tmp_path.glob("*.log")
+    assert "Traceback" not in printed + log.read_text()
 
-    shown, position = blocks(QUICK_START, "text"), 0
+    shown, position = blocks(page, "text"), 0
     assert shown
-    for output in shown:  # in order, with `...` for the rest of a line's fields
-        pattern = re.compile(".*".join(map(re.escape, output.split("..."))))
+    for output in shown:  # in order, with `...` for what varies
+        pattern = re.compile(".*".join(map(re.escape, output.replace("YYYY-MM", "...").split("..."))))
         found = pattern.search(printed, position)
-        assert found, output
+        assert found, f"{output}\nis not in\n{printed}"
         position = found.end()
-    assert re.search(r"cached input +[1-9]\d* tokens", printed)
-    billed = re.findall(r'^"[^"]+","(\w+)","([tf])\w+"', printed, re.MULTILINE)
-    assert set(billed) == {("acme", "f"), ("globex", "f"), ("riverside", "t")}
+    return printed
+
+
+def test_the_quick_start(tmp_path, real_model):
+    assert re.search(r"acme f[0-9a-f]{16}", follow(QUICK_START, tmp_path, real_model))
+
+
+def test_the_guide_from_three_plans_to_an_invoice(tmp_path, real_model):
+    follow(BILLING, tmp_path, real_model)
+    [line] = csv.DictReader((tmp_path / "invoices.csv").read_text().splitlines())
+    assert (line["tenant"], line["model"], line["cost"]) == ("riverside", "small", "0.000656")
