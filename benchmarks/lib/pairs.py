@@ -1,5 +1,6 @@
 """Paired rounds: the same work without something and with it, and a table of their ratios."""
 
+import math
 import statistics
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,6 +17,12 @@ def in_turn(number: int, without: Callable[[], T], with_it: Callable[[], T]) -> 
     if number % 2:
         return without(), with_it()
     return (with_it(), without())[::-1]
+
+
+def median_interval(ordered: list[float]) -> tuple[float, float]:
+    """Returns the range that holds the true median with a confidence of 95%."""
+    rank = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1)
+    return ordered[rank], ordered[-1 - rank]
 
 
 class Ratios:

@@ -1,32 +1,26 @@
 """What the ledger and tracing cost a model-free system, whose requests are all overhead."""
 
 import argparse
-import asyncio
 import contextlib
-import itertools
-import math
 import secrets
 import statistics
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import grpc
-import psutil
 import uvloop
 
-from benchmarks.lib.harness import GREEDY, Targets, fresh_tokens, write_tenants
-from benchmarks.lib.pairs import Ratios
+from benchmarks.lib.harness import Targets, write_tenants
+from benchmarks.lib.pairs import Ratios, median_interval
+from benchmarks.lib.sides import Side
 from benchmarks.lib.trees import THIS_TREE, Up, tree_at, up
 from prefixgate import AdminClient
-from prefixgate.v1.gateway_pb2 import GenerateRequest
 from prefixgate_cli.tenants.editor import add_admin_key
 
 _TENANTS = [f"bench-{n}" for n in range(100)]  # So each batch has 100 rows.
-_CALLERS = 32
 _ROUND_SECONDS = 2.0  # Each has one batch in it.
 _TRACED_ROUNDS = 2  # of each start
 _ROUNDS_PER_START = 22  # Two starts of the same code differ a little, for as long as they run.
@@ -57,35 +51,6 @@ def _span_sink() -> Iterator[dict[str, str]]:
         server.shutdown()
 
 
-class Side:
-    def __init__(self, system: Up, keys: list[str], max_tokens: int) -> None:
-        self.address = system.address
-        self._keys = itertools.cycle(keys)
-        children = psutil.Process(system.pid).children()
-        self._gateway = next(child for child in children if "gateway" in child.cmdline())
-        self._request = GenerateRequest(
-            token_ids=fresh_tokens(256), max_tokens=max_tokens, **GREEDY
-        )
-
-    async def round(self, channel: grpc.aio.Channel) -> tuple[float, float]:
-        """Returns the time for each request, and the gateway's CPU time for each."""
-        generate = channel.unary_stream("/prefixgate.v1.GatewayService/Generate")
-        request, count = self._request.SerializeToString(), 0
-
-        async def caller() -> None:
-            nonlocal count
-            while time.perf_counter() < started + _ROUND_SECONDS:
-                metadata = [("authorization", f"Bearer {next(self._keys)}")]
-                async for _ in generate(request, metadata=metadata):
-                    pass
-                count += 1
-
-        cpu, started = sum(self._gateway.cpu_times()[:2]), time.perf_counter()
-        await asyncio.gather(*(caller() for _ in range(_CALLERS)))
-        seconds, cpu = time.perf_counter() - started, sum(self._gateway.cpu_times()[:2]) - cpu
-        return seconds / count, cpu / count
-
-
 async def _rounds(sides: dict[str, Side]) -> list[dict[str, tuple[float, float]]]:
     channels = {name: grpc.aio.insecure_channel(side.address) for name, side in sides.items()}
     rounds = []
@@ -93,7 +58,9 @@ async def _rounds(sides: dict[str, Side]) -> list[dict[str, tuple[float, float]]
         # Each side runs next to the one that it is compared with. A large cost needs few rounds.
         order = ["earlier", "ledger", "plain"] if number > _TRACED_ROUNDS else ["traced", "plain"]
         order = order[:: 1 if number % 2 else -1] if number else [*sides]
-        rounds.append({name: await sides[name].round(channels[name]) for name in order})
+        rounds.append(
+            {name: await sides[name].round(channels[name], _ROUND_SECONDS) for name in order}
+        )
     for channel in channels.values():
         await channel.close()
     return rounds[1:]  # The first fills the caches.
@@ -125,12 +92,6 @@ def _sides(
     }
 
 
-def _interval(ordered: list[float]) -> tuple[float, float]:
-    """Holds the true median with a confidence of 95%."""
-    rank = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1)
-    return ordered[rank], ordered[-1 - rank]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="the release to compare with")
@@ -156,7 +117,7 @@ def main() -> None:
     table.print()
     targets = Targets()
     for without, other in (("plain", "without one"), ("earlier", "the commit's")):
-        low, high = _interval(rates := ratios[without, "ledger"])
+        low, high = median_interval(rates := ratios[without, "ledger"])
         name = f"rate with the ledger / {other} (95%: {low:.3f} to {high:.3f})"
         targets.at_least(name, statistics.median(rates), 0.95)
     targets.conclude()

@@ -117,7 +117,8 @@ class Traffic:
         try:
             async for chunk in client.stream(token_ids=prompt, max_tokens=max_tokens, **GREEDY):
                 num_tokens = len(chunk.token_ids) + (0 if has_begun else len(prompt))
-                self.got[tenant].append((time.monotonic(), num_tokens if counts_tokens else 1))
+                amount = num_tokens if counts_tokens else int(not has_begun)
+                self.got[tenant].append((time.monotonic(), amount))
                 self._streaming[tenant] += not has_begun
                 has_begun = True
         except Error as error:
