@@ -4,11 +4,11 @@ import struct
 
 from prefixgate.internal.v1 import limits_pb2 as pb
 
-_LIMITS = struct.Struct("<5dH")
-_CLAIM = struct.Struct("<5d")
+_LIMITS = struct.Struct("<4d")
+_CLAIM = struct.Struct("<6d")
 _REPORT = struct.Struct("<2d")
 _TOTALS, _SECOND = struct.Struct("<2d"), struct.Struct("<3d")
-_VERDICT, _WINDOW_USE = struct.Struct("<B?dQI"), struct.Struct("<QQd?")
+_VERDICT, _WINDOW_USE = struct.Struct("<B?dQI?"), struct.Struct("<QQd?")
 
 
 def limit_keys(prefix: str, limits: pb.Limits) -> list[str]:
@@ -17,9 +17,9 @@ def limit_keys(prefix: str, limits: pb.Limits) -> list[str]:
 
 
 def pack_claim(claim: pb.Claim) -> bytes:
-    tokens = claim.input_tokens, claim.output_tokens, claim.public_tokens
-    sizes = _CLAIM.pack(*tokens, claim.block_size, claim.run_tokens)
-    return _pack_limits(claim.limits) + sizes + _sized(claim.slots) + _sized(claim.ended_slots)
+    limits, tokens = claim.limits, (claim.input_tokens, claim.output_tokens, claim.public_tokens)
+    sizes = _CLAIM.pack(limits.max_concurrent_requests, *tokens, claim.block_size, claim.run_tokens)
+    return _pack_limits(limits) + sizes + _sized(claim.slots) + _sized(claim.ended_slots)
 
 
 def pack_report(report: pb.Report, now: float) -> list[bytes]:
@@ -37,22 +37,20 @@ def unpack_verdict(packed: bytes, verdict: pb.Verdict) -> None:
         verdict.retry_seconds,
         verdict.input_tokens,
         verdict.num_slots,
+        verdict.is_crowded,
     ) = _VERDICT.unpack_from(packed)
     for requests, tokens, left, has_own in _WINDOW_USE.iter_unpack(packed[_VERDICT.size :]):
         verdict.windows.add(requests=requests, tokens=tokens, seconds_left=left, has_own=has_own)
 
 
 def _pack_limits(limits: pb.Limits) -> bytes:
-    gateway = limits.gateway_id.encode()
     numbers = _LIMITS.pack(
         limits.requests_per_minute,
         limits.tokens_per_minute,
-        limits.max_concurrent_requests,
         limits.key_requests_per_minute,
         limits.key_tokens_per_minute,
-        len(gateway),
     )
-    return numbers + gateway
+    return numbers + _sized(limits.gateway_id.encode())
 
 
 def _pack_part(window: pb.Window, now: float) -> bytes:
@@ -61,5 +59,5 @@ def _pack_part(window: pb.Window, now: float) -> bytes:
     return totals + b"".join(_SECOND.pack(*each) for each in seconds)
 
 
-def _sized(ids: bytes) -> bytes:
-    return len(ids).to_bytes(4, "little") + ids
+def _sized(data: bytes) -> bytes:
+    return len(data).to_bytes(4, "little") + data

@@ -58,5 +58,4 @@ def test_a_declared_quota_reaches_the_file_the_cli_the_client_and_the_schema(tmp
     )
     env = os.environ | {"COLUMNS": "200"}
     output = subprocess.check_output([sys.executable, "-c", _USE], cwd=tmp_path, env=env, text=True)
-    [header] = [line for line in output.splitlines() if "tokens/min" in line]
-    assert "rooms" in header
+    assert "rooms=7" in output

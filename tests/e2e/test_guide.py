@@ -63,7 +63,9 @@ def follow(page, tmp_path, real_model):
     shown, position = blocks(page, "text"), 0
     assert shown
     for output in shown:  # in order, with `...` for what varies
-        pattern = re.compile(".*".join(map(re.escape, output.replace("YYYY-MM", "...").split("..."))))
+        pattern = re.compile(
+            ".*".join(map(re.escape, output.replace("YYYY-MM", "...").split("...")))
+        )
         found = pattern.search(printed, position)
         assert found, f"{output}\nis not in\n{printed}"
         position = found.end()

@@ -13,6 +13,7 @@ local SLOT_SECONDS = 8
 local SLOT_ID_BYTES = 8
 local TOTALS = '<dd' -- requests, tokens
 local SECOND, SECOND_BYTES = '<ddd', 24 -- time, requests, tokens
+local LIMITS = '<ddddI4c0' -- the tenant's requests and tokens, the key's, and the gateway's id
 local REQUESTS, TOKENS, CONCURRENCY = 1, 2, 3 -- as in the enum Limit
 
 local command = redis.call
@@ -103,18 +104,17 @@ local function seconds_until_room(window, unit, amount)
   return WINDOW_SECONDS
 end
 
--- Reads the start of a packed claim or report; see limits.py. The limits' keys are the last three.
--- Returns the windows, the most requests at once, and where the rest starts.
-local function open_limits(packed)
-  local requests, tokens, concurrent, key_requests, key_tokens, gateway, rest =
-    struct.unpack('<dddddHc0', packed)
+-- Opens the windows of the limits that start a packed claim or report; see limits.py.
+-- The limits' keys are the last three.
+local function open_windows(packed)
+  local requests, tokens, key_requests, key_tokens, gateway = struct.unpack(LIMITS, packed)
   local windows = {}
   if requests + tokens > 0 then windows[1] = open_window(KEYS[#KEYS - 2], gateway, requests, tokens) end
   if key_requests + key_tokens > 0 then
     windows[#windows + 1] = open_window(KEYS[#KEYS - 1], gateway, key_requests, key_tokens)
     windows[#windows].is_keys = true
   end
-  return windows, concurrent, rest
+  return windows
 end
 
 local slots = KEYS[#KEYS]
@@ -130,16 +130,13 @@ local function hold_slots(ids)
   if ids ~= '' then command('PEXPIRE', slots, (SLOT_SECONDS + 1) * 1000) end
 end
 
--- Returns how many of the slots `ids` are free, up to all of them.
+-- Returns how many of the tenant's slots are free. Stale leases matter only if too few are.
 local function free_slots(limit, ids, ended_ids)
-  local wanted = #ids / SLOT_ID_BYTES
   local free = limit - command('ZCARD', slots)
-  if free < wanted then
-    end_slots(ended_ids .. ids) -- Its own too, since this may be a retry.
-    command('ZREMRANGEBYSCORE', slots, '-inf', clock)
-    free = limit - command('ZCARD', slots)
-  end
-  return math.max(0, math.min(wanted, free))
+  if free >= #ids / SLOT_ID_BYTES then return free end
+  end_slots(ended_ids .. ids) -- Its own too, since this may be a retry.
+  command('ZREMRANGEBYSCORE', slots, '-inf', clock)
+  return math.max(0, limit - command('ZCARD', slots))
 end
 
 -- Returns the limit that keeps a request out for longest, if any, with its window and that time.
@@ -158,20 +155,24 @@ end
 -- Decides a claim, given the matches of its prompt, and charges it if it is admitted.
 -- Returns whether it is, and the packed verdict.
 local function decide(claim, num_blocks, num_runs)
-  local windows, concurrent, rest = open_limits(claim)
-  local input, output, public, block_size, run_tokens, ids, ended_ids =
-    struct.unpack('<dddddI4c0I4c0', claim, rest)
+  local windows = open_windows(claim)
+  local concurrent, input, output, public, block_size, run_tokens, ids, ended_ids =
+    select(6, struct.unpack(LIMITS .. 'ddddddI4c0I4c0', claim))
   local stored = num_runs > 0 and (math.floor(public / run_tokens) + num_runs) * run_tokens or 0
   input = math.max(1, input - math.max(public + num_blocks * block_size, stored))
 
   local limit, window, retry_seconds = exceeded_rate(windows, input)
-  local num_slots = 0
+  local num_slots, is_crowded = 0, false
   if not limit and concurrent > 0 then
-    num_slots = free_slots(concurrent, ids, ended_ids)
+    local free = free_slots(concurrent, ids, ended_ids)
+    num_slots = math.min(free, #ids / SLOT_ID_BYTES)
+    is_crowded = free - num_slots < concurrent / 2
     if num_slots == 0 then limit = CONCURRENCY end
   end
   local is_keys = window and window.is_keys and 1 or 0
-  local verdict = struct.pack('<BBdI8I4', limit or 0, is_keys, retry_seconds, input, num_slots)
+  local verdict = struct.pack(
+    '<BBdI8I4B', limit or 0, is_keys, retry_seconds, input, num_slots, is_crowded and 1 or 0
+  )
   for _, each in ipairs(windows) do
     verdict = verdict .. struct.pack(
       '<I8I8dB', each.others[REQUESTS], each.others[TOKENS], each.seconds_left, math.min(#each.seconds, 1)

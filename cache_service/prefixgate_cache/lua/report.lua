@@ -3,11 +3,12 @@
 -- ARGV from 2: the packed report, and then any parts that replace the gateway's, one for each window.
 -- Returns 0, or the milliseconds until a window has room if the wanted output is not granted.
 
-local windows, _, rest = open_limits(ARGV[2])
-local tokens, wanted, held_ids, ended_ids = struct.unpack('<ddI4c0I4c0', ARGV[2], rest)
+local tokens, wanted, held_ids, ended_ids = select(6, struct.unpack(LIMITS .. 'ddI4c0I4c0', ARGV[2]))
 hold_slots(held_ids)
 end_slots(ended_ids)
+if tokens == 0 and wanted == 0 and not ARGV[3] then return 0 end
 
+local windows = open_windows(ARGV[2])
 local wait = 0
 for i, window in ipairs(windows) do
   if ARGV[2 + i] then

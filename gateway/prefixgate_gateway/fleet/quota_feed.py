@@ -39,15 +39,15 @@ class QuotaFeed:
         """
         for tenant in vanished:
             self._states.pop(tenant, None)
-        changed = {
-            tenant: pb.TenantState(
-                tenant=tenant, version=version, quotas=message_of(quota) if quota else None
+        distinct = {id(quota): quota for quota in quotas.values() if quota}  # A plan's are one.
+        messages = {key: message_of(quota) for key, quota in distinct.items()}
+        for tenant, quota in quotas.items():
+            self._states[tenant] = pb.TenantState(
+                tenant=tenant, version=version, quotas=messages.get(id(quota))
             )
-            for tenant, quota in quotas.items()
-        }
-        self._states |= changed
         for peer in self._peers:
-            peer.unsent = peer.unsent.difference(vanished).union(changed)
+            peer.unsent.difference_update(vanished)
+            peer.unsent.update(quotas)
             peer.is_current.clear()
             peer.has_changes.set()
 

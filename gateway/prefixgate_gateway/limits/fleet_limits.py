@@ -5,13 +5,16 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 
-from prefixgate.internal.runtime.serving import background
+from prefixgate.internal.config.quotas import KeyQuota, Quota
+from prefixgate.internal.runtime.serving import background, wait_for
 from prefixgate.internal.v1 import limits_pb2 as pb
-from prefixgate_gateway.limits.limiter import RESYNCS_AFTER_A_FAILURE, TenantLimiter, Terms
+from prefixgate_gateway.limits.limiter import RESYNCS_AFTER_A_FAILURE, TenantLimiter
 from prefixgate_gateway.limits.permit import Permit
 from prefixgate_gateway.request.job import Job
 
-REPORT_GAP_SECONDS = 0.05
+# A batch costs as much as several requests, so batches are at least this far apart.
+URGENT_GAP_SECONDS = 0.05  # if an answer waits for more output, or a request may wait for a slot
+REPORT_GAP_SECONDS = 0.2
 CATCH_UP_SECONDS = 1.0
 RESYNC_SECONDS = 0.5
 _REPORTS_AT_ONCE = 1000
@@ -30,7 +33,7 @@ class FleetLimits:
         self._limiters: dict[str, TenantLimiter] = {}  # by tenant; next to be swept first
         self._permits: set[Permit] = set()
         self._reporting: dict[Permit, None] = {}  # oldest first
-        self._has_reports = asyncio.Event()
+        self._has_reports, self._is_urgent = asyncio.Event(), asyncio.Event()
         self._resyncing: dict[TenantLimiter, None] = {}  # likewise
 
     def limiter(self, tenant: str) -> TenantLimiter:
@@ -42,20 +45,27 @@ class FleetLimits:
         """Returns how many tenants this gateway holds to its own part of their limits."""
         return sum(not limiter.is_shared for limiter in [*self._resyncing])
 
-    def begin(self, job: Job, terms: Callable[[TenantLimiter], Terms]) -> Permit:
-        """Returns a request's permit, which is not admitted yet. Give it to `end` in any case."""
+    def begin(self, job: Job, quota: Callable[[], Quota], key: KeyQuota, digest: str) -> Permit:
+        """Returns a request's permit, which is not admitted yet. Give it to `end` in any case.
+
+        `quota` gives the tenant's quotas, which may be edited while the request runs.
+        """
         limiter = self.limiter(job.tenant)
-        self._permits.add(permit := Permit(job, limiter, lambda: terms(limiter), self))
+        self._permits.add(
+            permit := Permit(job, limiter, lambda: limiter.terms(quota(), key, digest), self)
+        )
         return permit
 
     def end(self, permit: Permit) -> None:
         self._permits.discard(permit)
         permit.end()
 
-    def put(self, permit: Permit) -> None:
+    def put(self, permit: Permit, *, is_urgent: bool) -> None:
         """Has the permit's report sent with the next batch."""
         self._reporting[permit] = None
         self._has_reports.set()
+        if is_urgent:
+            self._is_urgent.set()
 
     def resync(self, limiter: TenantLimiter, *, has_failed: bool) -> None:
         """Has Redis told all that this gateway knows of a tenant, since Redis may lack some."""
@@ -82,7 +92,8 @@ class FleetLimits:
             await self._has_reports.wait()
             await self._report()
             if len(self._reporting) < _REPORTS_AT_ONCE:
-                await asyncio.sleep(REPORT_GAP_SECONDS)
+                await asyncio.sleep(URGENT_GAP_SECONDS)
+                await wait_for(self._is_urgent, REPORT_GAP_SECONDS - URGENT_GAP_SECONDS)
 
     async def _report(self) -> None:
         sent: list[tuple[Permit, pb.Report]] = []
@@ -94,6 +105,7 @@ class FleetLimits:
                 permit.reported(permit.report(), -1)
         if not self._reporting:
             self._has_reports.clear()
+            self._is_urgent.clear()
         waits = await self._send([report for _, report in sent]) if sent else ()
         for (permit, report), wait_seconds in zip(sent, waits, strict=True):
             if wait_seconds < 0:

@@ -35,6 +35,7 @@ class TenantLimiter:
         self.tenant = tenant
         self.slots: set[bytes] = set()  # in use, by id
         self.num_unshared_slots = 0  # those that were given out without Redis
+        self.is_crowded = False  # as Redis last said: over half of the slots are in use
         self.recent_prefixes = RecentPrefixes()
         self.resyncs_due = 0
         self._gateway_id = gateway_id

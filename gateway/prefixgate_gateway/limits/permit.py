@@ -35,7 +35,7 @@ class Input(NamedTuple):
 class Outbox(Protocol):
     """Takes what permits have to tell Redis."""
 
-    def put(self, permit: "Permit") -> None: ...
+    def put(self, permit: "Permit", *, is_urgent: bool) -> None: ...
 
     def resync(self, limiter: TenantLimiter, *, has_failed: bool) -> None: ...
 
@@ -53,7 +53,8 @@ class Permit:
         self.wanted_slots = 1
         self.input_tokens = 0  # if nothing is cached, and from the admission on, as charged
         self._job = job
-        self._terms = terms
+        self._read_terms = terms
+        self._terms = terms()  # read again at its claim, and then every second
         self._outbox = outbox
         self._slots: list[bytes] = []
         self._is_leased = False  # Redis may have its slots.
@@ -64,11 +65,11 @@ class Permit:
         self._unreported = 0  # tokens
         self._wanted = 0  # output tokens that it has asked for
         self._ask_at = 0.0
-        self._answered = asyncio.Event()
+        self._answered: asyncio.Event | None = None  # made when an answer first has to wait
 
     def check(self) -> None:
         """Raises Refusal if this gateway alone can tell that the request is over a limit."""
-        terms, now = self._terms(), time.monotonic()
+        terms, now = self._terms, time.monotonic()
         for rate in terms.rates:
             rate.check(now)
         if 0 < (limit := terms.message.max_concurrent_requests) <= len(self.limiter.slots):
@@ -76,7 +77,8 @@ class Permit:
 
     def fill_claim(self, claim: pb.Claim, given: Input) -> None:
         """Writes what the request asks of Redis. Pass the answer to `accept`."""
-        limits = self._terms().message
+        self._terms = self._read_terms()
+        limits = self._terms.message
         claim.limits.CopyFrom(limits)
         claim.input_tokens, claim.output_tokens = self.input_tokens, self._output_tokens
         claim.block_size = given.block_size
@@ -89,8 +91,9 @@ class Permit:
 
     def accept(self, verdict: pb.Verdict, given: Input) -> None:
         """Admits the request as Redis has, or raises the Refusal that it gave."""
-        terms, now = self._terms(), time.monotonic()
-        for rate, others in zip(terms.rates, verdict.windows, strict=False):
+        terms, now = self._terms, time.monotonic()
+        self.limiter.is_crowded = verdict.is_crowded
+        for rate, others in zip(terms.rates, verdict.windows, strict=True):
             rate.note_others(now, others)
             if rate.own.requests and not others.has_own:
                 self._outbox.resync(self.limiter, has_failed=False)
@@ -100,13 +103,12 @@ class Permit:
         self._is_leased = False
         if verdict.exceeded == pb.LIMIT_CONCURRENCY:
             raise refusals.too_many_at_once(terms.message.max_concurrent_requests)
-        if refusing := [rate for rate in terms.rates if rate.is_keys == verdict.is_keys]:
-            raise refusing[0].refusal_in(verdict, now)
-        self.decide_alone(given)  # That limit has just been lifted.
+        raise terms.rates[-1 if verdict.is_keys else 0].refusal_in(verdict, now)
 
     def decide_alone(self, given: Input) -> None:
         """Admits the request within this gateway's part of each limit, or raises Refusal."""
-        terms, limiter, now = self._terms(), self.limiter, time.monotonic()
+        self._terms = self._read_terms()
+        terms, limiter, now = self._terms, self.limiter, time.monotonic()
         if limiter.is_shared:
             self._outbox.resync(limiter, has_failed=True)
         num_gateways, num_slots = self._outbox.num_gateways(), self.wanted_slots
@@ -125,13 +127,13 @@ class Permit:
 
     def output_window(self, most: int) -> int:
         """Returns how much output one answer should reserve at a time, up to `most`."""
-        if not (limit := self._terms().tokens_per_minute):
+        if not (limit := self._terms.tokens_per_minute):
             return most
         return min(most, limit // _RESERVED_PART // (len(self.limiter.slots) or 1))
 
     def take_output(self, wanted: int) -> int:
         """Returns how many of these tokens a worker may generate now. If none, it asks for more."""
-        if not (limit := self._terms().tokens_per_minute):
+        if not (limit := self._terms.tokens_per_minute):
             return wanted
         if not self.is_admitted:  # They become part of its claim.
             self._output_tokens = wanted
@@ -145,6 +147,7 @@ class Permit:
     async def wait_for_output(self, wanted: int) -> int:
         """As `take_output`, but waits until it can return at least one token."""
         while not (taken := self.take_output(wanted)):
+            self._answered = self._answered or asyncio.Event()
             self._answered.clear()
             await wait_for(self._answered, _ASK_AGAIN_SECONDS)
         return taken
@@ -156,7 +159,7 @@ class Permit:
 
     def catch_up(self) -> None:
         """Corrects the charge for the input to the workers' count, and renews the slots."""
-        usage = self._job.usage()
+        self._terms, usage = self._read_terms(), self._job.usage()
         computed = usage.prompt_tokens - usage.cached_tokens
         if computed > self.input_tokens or all(a.generated_tokens for a in self._job.leaders):
             self._charge(computed - self.input_tokens)
@@ -177,7 +180,7 @@ class Permit:
     def report(self) -> pb.Report:
         """Returns what Redis has yet to hear. Pass its answer to `reported`."""
         tokens, self._unreported = self._unreported, 0
-        report = pb.Report(limits=self._terms().message, tokens=tokens, wanted_tokens=self._wanted)
+        report = pb.Report(limits=self._terms.message, tokens=tokens, wanted_tokens=self._wanted)
         if self._is_leased and self._has_ended:
             report.ended_slots = b"".join(self._slots)
         elif self._is_leased:
@@ -196,10 +199,11 @@ class Permit:
             return
         if wait_seconds == 0 and self._has_ended:
             self._unreported -= granted
-            self._outbox.put(self)
+            self._outbox.put(self, is_urgent=False)
         elif wait_seconds == 0:
             self._grant(granted)
-        self._answered.set()
+        if self._answered:
+            self._answered.set()
 
     def _slot_ids(self) -> list[bytes]:
         if not self._slots:
@@ -207,7 +211,7 @@ class Permit:
         return self._slots
 
     def _admit(self, input_tokens: int, num_slots: int, given: Input) -> None:
-        if 0 < self._terms().tokens_per_minute <= self.input_tokens * _RESERVED_PART:
+        if 0 < self._terms.tokens_per_minute <= self.input_tokens * _RESERVED_PART:
             self.limiter.recent_prefixes.remember(given.hashes)
         self.is_admitted, self.input_tokens = True, input_tokens
         self._slots = self._slot_ids()[:num_slots]
@@ -220,11 +224,11 @@ class Permit:
         now = time.monotonic()
         if not self.limiter.is_shared:
             num_gateways = self._outbox.num_gateways()
-            if all(rate.part_has_tokens(now, num_gateways) for rate in self._terms().rates):
+            if all(rate.part_has_tokens(now, num_gateways) for rate in self._terms.rates):
                 self._grant(num_tokens)
         elif not self._wanted and now >= self._ask_at:
             self._wanted = num_tokens
-            self._outbox.put(self)
+            self._outbox.put(self, is_urgent=True)
 
     def _grant(self, num_tokens: int) -> None:
         self._count(0, num_tokens)
@@ -232,15 +236,15 @@ class Permit:
         self._credit += num_tokens
 
     def _charge(self, num_tokens: int) -> None:
-        if num_tokens and self._terms().tokens_per_minute:
+        if num_tokens and self._terms.tokens_per_minute:
             self._count(0, num_tokens)
             self._unreported += num_tokens
 
     def _count(self, requests: int, tokens: int) -> None:
         now, is_shared = time.monotonic(), self.limiter.is_shared
-        for rate in self._terms().rates:
+        for rate in self._terms.rates:
             rate.add(now, requests, tokens, is_shared=is_shared)
 
     def _report_soon(self) -> None:
         if self._unreported or self._is_leased:
-            self._outbox.put(self)
+            self._outbox.put(self, is_urgent=self._has_ended and self.limiter.is_crowded)

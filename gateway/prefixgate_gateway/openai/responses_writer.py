@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
-from prefixgate.internal.rpc.refusals import FieldPath, Refusal
+from prefixgate.internal.rpc.refusals import FieldPath, Kind, Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.encoding import COMMENT, encode, event, merge_objects
 from prefixgate_gateway.http.errors import STATUSES
@@ -55,6 +55,8 @@ class ResponsesWriter:
     def failure_events(self, refusal: Refusal) -> bytes:
         self._close("incomplete")
         code = _FAILURE_CODES.get(STATUSES[refusal.kind], "server_error")
+        if refusal.kind is Kind.BUDGET_SPENT:  # Or a coding agent would wait and try again.
+            code = "insufficient_quota"
         error = {"code": code, "message": refusal.message}
         return self._response_event("failed", {"status": "failed", "error": error})
 

@@ -191,7 +191,7 @@ class Admission:
             self._budgets.begin(caller)
         if has_limits(account.quota, key.quota):
             caller.permit = self._limits.begin(
-                caller.job, lambda limiter: limiter.terms(account.quota, key.quota, key.sha256)
+                caller.job, lambda: account.quota, key.quota, key.sha256
             )
             caller.permit.check()
 

@@ -206,7 +206,7 @@ async def test_requests_at_once_are_counted_over_all_gateways(limited, name):
 
 
 async def test_a_caller_that_has_seen_the_end_finds_its_slot_free(limited, monkeypatch):
-    monkeypatch.setattr(fleet_limits, "REPORT_GAP_SECONDS", 60)  # No report tells Redis.
+    monkeypatch.setattr(fleet_limits, "URGENT_GAP_SECONDS", 60)  # No report tells Redis.
     _, [client] = await limited({"max_concurrent_requests": 1})
     for _ in range(20):
         await cached(client, PROMPT)

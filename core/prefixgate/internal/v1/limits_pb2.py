@@ -24,31 +24,31 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#prefixgate/internal/v1/limits.proto\x12\x16prefixgate.internal.v1\"\xd2\x01\n\x06Limits\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\ngateway_id\x18\x02 \x01(\t\x12\x1b\n\x13requests_per_minute\x18\x03 \x01(\x04\x12\x19\n\x11tokens_per_minute\x18\x04 \x01(\x04\x12\x1f\n\x17max_concurrent_requests\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x1f\n\x17key_requests_per_minute\x18\x07 \x01(\x04\x12\x1d\n\x15key_tokens_per_minute\x18\x08 \x01(\x04\"\xc7\x01\n\x05\x43laim\x12.\n\x06limits\x18\x01 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Limits\x12\r\n\x05slots\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65nded_slots\x18\x03 \x01(\x0c\x12\x14\n\x0cinput_tokens\x18\x04 \x01(\x04\x12\x15\n\routput_tokens\x18\x05 \x01(\r\x12\x15\n\rpublic_tokens\x18\x06 \x01(\r\x12\x12\n\nblock_size\x18\x07 \x01(\r\x12\x12\n\nrun_tokens\x18\x08 \x01(\r\"\xbf\x01\n\x07Verdict\x12/\n\x08\x65xceeded\x18\x01 \x01(\x0e\x32\x1d.prefixgate.internal.v1.Limit\x12\x0f\n\x07is_keys\x18\x02 \x01(\x08\x12\x15\n\rretry_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cinput_tokens\x18\x04 \x01(\x04\x12\x11\n\tnum_slots\x18\x05 \x01(\r\x12\x32\n\x07windows\x18\x06 \x03(\x0b\x32!.prefixgate.internal.v1.WindowUse\"T\n\tWindowUse\x12\x10\n\x08requests\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x14\n\x0cseconds_left\x18\x03 \x01(\x01\x12\x0f\n\x07has_own\x18\x04 \x01(\x08\"C\n\x10ReportUseRequest\x12/\n\x07reports\x18\x01 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Report\"\xb9\x01\n\x06Report\x12.\n\x06limits\x18\x01 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Limits\x12\x12\n\nheld_slots\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65nded_slots\x18\x03 \x01(\x0c\x12\x0e\n\x06tokens\x18\x04 \x01(\x12\x12\x15\n\rwanted_tokens\x18\x05 \x01(\r\x12/\n\x07windows\x18\x06 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Window\"9\n\x06Window\x12/\n\x07seconds\x18\x01 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Second\"?\n\x06Second\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x0e\n\x06tokens\x18\x03 \x01(\x04\"\"\n\x11ReportUseResponse\x12\r\n\x05waits\x18\x01 \x03(\x01*[\n\x05Limit\x12\x15\n\x11LIMIT_UNSPECIFIED\x10\x00\x12\x12\n\x0eLIMIT_REQUESTS\x10\x01\x12\x10\n\x0cLIMIT_TOKENS\x10\x02\x12\x15\n\x11LIMIT_CONCURRENCY\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#prefixgate/internal/v1/limits.proto\x12\x16prefixgate.internal.v1\"\xd2\x01\n\x06Limits\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\ngateway_id\x18\x02 \x01(\t\x12\x1b\n\x13requests_per_minute\x18\x03 \x01(\x04\x12\x19\n\x11tokens_per_minute\x18\x04 \x01(\x04\x12\x1f\n\x17max_concurrent_requests\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x1f\n\x17key_requests_per_minute\x18\x07 \x01(\x04\x12\x1d\n\x15key_tokens_per_minute\x18\x08 \x01(\x04\"\xc7\x01\n\x05\x43laim\x12.\n\x06limits\x18\x01 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Limits\x12\r\n\x05slots\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65nded_slots\x18\x03 \x01(\x0c\x12\x14\n\x0cinput_tokens\x18\x04 \x01(\x04\x12\x15\n\routput_tokens\x18\x05 \x01(\r\x12\x15\n\rpublic_tokens\x18\x06 \x01(\r\x12\x12\n\nblock_size\x18\x07 \x01(\r\x12\x12\n\nrun_tokens\x18\x08 \x01(\r\"\xd3\x01\n\x07Verdict\x12/\n\x08\x65xceeded\x18\x01 \x01(\x0e\x32\x1d.prefixgate.internal.v1.Limit\x12\x0f\n\x07is_keys\x18\x02 \x01(\x08\x12\x15\n\rretry_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cinput_tokens\x18\x04 \x01(\x04\x12\x11\n\tnum_slots\x18\x05 \x01(\r\x12\x32\n\x07windows\x18\x06 \x03(\x0b\x32!.prefixgate.internal.v1.WindowUse\x12\x12\n\nis_crowded\x18\x07 \x01(\x08\"T\n\tWindowUse\x12\x10\n\x08requests\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\x14\n\x0cseconds_left\x18\x03 \x01(\x01\x12\x0f\n\x07has_own\x18\x04 \x01(\x08\"C\n\x10ReportUseRequest\x12/\n\x07reports\x18\x01 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Report\"\xb9\x01\n\x06Report\x12.\n\x06limits\x18\x01 \x01(\x0b\x32\x1e.prefixgate.internal.v1.Limits\x12\x12\n\nheld_slots\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65nded_slots\x18\x03 \x01(\x0c\x12\x0e\n\x06tokens\x18\x04 \x01(\x12\x12\x15\n\rwanted_tokens\x18\x05 \x01(\r\x12/\n\x07windows\x18\x06 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Window\"9\n\x06Window\x12/\n\x07seconds\x18\x01 \x03(\x0b\x32\x1e.prefixgate.internal.v1.Second\"?\n\x06Second\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x0e\n\x06tokens\x18\x03 \x01(\x04\"\"\n\x11ReportUseResponse\x12\r\n\x05waits\x18\x01 \x03(\x01*[\n\x05Limit\x12\x15\n\x11LIMIT_UNSPECIFIED\x10\x00\x12\x12\n\x0eLIMIT_REQUESTS\x10\x01\x12\x10\n\x0cLIMIT_TOKENS\x10\x02\x12\x15\n\x11LIMIT_CONCURRENCY\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'prefixgate.internal.v1.limits_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LIMIT']._serialized_start=1175
-  _globals['_LIMIT']._serialized_end=1266
+  _globals['_LIMIT']._serialized_start=1195
+  _globals['_LIMIT']._serialized_end=1286
   _globals['_LIMITS']._serialized_start=64
   _globals['_LIMITS']._serialized_end=274
   _globals['_CLAIM']._serialized_start=277
   _globals['_CLAIM']._serialized_end=476
   _globals['_VERDICT']._serialized_start=479
-  _globals['_VERDICT']._serialized_end=670
-  _globals['_WINDOWUSE']._serialized_start=672
-  _globals['_WINDOWUSE']._serialized_end=756
-  _globals['_REPORTUSEREQUEST']._serialized_start=758
-  _globals['_REPORTUSEREQUEST']._serialized_end=825
-  _globals['_REPORT']._serialized_start=828
-  _globals['_REPORT']._serialized_end=1013
-  _globals['_WINDOW']._serialized_start=1015
-  _globals['_WINDOW']._serialized_end=1072
-  _globals['_SECOND']._serialized_start=1074
-  _globals['_SECOND']._serialized_end=1137
-  _globals['_REPORTUSERESPONSE']._serialized_start=1139
-  _globals['_REPORTUSERESPONSE']._serialized_end=1173
+  _globals['_VERDICT']._serialized_end=690
+  _globals['_WINDOWUSE']._serialized_start=692
+  _globals['_WINDOWUSE']._serialized_end=776
+  _globals['_REPORTUSEREQUEST']._serialized_start=778
+  _globals['_REPORTUSEREQUEST']._serialized_end=845
+  _globals['_REPORT']._serialized_start=848
+  _globals['_REPORT']._serialized_end=1033
+  _globals['_WINDOW']._serialized_start=1035
+  _globals['_WINDOW']._serialized_end=1092
+  _globals['_SECOND']._serialized_start=1094
+  _globals['_SECOND']._serialized_end=1157
+  _globals['_REPORTUSERESPONSE']._serialized_start=1159
+  _globals['_REPORTUSERESPONSE']._serialized_end=1193
 # @@protoc_insertion_point(module_scope)

@@ -162,6 +162,7 @@ class Verdict(google.protobuf.message.Message):
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
     NUM_SLOTS_FIELD_NUMBER: builtins.int
     WINDOWS_FIELD_NUMBER: builtins.int
+    IS_CROWDED_FIELD_NUMBER: builtins.int
     exceeded: global___Limit.ValueType
     """Unset if the request is admitted."""
     is_keys: builtins.bool
@@ -172,6 +173,8 @@ class Verdict(google.protobuf.message.Message):
     """The part of the input that is not cached. An admitted request is charged this and its output."""
     num_slots: builtins.int
     """How many of its slots the request got."""
+    is_crowded: builtins.bool
+    """Over half of the tenant's slots are in use, so a request's end should be reported at once."""
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WindowUse]:
         """The tenant's window and then the key's, each if it exists, before the claim."""
@@ -185,8 +188,9 @@ class Verdict(google.protobuf.message.Message):
         input_tokens: builtins.int = ...,
         num_slots: builtins.int = ...,
         windows: collections.abc.Iterable[global___WindowUse] | None = ...,
+        is_crowded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exceeded", b"exceeded", "input_tokens", b"input_tokens", "is_keys", b"is_keys", "num_slots", b"num_slots", "retry_seconds", b"retry_seconds", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exceeded", b"exceeded", "input_tokens", b"input_tokens", "is_crowded", b"is_crowded", "is_keys", b"is_keys", "num_slots", b"num_slots", "retry_seconds", b"retry_seconds", "windows", b"windows"]) -> None: ...
 
 global___Verdict = Verdict
 
