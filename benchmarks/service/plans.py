@@ -23,7 +23,7 @@ from benchmarks.lib.trees import THIS_TREE, up
 from prefixgate.v1.admin_pb2 import GetUsageRequest, UsageRow
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
 
-_ROUND_SECONDS = 3.0
+_ROUND_SECONDS = 2.0  # Each has one batch of usage in it.
 _BLOCKS_PER_TENANT = 20
 _OFFER = {
     "prices": {"free": {"input": "0.20", "cached_input": "0.02", "output": "0.80"}},
@@ -91,16 +91,16 @@ def main() -> None:
     parser.add_argument("--tenants", type=int, default=10_000)
     parser.add_argument("--max-tokens", type=int, default=1, help="of each answer")
     parser.add_argument("--starts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=16, help="pairs, after each start")
+    parser.add_argument("--rounds", type=int, default=24, help="pairs, after each start")
     arguments = parser.parse_args()
-    pairs = []
-    for _ in range(arguments.starts):  # Two starts of the same code differ a little.
+    table, pairs = Ratios("without", "with"), []
+    for start in range(arguments.starts):  # Two starts of the same code differ a little.
         with contextlib.ExitStack() as stack:
             sides = [_start(stack, is_sold, arguments) for is_sold in (False, True)]
-            pairs += uvloop.run(_rounds(sides, arguments))
+            pairs += (own := uvloop.run(_rounds(sides, arguments)))
+            table.add(f"a request, after start {1 + start}", [(a[0], b[0]) for a, b in own])
 
-    table = Ratios("without", "with")
-    table.add("a request: limits, budgets and prices", [(a[0], b[0]) for a, b in pairs])
+    table.add("a request", [(a[0], b[0]) for a, b in pairs])
     table.add("  of it, the gateway's CPU", [(a[1], b[1]) for a, b in pairs])
     table.print()
     low, high = median_interval(rates := sorted(a[0] / b[0] for a, b in pairs))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 
@@ -19,7 +20,7 @@ CATCH_UP_SECONDS = 1.0
 RESYNC_SECONDS = 0.5
 _REPORTS_AT_ONCE = 1000
 _RESYNCS_AT_ONCE = 200  # tenants
-_SWEPT_AT_ONCE = 200  # tenants
+_IDLE_SECONDS = 600  # after which a tenant is forgotten
 
 # Sends reports, and returns ReportUseResponse.waits.
 Send = Callable[[Sequence[pb.Report]], Awaitable[Sequence[float]]]
@@ -30,16 +31,20 @@ class FleetLimits:
         self.num_gateways = num_gateways
         self._gateway_id = gateway_id
         self._send = send
-        self._limiters: dict[str, TenantLimiter] = {}  # by tenant; next to be swept first
+        self._limiters: OrderedDict[str, TenantLimiter] = OrderedDict()  # least recently used first
         self._permits: set[Permit] = set()
         self._reporting: dict[Permit, None] = {}  # oldest first
         self._has_reports, self._is_urgent = asyncio.Event(), asyncio.Event()
         self._resyncing: dict[TenantLimiter, None] = {}  # likewise
 
     def limiter(self, tenant: str) -> TenantLimiter:
-        if tenant not in self._limiters:
-            self._limiters[tenant] = TenantLimiter(tenant, self._gateway_id)
-        return self._limiters[tenant]
+        """Returns a tenant's limiter, and notes that it is in use."""
+        if limiter := self._limiters.get(tenant):
+            self._limiters.move_to_end(tenant)
+        else:
+            limiter = self._limiters[tenant] = TenantLimiter(tenant, self._gateway_id)
+        limiter.used_at = time.monotonic()
+        return limiter
 
     def num_unshared(self) -> int:
         """Returns how many tenants this gateway holds to its own part of their limits."""
@@ -78,9 +83,10 @@ class FleetLimits:
             while True:
                 await asyncio.sleep(CATCH_UP_SECONDS)
                 for permit in self._permits:
+                    self.limiter(permit.limiter.tenant)
                     if permit.is_admitted:
                         permit.catch_up()
-                self._sweep()
+                self._forget_idle_tenants()
 
     async def finish(self) -> None:
         """Sends the last reports, so that a gateway that stops leaves no slots behind."""
@@ -138,11 +144,7 @@ class FleetLimits:
                 self._resyncing[limiter] = None
         return has_answered
 
-    def _sweep(self) -> None:
-        """Looks at some of the tenants, and forgets those that have been idle for a minute."""
-        now, in_use = time.monotonic(), {permit.limiter for permit in self._permits}
-        for tenant in [*islice(self._limiters, _SWEPT_AT_ONCE)]:
-            limiter = self._limiters.pop(tenant)
-            limiter.forget_idle_keys(now)
-            if limiter in in_use or not limiter.is_idle(now):
-                self._limiters[tenant] = limiter
+    def _forget_idle_tenants(self) -> None:
+        oldest = time.monotonic() - _IDLE_SECONDS
+        while self._limiters and next(iter(self._limiters.values())).used_at < oldest:
+            self._limiters.popitem(last=False)

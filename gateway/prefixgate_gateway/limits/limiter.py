@@ -1,5 +1,6 @@
 """What one gateway knows of one tenant's limits, and of its keys'."""
 
+import time
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -13,6 +14,7 @@ SLOT_ID_BYTES = 8
 # After a failure, the gateway sends Redis all that it knows this many times, half a second apart.
 # It trusts Redis again before the last. By then the other gateways have sent theirs.
 RESYNCS_AFTER_A_FAILURE = 4
+_MAX_IDLE_KEYS = 1024
 _MAX_ENDED_SLOTS = 256  # The leases of any others expire.
 
 
@@ -33,6 +35,7 @@ def has_limits(quota: Quota, key: KeyQuota) -> bool:
 class TenantLimiter:
     def __init__(self, tenant: str, gateway_id: str) -> None:
         self.tenant = tenant
+        self.used_at = 0.0
         self.slots: set[bytes] = set()  # in use, by id
         self.num_unshared_slots = 0  # those that were given out without Redis
         self.is_crowded = False  # as Redis last said: over half of the slots are in use
@@ -82,17 +85,10 @@ class TenantLimiter:
             slots.held_slots = b"".join(self.slots)
         reports = [slots]
         for terms in self._terms.values():
-            windows = [_window_of(rate, now) for rate in terms.rates]
-            reports.append(pb.Report(limits=terms.message, windows=windows))
+            if terms.rates and (not terms.message.key or terms.rates[-1].own.seconds):
+                windows = [_window_of(rate, now) for rate in terms.rates]
+                reports.append(pb.Report(limits=terms.message, windows=windows))
         return reports
-
-    def forget_idle_keys(self, now: float) -> None:
-        for name in [name for name, rate in self._key_rates.items() if _is_empty(rate, now)]:
-            del self._key_rates[name], self._terms[name]
-
-    def is_idle(self, now: float) -> bool:
-        """Tells whether nothing is known that matters. Call `forget_idle_keys` first."""
-        return not (self.slots or self._key_rates) and _is_empty(self._rate, now)
 
     def _new_terms(self, quota: Quota, key: KeyQuota, name: str) -> Terms:
         self._rate.set_limits(quota.requests_per_minute, quota.tokens_per_minute)
@@ -105,6 +101,8 @@ class TenantLimiter:
             max_concurrent_requests=quota.max_concurrent_requests or 0,
         )
         if name:
+            if name not in self._key_rates and len(self._key_rates) >= _MAX_IDLE_KEYS:
+                self._forget_idle_keys()
             rates.append(rate := self._key_rates.setdefault(name, Rate(is_keys=True)))
             rate.set_limits(key.requests_per_minute, key.tokens_per_minute)
             message.key = name
@@ -113,17 +111,20 @@ class TenantLimiter:
         lowest = min((rate.max_tokens for rate in rates if rate.max_tokens), default=0)
         return Terms(quota, key, message, rates, lowest)
 
+    def _forget_idle_keys(self) -> None:
+        now = time.monotonic()
+        for name, rate in [*self._key_rates.items()]:
+            rate.own.expire(now)
+            if not rate.own.seconds:
+                del self._key_rates[name], self._terms[name]
+
 
 def _has_rates(quota: Quota | KeyQuota) -> bool:
     return bool(quota.requests_per_minute or quota.tokens_per_minute)
 
 
-def _is_empty(rate: Rate, now: float) -> bool:
-    rate.own.expire(now)
-    return not rate.own.seconds
-
-
 def _window_of(rate: Rate, now: float) -> pb.Window:
+    rate.own.expire(now)
     return pb.Window(
         seconds=[
             pb.Second(age_seconds=now - each.time, requests=each.requests, tokens=each.tokens)

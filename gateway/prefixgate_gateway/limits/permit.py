@@ -6,9 +6,10 @@ however fast the workers are. At its end the request gets back what it did not u
 """
 
 import asyncio
-import os
+import secrets
 import time
 from collections.abc import Callable, Sequence
+from itertools import count, islice
 from typing import NamedTuple, Protocol
 
 from prefixgate.internal.cache.runs import run_blocks
@@ -22,6 +23,7 @@ from prefixgate_gateway.request.job import Job
 _RESERVED_PART = 50  # A gateway reserves about 1/50 of a token rate for output that is yet to come.
 _ASK_AGAIN_SECONDS = 0.25
 _ENDED_SLOTS_IN_A_CLAIM = 8
+_slot_numbers = count(secrets.randbits(8 * SLOT_ID_BYTES - 1))  # unlike other gateways'
 
 
 class Input(NamedTuple):
@@ -207,7 +209,9 @@ class Permit:
 
     def _slot_ids(self) -> list[bytes]:
         if not self._slots:
-            self._slots = [os.urandom(SLOT_ID_BYTES) for _ in range(self.wanted_slots)]
+            self._slots = [
+                n.to_bytes(SLOT_ID_BYTES) for n in islice(_slot_numbers, self.wanted_slots)
+            ]
         return self._slots
 
     def _admit(self, input_tokens: int, num_slots: int, given: Input) -> None:

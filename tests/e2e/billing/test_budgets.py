@@ -229,7 +229,7 @@ async def test_every_route_ends_with_insufficient_quota_and_openai_does_not_retr
                 pass
         assert caught.value.code == "insufficient_quota"
     last = [event async for event in streams[2]][-1]
-    assert last.type == "response.failed" and "budget of 1 is spent" in last.response.error.message
+    assert (last.type, last.response.error.code) == ("response.failed", "insufficient_quota")
 
     for route, body in routes:
         await refused(route, body)
