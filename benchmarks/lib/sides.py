@@ -23,9 +23,7 @@ class Side:
         self._keys = itertools.cycle(keys)
         children = psutil.Process(system.pid).children()
         self._gateway = next(child for child in children if "gateway" in child.cmdline())
-        self._request = GenerateRequest(
-            token_ids=fresh_tokens(256), max_tokens=max_tokens, **GREEDY
-        )
+        self.request = GenerateRequest(token_ids=fresh_tokens(256), max_tokens=max_tokens, **GREEDY)
 
     async def round(
         self,
@@ -38,7 +36,7 @@ class Side:
         `finish` is awaited after the last request, and its time counts too.
         """
         generate = channel.unary_stream("/prefixgate.v1.GatewayService/Generate")
-        request, before = self._request.SerializeToString(), self.num_sent
+        request, before = self.request.SerializeToString(), self.num_sent
 
         async def caller() -> None:
             while time.perf_counter() < started + seconds:

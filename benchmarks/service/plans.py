@@ -6,6 +6,7 @@ of the ledger or a window in Redis. That is the costliest case.
 
 import argparse
 import contextlib
+import itertools
 import json
 import statistics
 import tempfile
@@ -24,7 +25,7 @@ from prefixgate.v1.admin_pb2 import GetUsageRequest, UsageRow
 from prefixgate.v1.admin_pb2_grpc import AdminServiceStub
 
 _ROUND_SECONDS = 2.0  # Each has one batch of usage in it.
-_BLOCKS_PER_TENANT = 20
+_BLOCKS_PER_TENANT = 24
 _OFFER = {
     "prices": {"free": {"input": "0.20", "cached_input": "0.02", "output": "0.80"}},
     "plans": {
@@ -40,6 +41,7 @@ _OFFER = {
 }
 
 Round = tuple[float, float]
+Pairs = list[tuple[Round, Round]]  # without plans, and with them
 
 
 def _start(stack: contextlib.ExitStack, is_sold: bool, arguments: argparse.Namespace) -> Side:
@@ -56,7 +58,7 @@ def _start(stack: contextlib.ExitStack, is_sold: bool, arguments: argparse.Names
         f"--state-dir={folder}/state",
     ]
     flags.append(f"--kv-blocks={_BLOCKS_PER_TENANT * len(names)}")
-    return Side(stack.enter_context(up(THIS_TREE, *flags)), names, arguments.max_tokens)
+    return Side(stack.enter_context(up(THIS_TREE, *flags)), names, max_tokens=1)
 
 
 async def _usage(channel: grpc.aio.Channel) -> UsageRow:
@@ -67,19 +69,20 @@ async def _usage(channel: grpc.aio.Channel) -> UsageRow:
     return row
 
 
-async def _rounds(sides: list[Side], arguments: argparse.Namespace) -> list[tuple[Round, Round]]:
-    """Returns pairs of rounds: without plans, and with them."""
+async def _rounds(sides: list[Side], arguments: argparse.Namespace) -> dict[int, Pairs]:
+    """Returns pairs of rounds for each length of answer."""
     channels = [grpc.aio.insecure_channel(side.address) for side in sides]
 
-    async def run(n: int) -> Round:
+    async def run(n: int, max_tokens: int) -> Round:
+        sides[n].request.max_tokens = max_tokens
         return await sides[n].round(channels[n], _ROUND_SECONDS, partial(_usage, channels[n]))
 
     while min(side.num_sent for side in sides) < arguments.tenants:  # These fill the caches.
-        await run(0), await run(1)
-    pairs = []
-    for number in range(arguments.rounds):
-        times = {n: await run(n) for n in ((0, 1) if number % 2 else (1, 0))}
-        pairs.append((times[0], times[1]))
+        await run(0, 1), await run(1, 1)
+    pairs: dict[int, Pairs] = {length: [] for length in arguments.max_tokens}
+    for number, length in itertools.product(range(arguments.rounds), pairs):
+        times = {n: await run(n, length) for n in ((0, 1) if number % 2 else (1, 0))}
+        pairs[length].append((times[0], times[1]))
     assert [(await _usage(channel)).cost != "0" for channel in channels] == [False, True]
     for channel in channels:
         await channel.close()
@@ -89,24 +92,25 @@ async def _rounds(sides: list[Side], arguments: argparse.Namespace) -> list[tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tenants", type=int, default=10_000)
-    parser.add_argument("--max-tokens", type=int, default=1, help="of each answer")
-    parser.add_argument("--starts", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=24, help="pairs, after each start")
+    parser.add_argument("--max-tokens", type=int, nargs="+", default=[1, 64], help="of an answer")
+    parser.add_argument("--starts", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=24, help="pairs for each length and start")
     arguments = parser.parse_args()
-    table, pairs = Ratios("without", "with"), []
-    for start in range(arguments.starts):  # Two starts of the same code differ a little.
+    starts = []
+    for _ in range(arguments.starts):  # Two starts of the same code differ a little.
         with contextlib.ExitStack() as stack:
             sides = [_start(stack, is_sold, arguments) for is_sold in (False, True)]
-            pairs += (own := uvloop.run(_rounds(sides, arguments)))
-            table.add(f"a request, after start {1 + start}", [(a[0], b[0]) for a, b in own])
+            starts.append(uvloop.run(_rounds(sides, arguments)))
 
-    table.add("a request", [(a[0], b[0]) for a, b in pairs])
-    table.add("  of it, the gateway's CPU", [(a[1], b[1]) for a, b in pairs])
+    table, targets = Ratios("without", "with"), Targets()
+    for length in arguments.max_tokens:
+        pairs = [pair for start in starts for pair in start[length]]
+        table.add(f"a request, max_tokens {length}", [(a[0], b[0]) for a, b in pairs])
+        table.add("  of it, the gateway's CPU", [(a[1], b[1]) for a, b in pairs])
+        low, high = median_interval(rates := sorted(a[0] / b[0] for a, b in pairs))
+        name = f"rate with / without, max_tokens {length} (95%: {low:.3f} to {high:.3f})"
+        targets.at_least(name, statistics.median(rates), 0.95)
     table.print()
-    low, high = median_interval(rates := sorted(a[0] / b[0] for a, b in pairs))
-    targets = Targets()
-    name = f"rate with them / without (95%: {low:.3f} to {high:.3f})"
-    targets.at_least(name, statistics.median(rates), 0.95)
     targets.conclude()
 
 

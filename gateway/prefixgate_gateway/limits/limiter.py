@@ -29,7 +29,7 @@ class Terms(NamedTuple):
 
 
 def has_limits(quota: Quota, key: KeyQuota) -> bool:
-    return bool(_has_rates(quota) or _has_rates(key) or quota.max_concurrent_requests)
+    return bool(quota.max_concurrent_requests) or _has_rates(quota) or _has_rates(key)
 
 
 class TenantLimiter:

@@ -31,7 +31,9 @@ class Rate:
         self.max_requests = self.max_tokens = 0
         self.own = Window()  # what this gateway has counted
         self._unshared = Window()  # the part of that which it decided without Redis
-        self._others, self._others_at = pb.WindowUse(), 0.0  # as Redis last gave it
+        # What the other gateways have counted, as Redis last gave it:
+        self._other_requests = self._other_tokens = 0
+        self._others_at = self._others_end_at = 0.0
         self._full_until = 0.0  # when Redis has said that another request will fit
 
     def set_limits(self, requests: int | None, tokens: int | None) -> None:
@@ -43,13 +45,15 @@ class Rate:
             self._unshared.add(now, requests, tokens)
 
     def note_others(self, now: float, others: pb.WindowUse) -> None:
-        self._others, self._others_at = others, now
+        self._other_requests, self._other_tokens = others.requests, others.tokens
+        self._others_at, self._others_end_at = now, now + others.seconds_left
 
     def check(self, now: float) -> None:
         """Raises Refusal if it is plain without Redis that no request has room."""
         if now < self._full_until and now < self._others_at + _REMEMBERED_SECONDS:
             raise self._refusal(Kind.OVER_REQUEST_RATE, self._full_until - now)
-        self._check(self.own, 1, now, num_tokens=1)
+        if 0 < self.max_requests <= self.own.requests or 0 < self.max_tokens <= self.own.tokens:
+            self._check(self.own, 1, now, num_tokens=1)  # Some of that may have left the window.
 
     def check_part(self, now: float, num_tokens: int, num_gateways: int) -> None:
         """Raises Refusal unless this gateway's part of the limits has room for a request."""
@@ -75,17 +79,16 @@ class Rate:
 
     def room(self, now: float) -> tuple[Room | None, Room | None]:
         """Returns what is left of the requests and of the tokens, each if it has a limit."""
-        own, others = self.own, self._others
-        own.expire(now)
-        if (reset := self._others_at + others.seconds_left - now) <= 0:
-            others, reset = pb.WindowUse(), 0
-        if own.seconds:
-            reset = max(reset, own.seconds[-1].time + WINDOW_SECONDS - now)
+        self.own.expire(now)
+        requests, tokens, reset = self.own.requests, self.own.tokens, self._others_end_at - now
+        if reset > 0:
+            requests, tokens = requests + self._other_requests, tokens + self._other_tokens
+        if self.own.seconds:
+            reset = max(reset, self.own.seconds[-1].time + WINDOW_SECONDS - now)
 
         def of(limit: int, used: int) -> Room | None:
-            return Room(max(0, limit - used), limit, reset) if limit else None
+            return Room(max(0, limit - used), limit, max(0, reset)) if limit else None
 
-        requests, tokens = own.requests + others.requests, own.tokens + others.tokens
         return of(self.max_requests, requests), of(self.max_tokens, tokens)
 
     def _check(self, window: Window, num_parts: int, now: float, num_tokens: int) -> None:
