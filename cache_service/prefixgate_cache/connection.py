@@ -50,7 +50,8 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
         "password": unquote(parts.password or "") or None,
         "max_connections": max_connections,
         # Once, on a new connection: this one died while idle, or its server was demoted and the
-        # name now leads to another. Each script is safe to run twice.
+        # name now leads to another. A script that runs twice does no harm to the index. At worst it
+        # counts a request's use of its rates twice, for a minute.
         "retry": Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError, ReadOnlyError)),
     }
     path = [unquote(part) for part in parts.path.split("/") if part]

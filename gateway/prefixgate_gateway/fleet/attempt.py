@@ -62,6 +62,7 @@ class Attempt:
         self._changed = asyncio.Event()
         self._num_read = self._num_received = self._num_generated = 0  # tokens
         self._num_recomputed = 0
+        self._overrun_charged_to = 0  # the last token that was charged before it was allowed
         self._num_allowed = self._window = spec.allowed_tokens
         self._call = call = route.worker.runs.call(spec)
         call.on_response, call.on_end = self._receive, self._changed.set
@@ -102,13 +103,10 @@ class Attempt:
 
     async def _move_window(self) -> None:
         """Allows the worker more tokens, once half of the window has been read."""
-        caller, permit, num_left = (
-            self._caller,
-            self._caller.permit,
-            self._num_allowed - self._num_read,
-        )
+        num_left = self._num_allowed - self._num_read
         if num_left > self._window // 2 or self._num_allowed >= self._max_tokens:
             return
+        caller, permit = self._caller, self._caller.permit
         self._window = _window(caller)
         if (more := self._window - num_left) <= 0:
             return
@@ -155,6 +153,14 @@ class Attempt:
         answer.generated_tokens = max(answer.generated_tokens, generated)
         if message.generated_tokens >= self._num_allowed:
             self._caller.charge()  # Its caller may have stopped reading.
+            self._charge_overrun()
+
+    def _charge_overrun(self) -> None:
+        """Charges what the worker generated past its allowance, as a stock vLLM sometimes must."""
+        overrun = self._num_generated - max(self._num_allowed, self._overrun_charged_to)
+        if overrun > 0 and (permit := self._caller.permit):
+            self._overrun_charged_to = self._num_generated
+            permit.charge_overrun(overrun)
 
     async def _failure(self) -> Exception:
         """Returns why the call ended before the answer did."""

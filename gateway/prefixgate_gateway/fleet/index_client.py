@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import random
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -130,7 +131,9 @@ class IndexClient:
         self, reports: Sequence[limits_pb2.Report], seconds: float
     ) -> Sequence[float]:
         """Tells Redis what requests have used of their limits. Returns ReportUseResponse.waits."""
-        if address := self._pick_replica():
+        # A failed batch holds its tenants to this gateway's part of their limits. So it is the
+        # trial call of a failed replica only if there is no other.
+        if address := self._pick_working_replica() or self._pick_replica():
             try:
                 reply = await self._replicas[address].stub.ReportUse(
                     limits_pb2.ReportUseRequest(reports=reports),
@@ -231,6 +234,10 @@ class IndexClient:
                     request, metadata=self._dialer.metadata, timeout=_RELEASE_SECONDS
                 )
                 self._by_replica.close(address)
+
+    def _pick_working_replica(self) -> str | None:
+        working = [each for each in self._replicas if not self._by_replica.has_failed(each)]
+        return random.choice(working) if working else None
 
     def _pick_replica(self) -> str | None:
         addresses = list(self._replicas)

@@ -93,18 +93,23 @@ class Router:
     async def _admit(self, lookup: "_Lookup", permit: Permit) -> pb.AcquireResponse | None:
         """As `_acquire`, with the request's claim on its limits. Raises Refusal."""
         request, given = lookup.request, lookup.input_of_claim()
-        if permit.limiter.is_shared:
+        if makes_claim := permit.limiter.is_shared:
             permit.fill_claim(request.claim, given)
-        reply = await self._acquire(request)
-        for seconds in _RECHECK_SECONDS:
-            if reply and reply.verdict.exceeded == LIMIT_CONCURRENCY:
+        try:
+            reply = await self._acquire(request)
+            for seconds in _RECHECK_SECONDS:
+                if not reply or reply.verdict.exceeded != LIMIT_CONCURRENCY:
+                    break
                 await asyncio.sleep(seconds)
                 reply = await self._acquire(request)
+        except asyncio.CancelledError:
+            permit.abandon_claim()
+            raise
         try:
             if reply and reply.HasField("verdict"):
                 permit.accept(reply.verdict, given)
             else:
-                permit.decide_alone(given)
+                permit.decide_alone(given, has_failed=makes_claim)
         except Refusal:
             if reply and reply.plan.num_blocks:
                 self._index.release(request.tenant, reply.pool_id, request.lease_id)

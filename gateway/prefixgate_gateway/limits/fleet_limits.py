@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from prefixgate.internal.config.quotas import KeyQuota, Quota
 from prefixgate.internal.runtime.serving import background, wait_for
@@ -90,7 +90,8 @@ class FleetLimits:
 
     async def finish(self) -> None:
         """Sends the last reports, so that a gateway that stops leaves no slots behind."""
-        await self._report()
+        for _ in range(0, len(self._reporting), _REPORTS_AT_ONCE):
+            await self._report()
 
     async def _keep_reporting(self) -> None:
         """Sends a report at once when the gateway is quiet, and in batches when it is busy."""
@@ -130,6 +131,9 @@ class FleetLimits:
         """Sends these tenants' windows and slots. Returns whether Redis took any."""
         now = time.monotonic()
         reports = {limiter: limiter.resync(now) for limiter in limiters}
+        for permit in chain(self._permits, self._reporting):
+            if permit.limiter in reports:
+                permit.drop_unreported()
         waits = iter(await self._send([each for own in reports.values() for each in own]))
         has_answered = False
         for limiter, own in reports.items():

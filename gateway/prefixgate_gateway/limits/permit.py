@@ -97,7 +97,7 @@ class Permit:
         self.limiter.is_crowded = verdict.is_crowded
         for rate, others in zip(terms.rates, verdict.windows, strict=True):
             rate.note_others(now, others)
-            if rate.own.requests and not others.has_own:
+            if not others.has_own and rate.has_own_requests(now):
                 self._outbox.resync(self.limiter, has_failed=False)
         if not verdict.exceeded:
             self._admit(verdict.input_tokens, verdict.num_slots or self.wanted_slots, given)
@@ -107,12 +107,20 @@ class Permit:
             raise refusals.too_many_at_once(terms.message.max_concurrent_requests)
         raise terms.rates[-1 if verdict.is_keys else 0].refusal_in(verdict, now)
 
-    def decide_alone(self, given: Input) -> None:
-        """Admits the request within this gateway's part of each limit, or raises Refusal."""
+    def abandon_claim(self) -> None:
+        """Counts a request that ends before its verdict, and has Redis drop its tokens."""
+        self._count(1, 0)
+        self._outbox.resync(self.limiter, has_failed=False)
+
+    def decide_alone(self, given: Input, *, has_failed: bool) -> None:
+        """Admits the request within this gateway's part of each limit, or raises Refusal.
+
+        `has_failed` means that its claim got no answer. During an outage, a request makes none.
+        """
         self._terms = self._read_terms()
         terms, limiter, now = self._terms, self.limiter, time.monotonic()
         if limiter.is_shared:
-            self._outbox.resync(limiter, has_failed=True)
+            self._outbox.resync(limiter, has_failed=has_failed)
         num_gateways, num_slots = self._outbox.num_gateways(), self.wanted_slots
         cached = max(given.public_blocks, limiter.recent_prefixes.num_known(given.hashes))
         num_tokens = self.input_tokens - cached * given.block_size
@@ -156,12 +164,21 @@ class Permit:
 
     def return_output(self, num_tokens: int) -> None:
         """Keeps output that one worker did not generate, for the request's next attempt."""
-        if self._output_tokens and num_tokens > 0:
+        if self._terms.tokens_per_minute and num_tokens > 0:
             self._credit += num_tokens
+
+    def charge_overrun(self, num_tokens: int) -> None:
+        """Charges output that a worker generated beyond its allowance. It may then be sent."""
+        if self._terms.tokens_per_minute:
+            self._grant(num_tokens)
+            self._unreported += num_tokens
 
     def catch_up(self) -> None:
         """Corrects the charge for the input to the workers' count, and renews the slots."""
-        self._terms, usage = self._read_terms(), self._job.usage()
+        usage = self._job.usage()
+        if not self._terms.tokens_per_minute:  # A rate that is added later starts from here.
+            self._output_tokens = usage.completion_tokens
+        self._terms = self._read_terms()
         computed = usage.prompt_tokens - usage.cached_tokens
         if computed > self.input_tokens or all(a.generated_tokens for a in self._job.leaders):
             self._charge(computed - self.input_tokens)
@@ -188,6 +205,10 @@ class Permit:
         elif self._is_leased:
             report.held_slots = b"".join(self._slots)
         return report
+
+    def drop_unreported(self) -> None:
+        """Notes that a resync tells Redis of the tokens that this permit has yet to report."""
+        self._unreported = 0
 
     def reported(self, report: pb.Report, wait_seconds: float) -> None:
         """Takes Redis's answer to a report. A negative wait means that there was none."""

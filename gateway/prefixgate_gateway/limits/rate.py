@@ -48,6 +48,11 @@ class Rate:
         self._other_requests, self._other_tokens = others.requests, others.tokens
         self._others_at, self._others_end_at = now, now + others.seconds_left
 
+    def has_own_requests(self, now: float) -> bool:
+        """Tells whether this gateway has admitted a request within the last minute."""
+        self.own.expire(now)
+        return bool(self.own.requests)
+
     def check(self, now: float) -> None:
         """Raises Refusal if it is plain without Redis that no request has room."""
         if now < self._full_until and now < self._others_at + _REMEMBERED_SECONDS:

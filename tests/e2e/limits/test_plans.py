@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import time
 
 import grpc
 import httpx
@@ -14,6 +15,7 @@ from prefixgate.internal.config.tenants import key_digest
 from prefixgate.internal.v1 import limits_pb2
 from prefixgate.internal.v1.cache_pb2 import AcquireRequest
 from prefixgate_gateway.limits import fleet_limits
+from prefixgate_worker.request import Request
 from tests.support.readers import grpc_reader
 from tests.support.system import (
     GREEDY,
@@ -76,6 +78,11 @@ async def post(system, name, gateway=0, path="completions", **body):
 def rate_headers(reply):
     prefix = "x-ratelimit-"
     return {k.removeprefix(prefix): v for k, v in reply.headers.items() if k.startswith(prefix)}
+
+
+def rates_of(system, name):
+    gateway = system.gateway.inner
+    return gateway.admission.rates_of(gateway.access.tenant(key_of(name)))
 
 
 async def in_redis(system, name):
@@ -180,6 +187,139 @@ async def test_output_that_was_reserved_and_not_generated_is_refunded(limited, n
     await comes_to(system, name, 1, len(PROMPT) + 3)
 
 
+async def test_output_that_a_worker_cannot_pause_counts_as_it_is_generated(
+    limited, name, monkeypatch
+):
+    monkeypatch.setattr(Request, "is_paused", False)  # as under a grammar on a stock vLLM
+    system, [client] = await limited({"tokens_per_minute": 200}, kv_blocks=1024)
+    answer = asyncio.create_task(client.generate(token_ids=PROMPT, max_tokens=900, **GREEDY))
+    await comes_to(system, name, 1, len(PROMPT) + 900)
+    assert (await answer).token_ids == expected_tokens(PROMPT, 900)
+    [rate] = rates_of(system, name)
+    assert rate.own.tokens == len(PROMPT) + 900
+
+
+async def test_a_new_token_rate_leaves_out_what_a_running_answer_has_generated(limited, name):
+    system, _ = await limited({"max_concurrent_requests": 2}, kv_blocks=1024)
+    call = grpc_reader(system, name, token_ids=PROMPT, max_tokens=4000, **GREEDY)
+    [job] = await eventually(lambda: system.gateway.inner.admission.jobs)
+    await eventually(lambda: job.usage().completion_tokens >= 256)
+    write_tenants(system.tenants_file, {name: {"tokens_per_minute": 100_000}})
+    account = system.gateway.inner.access.accounts[name]
+    await eventually(lambda: account.quota.tokens_per_minute)
+    [permit] = system.gateway.inner._limits._permits
+    permit.catch_up()
+    call.cancel()
+    await eventually(lambda: not system.gateway.inner.admission.jobs)
+    [rate] = rates_of(system, name)
+    assert rate.own.tokens <= job.usage().completion_tokens - 256
+
+
+async def test_a_request_that_is_cancelled_during_its_claim_gets_its_tokens_back(
+    limited, name, monkeypatch
+):
+    system, [client] = await limited({"tokens_per_minute": 1000})
+    index, has_claimed = system.gateway.inner.index, asyncio.Event()
+
+    async def never_answer(*args, acquire=index.acquire):
+        await acquire(*args)
+        has_claimed.set()
+        await asyncio.Future()
+
+    monkeypatch.setattr(index, "acquire", never_answer)
+    request = asyncio.create_task(cached(client, tokens(900, 1)))
+    await has_claimed.wait()
+    assert await in_redis(system, name) == (1, 901)
+    request.cancel()
+    await comes_to(system, name, 1, 0)
+
+
+async def test_a_refund_that_a_resync_includes_is_not_reported_again(limited, name, monkeypatch):
+    monkeypatch.setattr(fleet_limits, "URGENT_GAP_SECONDS", 600)  # after the first report
+    system, [client] = await limited({"tokens_per_minute": 100_000})
+    limits, [stop] = system.gateway.inner._limits, expected_tokens(PROMPT, 1)
+    request = {"token_ids": PROMPT, "bypass_cache": True, "temperature": 0}
+    for count in (1, 2):
+        await client.generate(**request, max_tokens=200, stop_token_ids=[stop])
+        if count == 2:
+            limits.resync(limits.limiter(name), has_failed=False)
+        await comes_to(system, name, count, count * (len(PROMPT) + 1))
+    await limits.finish()
+    assert await in_redis(system, name) == (2, 2 * (len(PROMPT) + 1))
+
+
+async def test_a_minute_without_requests_is_not_taken_for_a_flush(limited, name, monkeypatch):
+    system, [client] = await limited({"requests_per_minute": 9})
+    [rate] = rates_of(system, name)
+    rate.own.add(time.monotonic() - 61, requests=1, tokens=5)
+    resyncs = []
+    monkeypatch.setattr(system.gateway.inner._limits, "resync", lambda *a, **_: resyncs.append(a))
+    await cached(client, PROMPT)
+    assert resyncs == []
+
+
+async def test_limits_stay_shared_while_one_of_two_cache_services_is_dead(limited, name):
+    system, _ = await limited({"requests_per_minute": 9}, cache_services=2)
+    index, limits = system.gateway.inner.index, limits_pb2.Limits(tenant=name, gateway_id="g")
+
+    async def report():
+        [wait] = await index.report_use([limits_pb2.Report(limits=limits)], 30)
+        return wait
+
+    async def has_failed():
+        return await report() < 0
+
+    await system.cache_services[1].stop()
+    await eventually(has_failed)
+    await asyncio.sleep(1.1)  # The dead one is due for a trial call.
+    assert [await report() for _ in range(4)] == [0] * 4
+
+
+async def test_a_gateway_that_stops_frees_more_slots_than_one_batch_holds(
+    limited, name, monkeypatch
+):
+    system, _ = await limited({"max_concurrent_requests": 3}, kv_blocks=1024)
+    gateway = system.gateway.inner
+    calls = [
+        grpc_reader(system, name, token_ids=PROMPT, max_tokens=4000, **GREEDY) for _ in range(3)
+    ]
+    await eventually(lambda: sum(r.is_paused for r in system.engine.requests()) == 3)
+    limiter = gateway._limits.limiter(name)
+    monkeypatch.setattr(fleet_limits, "_REPORTS_AT_ONCE", 1)
+    for permit in [*gateway._limits._permits]:
+        gateway._limits.end(permit)
+    await gateway._limits.finish()
+    assert not gateway._limits._reporting
+    await eventually(lambda: not limiter.ended_slots())
+    for call in calls:
+        call.cancel()
+
+
+async def test_the_largest_limits_are_counted_exactly(limited, name):
+    most = 2**53 - 1
+    names = ("requests_per_minute", "tokens_per_minute", "max_concurrent_requests")
+    system, _ = await limited(dict.fromkeys((*names, "max_output_tokens"), most), kv_blocks=1024)
+    headers = rate_headers(await post(system, name, n=2, max_tokens=600))
+    assert headers["remaining-requests"] == str(most - 1)
+    assert headers["remaining-tokens"] == str(most - len(PROMPT) - 1200)
+    await comes_to(system, name, 1, len(PROMPT) + 1200)
+
+
+@pytest.mark.parametrize(
+    ("quota", "message"),
+    [
+        ({"requests_per_minute": 1}, "your limit of 1 request a minute leaves no room for now."),
+        ({"max_concurrent_requests": 1}, "your limit of 1 request at once is reached."),
+    ],
+)
+async def test_a_limit_of_one_is_worded_in_the_singular(limited, name, quota, message):
+    system, [client] = await limited(quota, kv_blocks=1024)
+    call = grpc_reader(system, name, token_ids=PROMPT, max_tokens=4000, **GREEDY)
+    await eventually(lambda: any(r.is_paused for r in system.engine.requests()))
+    assert (await refusal(cached(client, PROMPT))).message.startswith(message)
+    call.cancel()
+
+
 async def test_several_answers_count_their_shared_input_once(limited, name):
     system, _ = await limited({"tokens_per_minute": 600, "max_concurrent_requests": 2})
     prompts = [tokens(20 * B, 1) + tokens(5, n) for n in range(4)]
@@ -198,7 +338,7 @@ async def test_requests_at_once_are_counted_over_all_gateways(limited, name):
     await eventually(lambda: sum(r.is_paused for r in system.engine.requests()) == 2)
     for client in clients:
         refused = await refusal(cached(client, PROMPT))
-        assert refused.message.startswith("your limit of 2 at once")
+        assert refused.message.startswith("your limit of 2 requests at once")
     assert len([*system.engine.requests()]) == 2
     call.cancel()
     await eventually(lambda: not system.gateway.inner.admission.jobs)
@@ -291,6 +431,30 @@ class TestWithoutRedis:
             await reaches(gateway, 0, "prefixgate_unshared_limits")
         assert (await in_redis(system, name))[0] == 14
         assert await num_admitted(clients[2], 3) == 0
+
+    async def test_a_request_that_spans_the_return_of_redis_does_not_start_another_outage(
+        self, limited, own_redis, name, monkeypatch
+    ):
+        system, [client] = await limited({"requests_per_minute": 12})
+        index, limiter = system.gateway.inner.index, system.gateway.inner._limits.limiter(name)
+        own_redis.master().kill()
+        await cached(client, PROMPT)
+        shared_afterwards = []
+
+        async def answer_when_shared(*args, acquire=index.acquire):
+            own_redis.master().start()
+            await eventually(lambda: limiter.is_shared)
+            reply = await acquire(*args)
+            # By the loop's next turn, the request has been admitted.
+            asyncio.get_running_loop().call_soon(
+                lambda: shared_afterwards.append(limiter.is_shared)
+            )
+            return reply
+
+        monkeypatch.setattr(index, "acquire", answer_when_shared)
+        await cached(client, tokens(len(PROMPT), 2))
+        assert shared_afterwards == [True]
+        await comes_to(system, name, 2, 2 * len(PROMPT))
 
     async def test_what_a_frozen_redis_runs_late_is_not_counted_twice(
         self, limited, own_redis, name
