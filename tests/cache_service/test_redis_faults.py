@@ -8,6 +8,7 @@ import pytest
 
 from prefixgate.internal.rpc.channels import Dialer
 from prefixgate.internal.rpc.stubs import CacheStub
+from prefixgate.internal.v1.limits_pb2 import Limits, Report
 from prefixgate_cli.local.private_redis import find_server
 from prefixgate_worker.index_sync.outbox import MAX_CHANGES_PER_UPDATE
 from tests.support.load import Load, ask, record_updates, stop_digests
@@ -197,3 +198,21 @@ async def test_a_silent_shard_costs_only_its_own_tenants_their_plans(group, star
         return system.engine.stats.reused_blocks["planned"] == before + 4
 
     await eventually(only_b_is_planned, 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["freeze", "kill"])
+async def test_a_lost_shard_fails_only_its_own_tenants_reports(group, start, fault):
+    cluster = Cluster(group, find_server())
+    system = await start(redis_url=cluster.url)
+    limits = [Limits(tenant=name, gateway_id="g", tokens_per_minute=10**6) for name in "ab"]
+
+    async def are_answered(*waits):
+        reports = [Report(limits=each, wanted_tokens=1) for each in limits]
+        return [*await system.gateway.inner.index.report_use(reports, 1)] == [*waits]
+
+    await eventually(lambda: are_answered(0, 0))
+    for node in cluster.nodes:
+        node.client.config_set("cluster-node-timeout", 60_000)  # No failover.
+    getattr(cluster.master("a"), fault)()
+    await eventually(lambda: are_answered(-1, 0))
