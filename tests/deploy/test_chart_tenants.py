@@ -69,7 +69,7 @@ BAD = [
     (named("a", "a"), "tenants.a: appears twice"),
     ("tenants:\n\ta: {keys: []}", "line 2: found character"),
     ("tenants:\n  a: {keys: [}", "line 2: expected"),
-    ("tenants: [a]", "tenants: must be a valid dict"),
+    ("tenants: [a]", "tenants: must be a mapping"),
     ("tenants:\n  a:", "tenants.a: must be a mapping"),
     ("tenants:\n  a: {weight: 1}", "tenants.a.keys: missing"),
     ("tenants:\nadmins: []", "admins: unknown key"),
@@ -85,7 +85,7 @@ BAD = [
         for n in ("-1", "1.5", "1e3", "0x10", "4k", 2**53)
     ),
     (quota("reserved_tokens_per_worker: 9, max_cached_tokens_per_worker: 0"), "is below"),
-    (f"tenants:\nadmin_keys: {KEY}", "admin_keys: must be a valid list"),
+    (f"tenants:\nadmin_keys: {KEY}", "admin_keys: must be a list"),
     ("tenants:\nadmin_keys: [{id: k1, sha256: abc}]", "admin_keys.0.sha256: must be the SHA-256"),
     (f"tenants:\nadmin_keys: [{{pg-{'0' * 48}}}]", r"admin_keys.0.\(an API key\): unknown key"),
     (f"tenants:\nadmin_keys: [{KEY}, {KEY.replace('ab', 'cd')}]", "repeats .*admin_keys.0.id"),
@@ -93,7 +93,7 @@ BAD = [
         f"tenants: {{a: {{keys: [{KEY}]}}}}\nadmin_keys: [{KEY.replace('ab', 'AB')}]",
         "tenants.a.keys.0.sha256: repeats .*admin_keys.0.sha256",
     ),
-    (prefixes("{name: p, messages: []}"), "messages: List should have at least 1"),
+    (prefixes("{name: p, messages: []}"), "messages: must not be empty"),
     (prefixes(saying("a"), saying("b")), "repeats .*public_prefixes.0.name"),
 ]
 

@@ -210,7 +210,7 @@ async def test_a_gateway_never_starts_with_a_key_that_the_secret_has_lost(pod, s
 
 
 async def test_a_bad_edit_or_a_deleted_secret_is_rejected_and_never_quoted(pod, follower):
-    broken = f"the Secret {pod.secret}: line 1: tenants: must be a valid dictionary"
+    broken = f"the Secret {pod.secret}: line 1: tenants: must be a mapping"
     gone = f"the Secret {pod.secret} does not exist, or has no key tenants.yaml"
     async with background(follower.run()):
         await follower.logged(FOLLOWING)

@@ -73,7 +73,7 @@ def rotate(options: RotateOptions) -> None:
     if terms := tables.terms_of(new):
         stderr.print(printable(f"The new key, {new.id}, has {terms}"))
     if new.monthly_budget is not None:
-        stderr.print("What other keys have spent this month does not count against its budget.")
+        stderr.print(f"Its budget counts only what is spent this month under the id {new.id}.")
     if options.key_id and not options.keep_old:
         stderr.print(printable(f"The key {options.key_id} of {options.name} no longer works."))
     elif not options.keep_old:

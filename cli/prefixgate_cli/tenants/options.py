@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from prefixgate.internal.config.full_names import NAME_PATTERN
-from prefixgate.internal.config.tenants import MAX_LABEL_CHARS, NAME_RULE, PlanName
+from prefixgate.internal.config.tenants_schema import MAX_LABEL_CHARS, NAME_RULE, NO_PLAN, PlanName
 from prefixgate.internal.settings.fields import Options
 from prefixgate_cli.common.options import argument, with_variable
 from prefixgate_cli.remote.options import ApiKey, Moment, RemoteOptions
@@ -65,7 +65,7 @@ class QuotaOptions(TenantQuotaFlags, TenantOptions):
 
     def plan_name(self) -> str | None:
         """Returns the plan that was given, or None for no plan."""
-        return None if self.plan == NONE else self.plan
+        return None if self.plan == NO_PLAN else self.plan
 
 
 class NewKeyOptions(TenantOptions):
@@ -88,7 +88,9 @@ class AddOptions(QuotaOptions, NewKeyOptions):
 
 class RotateOptions(KeyQuotaFlags, NewKeyOptions):
     key_id: str | None = Field(
-        None, min_length=1, description="Replace only this key, and leave the tenant's others."
+        None,
+        min_length=1,
+        description="Replace only this key. With --keep-old, copy this key's label and quotas.",
     )
     keep_old: bool = Field(False, description="Keep the old keys working, until you revoke them.")
     label: Annotated[str, Field(max_length=MAX_LABEL_CHARS)] | None = with_variable(

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate.internal.config.per_model import problem_of
 from prefixgate.internal.config.quotas import LIMITS, KeyQuota, Quota
+from prefixgate.internal.config.wording import plain_problem
 from prefixgate.internal.settings.fields import Options
 from prefixgate_cli.common.options import flag, variable, with_variable
 
@@ -79,7 +79,7 @@ def _checked(kind: type[Quota | KeyQuota], given: Mapping[str, _Given]) -> dict[
         quota = kind.model_validate(values)
     except ValidationError as error:
         detail = error.errors()[0]
-        raise ConfigError(f"{flag(str(detail['loc'][0]))}: {problem_of(detail)}") from None
+        raise ConfigError(f"{flag(str(detail['loc'][0]))}: {plain_problem(detail)}") from None
     return {name: getattr(quota, name) for name in given}
 
 

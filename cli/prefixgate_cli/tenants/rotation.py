@@ -33,8 +33,8 @@ def plan_rotation(
     if differing := [n for n in open_terms if len({_comparable(key, n) for key in old}) > 1]:
         raise ConfigError(
             f"the keys {_listed([key.id for key in old])} differ in {', '.join(differing)}, so it "
-            "is unclear what the new key should have. Give --key-id to replace one key and keep "
-            f"the others, or give {', '.join(map(flag, differing))} (a value, or none)"
+            "is unclear what the new key should have. Give --key-id to take them from one key and "
+            f"keep the others, or give {', '.join(map(flag, differing))} (a value, or none)"
         )
     terms = {name: getattr(old[0], name) for name in open_terms if old} | dict(given)
     return Rotation(

@@ -11,7 +11,8 @@ from sqlalchemy import ColumnElement, Connection, Row, func, select
 
 from prefixgate.internal.config.full_names import new_database_id
 from prefixgate.internal.config.quotas import Quota
-from prefixgate.internal.config.tenants import Key, needs_prices
+from prefixgate.internal.config.tenants import Key
+from prefixgate.internal.config.tenants_checks import needs_prices
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate_gateway.database.schema import changes, keys, tenants
 from prefixgate_gateway.database.tenant_reads import quota_of, records

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from prefixgate.internal.client.admin_wire import given_in
 from prefixgate.internal.config.full_names import ID_PATTERN, NAME_PATTERN
 from prefixgate.internal.config.quotas import LIMITS, NAMES, KeyQuota
-from prefixgate.internal.config.tenants import MAX_LABEL_CHARS, NAME_RULE
+from prefixgate.internal.config.tenants_schema import MAX_LABEL_CHARS, NAME_RULE
 from prefixgate.v1 import admin_pb2 as pb
 from prefixgate_gateway.request.refusals import bad_field, invalid
 from prefixgate_gateway.tenants.records import KeyRecord, TenantUpdate, checked

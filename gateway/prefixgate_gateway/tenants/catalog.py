@@ -7,7 +7,8 @@ from functools import lru_cache
 from prefixgate.internal.config.models import ModelSpec
 from prefixgate.internal.config.money import picos_of
 from prefixgate.internal.config.quotas import CEILING_TOO_LOW, NO_KEY_QUOTA, KeyQuota, Quota
-from prefixgate.internal.config.tenants import Price, Tenant, Tenants, needs_prices, no_such_plan
+from prefixgate.internal.config.tenants_checks import needs_prices, no_such_plan
+from prefixgate.internal.config.tenants_schema import Price, Tenant, Tenants
 from prefixgate_gateway.request.rates import Rates
 from prefixgate_gateway.request.refusals import bad_field, invalid
 
@@ -17,7 +18,7 @@ _NEEDS_A_DATABASE = "needs a database; give the gateway --database-url, or give 
 
 
 class Catalog:
-    """One version of the offer. It never changes, so a request keeps the one that it arrived to.
+    """One version of the offer. It never changes, so a running request keeps its prices.
 
     The file may call a model by its name or by an alias. It may also name a model that this gateway
     does not serve, so that a new model can be private before any gateway has it.
@@ -38,11 +39,12 @@ class Catalog:
         unserved = ", ".join(sorted({*offered, *file.private_models} - self._names.keys()))
         self.warning = unserved and f"the tenants file names {unserved}, which is not served"
         self._check_private_names(file, models, offered)
-        for budget, quota, key in file.budgets():
-            if not has_database and isinstance(quota, Tenant):  # An unused plan does no harm.
-                raise file.error_at(budget, _NEEDS_A_DATABASE)
-            if problem := self._budget_problem(quota, key or NO_KEY_QUOTA):
-                raise file.error_at(budget, problem)
+        for budget in file.budgets():
+            # A plan that no tenant is on needs no database.
+            if not has_database and isinstance(budget.quota, Tenant):
+                raise file.error_at(budget.key_path, _NEEDS_A_DATABASE)
+            if unpriced := self._unpriced_for(budget.quota, budget.key):
+                raise file.error_at(budget.key_path, needs_prices(unpriced, budget))
 
     def quota_of(self, own: Quota, plan: str) -> Quota | None:
         """Returns the quotas in force for a tenant on `plan`, or None if that plan is gone."""
@@ -62,9 +64,9 @@ class Catalog:
         if not self._unpriced:
             return set()
         if quota.monthly_budget is not None:
-            return {*self._unpriced & self.models_for(quota, NO_KEY_QUOTA)}
+            return {*self._unpriced_for(quota, NO_KEY_QUOTA)}
         budgeted = (key for key in keys if key.monthly_budget is not None)
-        return {name for key in budgeted for name in self._unpriced & self.models_for(quota, key)}
+        return {name for key in budgeted for name in self._unpriced_for(quota, key)}
 
     def models_for(self, quota: Quota, key: KeyQuota) -> frozenset[str]:
         """Returns the names of the served models that a key of a tenant may use."""
@@ -73,7 +75,7 @@ class Catalog:
     def check_tenant(self, own: Quota, plan: str) -> None:
         """Raises Refusal, for an admin, unless a tenant can have this plan and these quotas."""
         if plan and plan not in self.plans:
-            raise bad_field("plan", no_such_plan(self.plans))
+            raise bad_field("plan", no_such_plan(plan, self.plans))
         self._check_known(own.models)
         if (quota := own.on_plan(self.plans.get(plan))).ceiling_is_too_low:
             raise invalid(CEILING_TOO_LOW)
@@ -125,13 +127,12 @@ class Catalog:
                     problem += ". If it is another model, name it in `prices` or some `models` too"
                 raise file.error_at(("private_models", i), problem)
 
-    def _budget_problem(self, quota: Quota, key: KeyQuota) -> str:
-        unpriced = self.models_for(quota, key) & self._unpriced
-        return needs_prices(sorted(unpriced)) if unpriced else ""
+    def _unpriced_for(self, quota: Quota, key: KeyQuota) -> list[str]:
+        return sorted(self.models_for(quota, key) & self._unpriced)
 
     def _check_budget(self, quota: Quota, key: KeyQuota) -> None:
-        if problem := self._budget_problem(quota, key):
-            raise bad_field("monthly_budget", f"{problem} in the tenants file")
+        if unpriced := self._unpriced_for(quota, key):
+            raise bad_field("monthly_budget", f"{needs_prices(unpriced)} in the tenants file")
 
     def _check_known(self, models: Sequence[str] | None) -> None:
         if unknown := [name for name in models or () if name not in self._known]:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from prefixgate.internal.config.full_names import full_name, is_database_id
-from prefixgate.internal.config.per_model import problem_of
 from prefixgate.internal.config.quotas import NO_KEY_QUOTA, KeyQuota, Quota
 from prefixgate.internal.config.tenants import Tenant
+from prefixgate.internal.config.wording import plain_problem
 from prefixgate_gateway.request.refusals import bad_field
 
 AnyQuota = TypeVar("AnyQuota", Quota, KeyQuota)
@@ -69,4 +69,4 @@ def checked(kind: type[AnyQuota], values: Mapping[str, Any]) -> AnyQuota:
         return kind.model_validate(values)
     except ValidationError as error:
         detail = error.errors()[0]
-        raise bad_field(detail["loc"][:1], problem_of(detail)) from None
+        raise bad_field(detail["loc"][:1], plain_problem(detail)) from None

@@ -112,12 +112,13 @@ def test_a_value_that_is_merged_in_cannot_be_dropped(path, tenant):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("add new --plan gold", "tenants.new.plan: is not a plan; the tenants file has free"),
+        ("add new --plan gold", "tenants.new.plan: 'gold' is not in the tenants file, which has"),
         ("set acme --plan=", "--plan: String should have at least 1"),
         ("set acme --monthly-budget 5", "monthly_budget: needs a price for old"),
         ("rotate acme --monthly-budget 5", "monthly_budget: needs a price for old"),
         ("set acme --monthly-budget nan", "--monthly-budget: must be a finite number"),
-        ("set acme --monthly-budget 1,5", "--monthly-budget: must be a valid decimal"),
+        ("set acme --monthly-budget 1,5", "--monthly-budget: must be a plain number with a"),
+        ("set acme --tokens-per-minute 40,000", "whole number without separators, as in 40000"),
         ("set acme --models=", "--models: must be names of models"),
         ("set acme --models small,none", "--models: must be names of models"),
         ("rotate acme --models plan", "--models: must be names of models"),
@@ -138,6 +139,7 @@ def test_a_new_key_takes_over_the_terms_of_the_key_that_it_replaces(path, tenant
     narrow = {"label": "ci", "models": ("small",), "monthly_budget": Decimal("0.5")}
     assert terms(path) == [{"id": "k3", "requests_per_minute": 5} | narrow]
     assert 'The new key, k3, has label="ci" models=small requests/min=5 budget=0.50\n' in said
+    assert "counts only what is spent this month under the id k3" in said
     tenant("rotate acme --keep-old")
     tenant("rotate acme --label none")
     del narrow["label"]

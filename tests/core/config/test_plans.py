@@ -117,13 +117,17 @@ def test_blank_sections_are_empty_and_a_blank_that_lifts_nothing_is_no_limit():
         (
             "  acme-tuned: {input: 1.5, output: 6}",
             "",
-            "line 13: plans.free.monthly_budget: needs a price for acme-tuned",
+            "line 13: plans.free.monthly_budget: needs a price for acme-tuned, under `prices`, "
+            "as the plan's tenant acme has its own `models`",
         ),
         (
             "plan: free",
             "plan: Free",
-            "line 18: tenants.acme.plan: is not a plan; the tenants file has free, unlimited",
+            "line 18: tenants.acme.plan: 'Free' is not in the tenants file, which has free, ",
         ),
+        ("  unlimited:", "  none:", "line 15: plans.none: needs another name"),
+        ("budget: 5", "budget:", "line 13: plans.free.monthly_budget: is blank; give a value"),
+        ("budget: 0.5", "budget: #", "line 29: tenants.acme.keys.0.monthly_budget: is blank"),
         ("plan: free", "plan:", "line 18: tenants.acme.plan: is blank"),
         (
             "tokens: null",

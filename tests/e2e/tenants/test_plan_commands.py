@@ -53,7 +53,8 @@ async def test_a_plan_and_own_quotas_are_set_and_shown(selling):
     )
     shown = await command(system, "tenant show acme")
     assert "Its keys are refused" in shown and "default" not in shown
-    assert "plan is not a plan" in await command(system, "tenant set acme --plan free", status=1)
+    refused = await command(system, "tenant set acme --plan free", status=1)
+    assert "plan 'free' is not in the tenants file" in refused
     await command(system, "tenant set acme --plan none --models small")
     assert await works(client_with(system, secret))
 

@@ -105,14 +105,14 @@ async def test_bad_terms_are_refused_by_name_and_change_nothing(selling):
         float("nan"): "must be a finite number",
         Decimal("Infinity"): "must be a finite number",
         -1: "must be greater than or equal to 0",
-        0.1 + 0.2: "no more than 12 decimal places",
-        "1,5": "must be a valid decimal",
-        "": "must be a valid decimal",
+        0.1 + 0.2: "may have at most 12 decimals",
+        "1,5": "must be a plain number",
+        "": "must be a plain number",
         5: "needs a price for large",
     }
     cases = [({"monthly_budget": value}, text) for value, text in budget_problems.items()]
     cases += [({"models": ["smal"]}, "has 'smal', which is not a model")]
-    cases += [({"models": [""]}, "at least 1 character"), ({"tokens_per_minute": 0}, "than 0")]
+    cases += [({"models": [""]}, "must not be empty"), ({"tokens_per_minute": 0}, "than 0")]
     for terms, problem in cases:
         calls = (
             admin.create_tenant("new", **terms),
@@ -122,7 +122,7 @@ async def test_bad_terms_are_refused_by_name_and_change_nothing(selling):
         for message in [await refusal(call) for call in calls]:
             assert message.startswith(f"INVALID_ARGUMENT: {min(terms)} ") and problem in message
 
-    no_plan = "INVALID_ARGUMENT: plan is not a plan; the tenants file has free, pro"
+    no_plan = "INVALID_ARGUMENT: plan 'gold' is not in the tenants file, which has free, pro"
     assert await refusal(admin.create_tenant("new", plan="gold")) == no_plan
     assert await refusal(admin.update_tenant("acme", plan="gold")) == no_plan
     assert "must name quotas" in await refusal(admin.update_tenant("acme", inherit=["plan"]))
@@ -158,7 +158,7 @@ async def test_no_change_lets_a_budget_cover_a_model_without_a_price(selling):
         ("create_key", {"models": iter([])}, TypeError, "models must be a list"),
         ("update_tenant", {"inherit": "weight"}, TypeError, "inherit must be a list"),
         ("update_tenant", {"plan": ""}, ValueError, "plan must not be empty"),
-        ("create_key", {"weight": 2}, TypeError, "weight is not a quota; they are models, "),
+        ("create_key", {"weight": 2}, TypeError, "weight is not a key's quota; they are models"),
     ],
 )
 def test_the_client_refuses_what_the_wire_would_misread(method, terms, error, message):

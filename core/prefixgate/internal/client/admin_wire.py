@@ -18,13 +18,13 @@ _KEY_QUOTAS = tuple(KeyQuotas.__annotations__)
 
 
 def quota_fields(quotas: Mapping[str, Any]) -> dict[str, Any]:
-    _check(quotas, _QUOTAS)
+    _check(quotas, _QUOTAS, "a quota")
     unlimited = [name for name, value in quotas.items() if value is None]
     return {"quotas": quotas_message(quotas), "unlimited": unlimited}
 
 
 def key_quotas(quotas: Mapping[str, Any]) -> pb.Quotas:
-    _check(quotas, _KEY_QUOTAS)
+    _check(quotas, _KEY_QUOTAS, "a key's quota")
     return quotas_message(quotas)
 
 
@@ -115,9 +115,9 @@ def usage_row(message: pb.UsageRow) -> UsageRow:
     return UsageRow(**values)
 
 
-def _check(quotas: Mapping[str, Any], names: Sequence[str]) -> None:
+def _check(quotas: Mapping[str, Any], names: Sequence[str], kind: str) -> None:
     if unknown := quotas.keys() - names:
-        raise TypeError(f"{min(unknown)} is not a quota; they are {', '.join(names)}")
+        raise TypeError(f"{min(unknown)} is not {kind}; they are {', '.join(names)}")
     # On the wire an empty list would be unset, which allows more.
     if quotas.get("models") is not None and not names_in(quotas["models"], "models"):
         raise ValueError("models must not be empty; name a model, or give None")
