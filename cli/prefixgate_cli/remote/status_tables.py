@@ -40,7 +40,8 @@ def _print_hit_rates(tenants: Sequence[Fields]) -> None:
         return [recent, percent(part["cached_tokens"], tokens), tokens]
 
     rows, num_left_out = _tenant_rows(tenants, figures, lambda part: part["prompt_tokens"])
-    print_table(("tenant", "last 15 min", "lifetime", "prompt tokens"), rows, "Hit rates")
+    if rows:
+        print_table(("tenant", "last 15 min", "lifetime", "prompt tokens"), rows, "Hit rates")
     _say_left_out(num_left_out, "with no requests")
 
 
@@ -66,7 +67,8 @@ def _print_space(tenants: Sequence[Fields]) -> None:
     rows, num_left_out = _tenant_rows(
         tenants, figures, lambda part: part["held_tokens"] + part["reserved_tokens"]
     )
-    print_table(("tenant", *_SPACE), rows, "Cache space, in tokens")
+    if rows:
+        print_table(("tenant", *_SPACE), rows, "Cache space, in tokens")
     _say_left_out(num_left_out, "with nothing held or reserved")
 
 

@@ -90,3 +90,11 @@ def test_a_busy_fleet_fits_and_idle_tenants_and_models_are_left_out(monkeypatch,
     print_report(REPORT)
     assert capsys.readouterr().out == EXPECTED
     assert max(map(len, EXPECTED.splitlines())) <= 80
+
+
+def test_a_table_without_rows_is_left_out(capsys):
+    print_report({"tenants": [tenant("a"), tenant("b")]})
+    assert capsys.readouterr().out == (
+        "Not shown: 2 tenants with no requests.\n\n"
+        "Not shown: 2 tenants with nothing held or reserved.\n\n"
+    )
