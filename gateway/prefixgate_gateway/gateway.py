@@ -15,7 +15,7 @@ from prefixgate_gateway.answer.parser import AnswerParserFactory
 from prefixgate_gateway.fleet.dispatch import Dispatcher
 from prefixgate_gateway.fleet.index_client import IndexClient
 from prefixgate_gateway.fleet.model_fleet import ModelFleet
-from prefixgate_gateway.fleet.purge_follower import PurgeFollower
+from prefixgate_gateway.fleet.purge_follower import Memo, PurgeFollower
 from prefixgate_gateway.fleet.purger import Purger
 from prefixgate_gateway.fleet.quota_feed import QuotaFeed
 from prefixgate_gateway.fleet.registry import WorkerRegistry
@@ -71,7 +71,7 @@ class Gateway:
         router = Router(self.index, settings.index_timeout_seconds, metrics)
         self.serving_changed = asyncio.Event()
         self.models = ServedModels([self._served_model(model, router) for model in models])
-        memos = [model.prompts.memo for model in self.models]
+        memos: list[Memo] = [limits, *(model.prompts.memo for model in self.models)]
         self._purge_follower = follower = PurgeFollower(self._id, self.admission.jobs, memos)
         fleets = [model.fleet for model in self.models]
         self.registry = WorkerRegistry(self._id, dialer, fleets, feed_to_peers, follower)

@@ -1,4 +1,4 @@
-"""Applies every purge to what this gateway holds: its requests and its token memos.
+"""Applies every purge to what this gateway holds: its requests and its memos of prompts.
 
 A purge that another gateway took arrives through the workers, which this gateway polls. Each reply
 renews its lease. When the lease runs out, purges stop waiting for this gateway, so it stops all
@@ -10,13 +10,13 @@ import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
 
 import grpc
 
 from prefixgate.internal.rpc import purge_lease
 from prefixgate.internal.v1 import purges_pb2 as pb
 from prefixgate_gateway.fleet.worker import Worker
-from prefixgate_gateway.prompt.token_memo import TokenMemo
 from prefixgate_gateway.request.job import Job
 
 _POLLS_PER_LEASE = 10
@@ -24,8 +24,16 @@ _RETRY_SECONDS = 0.1
 _LEAVE_SECONDS = 0.5
 
 
+class Memo(Protocol):
+    """Something that remembers parts of tenants' prompts."""
+
+    def forget(self, tenant: str) -> None: ...
+
+    def clear(self) -> None: ...
+
+
 class PurgeFollower:
-    def __init__(self, gateway_id: str, jobs: Collection[Job], memos: Sequence[TokenMemo]) -> None:
+    def __init__(self, gateway_id: str, jobs: Collection[Job], memos: Sequence[Memo]) -> None:
         """`jobs` is the live set of the requests that the gateway has admitted."""
         self._gateway_id = gateway_id
         self._jobs = jobs
@@ -48,7 +56,7 @@ class PurgeFollower:
         )
 
     def forget_token_ids(self, tenant: str) -> None:
-        """Empties the tenant's part of every model's token memo."""
+        """Empties the tenant's part of every memo."""
         for memo in self._memos:
             memo.forget(tenant)
 

@@ -46,6 +46,16 @@ class FleetLimits:
         limiter.used_at = time.monotonic()
         return limiter
 
+    def forget(self, tenant: str) -> None:
+        """Forgets the hashes of a tenant's recent prompts, for a purge. Its counts stay."""
+        if limiter := self._limiters.get(tenant):
+            limiter.recent_prefixes.clear()
+
+    def clear(self) -> None:
+        """As `forget`, for every tenant."""
+        for tenant in self._limiters:
+            self.forget(tenant)
+
     def num_unshared(self) -> int:
         """Returns how many tenants this gateway holds to its own part of their limits."""
         return sum(not limiter.is_shared for limiter in [*self._resyncing])

@@ -27,6 +27,9 @@ class RecentPrefixes:
         """Returns how many leading blocks an earlier prompt had too."""
         return next((n for n in range(len(hashes), 0, -1) if hashes[n - 1] in self._hashes), 0)
 
+    def clear(self) -> None:
+        self._hashes.clear()
+
     def _keep(self, block_hash: bytes) -> None:
         self._hashes.pop(block_hash, None)
         self._hashes[block_hash] = None

@@ -484,6 +484,13 @@ class TestWithoutRedis:
         assert await cached(client, chat[: 30 * B] + tokens(50, 3)) == 30 * B
         await refusal(cached(client, tokens(40 * B, 4)))
 
+    async def test_a_purged_prompt_is_no_longer_taken_for_cached(self, limited, own_redis):
+        _, [client, _] = await limited({"tokens_per_minute": 1000}, gateways=2)
+        await cached(client, chat := tokens(40 * B, 1))
+        await client.purge()
+        own_redis.master().kill()
+        await refusal(cached(client, chat))
+
     async def test_each_gateway_runs_its_part_of_the_requests_at_once(
         self, limited, own_redis, name
     ):
