@@ -11,6 +11,7 @@ from tests.support.needs import ROOT
 pytestmark = pytest.mark.slow
 
 RELEASED = [path.read_text() for path in sorted(ROOT.glob("tests/core/config/released/*.yaml"))]
+DATABASE = ("--set", "database.url=postgresql://llm@db.test/llm")
 DIGEST = "ab" * 32
 KEY = f"{{id: k1, sha256: {DIGEST}}}"
 LOOK_TYPED = "007 7 no off on y null true 1e3 1e30 0x1f 0b1 2024-01-01 99999999999999999999"
@@ -109,7 +110,7 @@ def values(tmp_path):
 
 @pytest.mark.parametrize("text", GOOD, ids=range(len(GOOD)))
 def test_a_file_that_loads_is_installed_as_it_is(values, text):
-    check(*values(text))
+    check(*values(text), *(DATABASE if "monthly_budget" in text else ()))
     secrets = {e["metadata"]["name"]: e for e in render(*values(text)) if e["kind"] == "Secret"}
     assert decoded(secrets["pg-prefixgate-tenants"]) == {"tenants.yaml": text}
 
