@@ -9,6 +9,7 @@ from prefixgate_worker.vllm_plugin.host import DIRECT, HostedRequest
 from prefixgate_worker.vllm_plugin.protocol import Chain, Evicted, Report, Snapshot, encode
 
 # A request leaves snapshots at the ends of its prompt and its answer, and where it left a chain.
+# Overlapping windows add more. Finding each one walks the chain, so only the deepest are reported.
 _MAX_SNAPSHOTS = 4
 
 

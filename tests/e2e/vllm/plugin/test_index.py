@@ -57,8 +57,14 @@ async def converse(served, seed, num_requests):
         results.append(result)
         prompts.append(prompt + served.answer.token_ids * rng.randrange(2))
     promised, reused, reasons = zip(*results, strict=True)
-    # Other layouts can also resume inside a block, or on the windows of two different requests.
-    assert promised == reused if served.vllm.name in VARIANTS else sum(promised) > sum(reused) / 3
+    if served.vllm.name == "windows":
+        # One hit of seed 0 may end where two requests' windows overlap, which neither reports.
+        # That depends on which block of a window was evicted first, and so on the tenant's salt.
+        assert sum(reused) - sum(promised) <= size
+    elif served.vllm.name in VARIANTS:
+        assert promised == reused
+    else:  # Other layouts can also resume inside a block.
+        assert sum(promised) > sum(reused) / 3
     assert {"none", "new_content"} <= {*reasons}
     assert await served.worker.metric("prefixgate_evicted_blocks_total") > 10
     assert not await served.worker.metric("prefixgate_worker_stale_plans_total")
