@@ -7,6 +7,7 @@ pauses. The window moves on as the caller reads, and while the tenant is within 
 import asyncio
 import contextlib
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -24,6 +25,9 @@ MIN_WINDOW_TOKENS = 16
 _LAST_REPORT_SECONDS = 5.0
 # A worker that gives one of these refusals is healthy. Any other error counts as its failure.
 _PASSED_ON = (Kind.INVALID, Kind.PURGED, Kind.WORKER_FULL, Kind.DOES_NOT_FIT, Kind.MODEL_FAILED)
+
+# Takes a worker's message. Returns True to end the request there.
+Receiver = Callable[[pb.RunResponse], Awaitable[bool]]
 
 
 class WorkerFailed(Exception):
@@ -51,7 +55,8 @@ def _window(caller: Caller) -> int:
 
 class Attempt:
     def __init__(self, caller: Caller, answer: Answer, route: Route, spec: pb.RunRequest) -> None:
-        """Sends `spec` to the route's worker. Call `close` at the end."""
+        """Sends `spec` to the route's worker. Call `run` next."""
+        self.has_finished = False  # The worker has ended the answer itself.
         self._caller = caller
         self._answer = answer
         self._route = route
@@ -68,7 +73,21 @@ class Attempt:
         call.on_response, call.on_end = self._receive, self._changed.set
         route.worker.on_lost.add(call.cancel)
 
-    async def read(self) -> pb.RunResponse:
+    async def run(self, receive: Receiver) -> None:
+        """Gives each of the worker's messages to `receive`. Raises Refusal or WorkerFailed."""
+        try:
+            while not self.has_finished:
+                message = await self._read()
+                self.has_finished = bool(message.finish_reason)
+                if await receive(message):
+                    return
+        except BaseException:
+            await self._stop()  # So that a cancelled request is billed as far as it was computed.
+            raise
+        finally:
+            self._close()
+
+    async def _read(self) -> pb.RunResponse:
         """Returns the worker's next message. Raises Refusal or WorkerFailed.
 
         Call it only after passing the last message on, since it makes room for more tokens.
@@ -85,7 +104,7 @@ class Attempt:
         self._num_read += len(message.token_ids)
         return message
 
-    async def stop(self) -> None:
+    async def _stop(self) -> None:
         """Stops the worker, and waits for its report of the work that it has done."""
         self._call.update(pb.RunUpdate(stop=True))
         with contextlib.suppress(TimeoutError):
@@ -94,7 +113,7 @@ class Attempt:
                     self._changed.clear()
                     await self._changed.wait()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if permit := self._caller.permit:
             permit.return_output(min(self._num_allowed, self._max_tokens) - self._num_generated)
         self._route.set_load(0)

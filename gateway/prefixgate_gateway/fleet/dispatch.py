@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import structlog
@@ -13,7 +12,7 @@ from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_gateway.fleet import capabilities
-from prefixgate_gateway.fleet.attempt import Attempt, WorkerFailed, first_window
+from prefixgate_gateway.fleet.attempt import Attempt, Receiver, WorkerFailed, first_window
 from prefixgate_gateway.fleet.capabilities import Capability
 from prefixgate_gateway.fleet.model_fleet import ModelFleet
 from prefixgate_gateway.fleet.router import Route, Router
@@ -26,9 +25,6 @@ from prefixgate_gateway.tenants.caller import Caller
 _MAX_FAILURES = 4  # A request that crashes workers must not go on to crash them all.
 _REPLACEMENT_WAIT_SECONDS = 5.0
 _NO_ROOM = (Kind.WORKER_FULL, Kind.DOES_NOT_FIT)  # Another worker may have room.
-
-# Takes a worker's message. Returns True to end the request there.
-Receiver = Callable[[pb.RunResponse], Awaitable[bool]]
 
 log = structlog.get_logger()
 
@@ -201,24 +197,16 @@ class Dispatcher:
 
         The worker may generate `allowed` tokens before it waits to be allowed more.
         """
-        job, finished = caller.job, False
+        job = caller.job
         answer.lease_id = route.lease_id
         spec = self._run_request(job, answer, work, route)
         spec.allowed_tokens = allowed
         spec.elsewhere.num_workers = self._fleet.num_serving
         attempt = Attempt(caller, answer, route, spec)
         try:
-            while not finished:
-                message = await attempt.read()
-                finished = bool(message.finish_reason)
-                if await receive(message):
-                    return
-        except BaseException:
-            await attempt.stop()  # So that a cancelled request is billed as far as it was computed.
-            raise
+            await attempt.run(receive)
         finally:
-            attempt.close()
-            if not finished:
+            if not attempt.has_finished:
                 self._router.release(job.tenant, route)
 
 

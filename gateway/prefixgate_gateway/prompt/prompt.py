@@ -18,6 +18,9 @@ class Prompt:
     scope_id: bytes
     spans: Sequence[Span] = ()
     hashes: Sequence[bytes] = ()  # of the blocks that this request could reuse
+    # How many of `hashes` an earlier prompt through this gateway had too. It is a hint: the index
+    # and the worker probably know these blocks, but may not.
+    num_repeated_blocks: int = 0
 
     @property
     def num_tokens(self) -> int:
