@@ -29,11 +29,11 @@ def tree_at(commit: str) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def up(tree: Path, *flags: str, **variables: str) -> Iterator[Up]:
+def up(tree: Path, *flags: str, http_port: int = 0, **variables: str) -> Iterator[Up]:
     """An older tree ignores variables that it lacks."""
     port = free_port()
     command = [sys.executable, "-P", "-m", "prefixgate_cli", "up", "--log-level=error", *flags]
-    command += [f"--grpc-port={port}", "--http-port=0", "--metrics-port=0"]
+    command += [f"--grpc-port={port}", f"--http-port={http_port}", "--metrics-port=0"]
     path = os.pathsep.join(str(tree / package) for package in _PACKAGES)
     env = os.environ | variables | {"PYTHONPATH": path}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
