@@ -22,6 +22,7 @@ from prefixgate_gateway.fleet.registry import WorkerRegistry
 from prefixgate_gateway.fleet.router import Router
 from prefixgate_gateway.limits.fleet_limits import FleetLimits
 from prefixgate_gateway.prompt.builder import PromptBuilder
+from prefixgate_gateway.prompt.memory import PromptMemory
 from prefixgate_gateway.serving.generation import Generation
 from prefixgate_gateway.serving.public_prefixes import PublicPrefixes
 from prefixgate_gateway.serving.served_model import LoadedModel, ServedModel, ServedModels
@@ -71,7 +72,9 @@ class Gateway:
         router = Router(self.index, settings.index_timeout_seconds, metrics)
         self.serving_changed = asyncio.Event()
         self.models = ServedModels([self._served_model(model, router) for model in models])
-        memos: list[Memo] = [limits, *(model.prompts.memo for model in self.models)]
+        self.memory = memory = PromptMemory(settings.prompt_memory_bytes)
+        metrics.prompt_memory_bytes.set_function(lambda: memory.num_bytes)
+        memos: list[Memo] = [limits, memory]
         self._purge_follower = follower = PurgeFollower(self._id, self.admission.jobs, memos)
         fleets = [model.fleet for model in self.models]
         self.registry = WorkerRegistry(self._id, dialer, fleets, feed_to_peers, follower)
@@ -79,7 +82,7 @@ class Gateway:
 
         # What calls do
         self.threads = InputThreads()
-        self.generation = Generation(self.models, metrics, self.threads, settings)
+        self.generation = Generation(self.models, metrics, self.threads, memory, settings)
         self.purger = Purger(settings, follower, self.registry, self.index)
         self._public_prefixes = PublicPrefixes(self.models, metrics, file.current.public_prefixes)
         self.tenants = TenantLifecycle(
@@ -106,7 +109,7 @@ class Gateway:
                     self._limits.run(),
                     self._purge_follower.run(),
                     self._public_prefixes.keep_current(),
-                    self.models.keep_expiring_memos(),
+                    self.memory.keep_expiring(),
                 ),
                 self.tenants.running(),
             ):

@@ -146,15 +146,15 @@ class Model:
     def ids(self, text):
         return unpack_tokens(self.tokenizer.encode(text)).tolist()
 
-    def prompt_ids(self, request, namespace_key=b""):
-        return unpack_tokens(self._prompts.tokenize("a", namespace_key, request)).tolist()
+    def prompt_ids(self, request):
+        return unpack_tokens(self._prompts.tokenize(request)).tolist()
 
     def prompt(self, request):
         return self.tokenizer.decode(self.prompt_ids(request), with_special=True)
 
     def form_and_sampling(self, request):
         tokenizer = self.tokenizer
-        form = answer_form(request, tokenizer, self._prompts.tokenize("a", b"", request))
+        form = answer_form(request, tokenizer, self._prompts.tokenize(request))
         sampling = sampling_for(request, tokenizer.eos_ids, OPENAI_DEFAULTS)
         return form, add_constraints(form, sampling, request, tokenizer)
 

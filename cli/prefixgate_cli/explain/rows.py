@@ -59,6 +59,9 @@ def read_requests(row: Row, *, can_think: bool) -> Requests:
             request.reasoning_effort = ""
             ignored.append("reasoning_effort" if "reasoning_effort" in body else "reasoning")
         validation.check_generate(request)
+        validation.check_tools(request.tools)
+        for i, message in enumerate(request.messages):
+            validation.check_message(i, message)
         requests += inputs_of(request)
     return Requests(str(tenant), requests, [*dict.fromkeys(ignored)])
 
@@ -100,12 +103,12 @@ def _read_tool(tool: object, ignored: list[str], *, flat: bool) -> list[pb.Tool]
     if isinstance(tool, dict) and "function" in tool:
         tool["function"] = _only(tool["function"], _TOOL_KEYS, others)
     try:
-        read = read_tools(Fields({"tools": [tool]}), flat=flat)
+        read_tools(Fields({"tools": [tool]}), holder := pb.GenerateRequest(), None, flat=flat)
     except Refusal as refusal:
         ignored.append(f"tools with an unusable {path_text(refusal.field[2:]) or 'form'}")
         return []
     ignored += [f"tools[].{key}" for key in others]
-    return read
+    return [*holder.tools]
 
 
 def _only(value: Any, keys: set[str], others: list[str]) -> Any:

@@ -1,5 +1,6 @@
 """The hits of a cache that starts empty and never evicts, on the gateway's own tokens."""
 
+import time
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
@@ -8,8 +9,11 @@ from prefixgate.internal.cache import hashing
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_cli.explain import stand_in
 from prefixgate_gateway.model.tokenizer import Tokenizer
-from prefixgate_gateway.prompt.builder import PromptBuilder, scope_of
+from prefixgate_gateway.prompt.builder import PromptBuilder
 from prefixgate_gateway.prompt.chat import uses_tools
+from prefixgate_gateway.prompt.memory import PromptMemory
+
+_MEMORY_BYTES = 128 << 20
 
 
 class Chain(NamedTuple):
@@ -35,16 +39,16 @@ class Simulator:
         self.tokenizer = tokenizer
         self._block_size = block_size
         self._prompts = PromptBuilder(tokenizer, "", "", block_size)
+        self._memory = PromptMemory(_MEMORY_BYTES)
 
     def chain(self, tenant: str, request: pb.GenerateRequest) -> Chain:
         """Raises Refusal for an input that the gateway could not tokenise."""
-        size, scope = self._block_size, scope_of(request)
-        key = hashing.namespace_key(b"", tenant, scope, "", size)
         if self.needs_stand_in(request):
             request = stand_in.tools_as_text(request)
-        tokens = self._prompts.tokenize(tenant, key, request)
-        hashes = [] if request.bypass_cache else hashing.chain(key, tokens, size)
-        return Chain(len(tokens) // hashing.TOKEN_BYTES, hashes)
+        memory = self._memory.of(tenant, time.monotonic())
+        prompt = self._prompts.prepare(tenant, request, (), tenants_memory=memory)
+        hashes = prompt.all_private_hashes(self._block_size) if prompt.uses_cache else []
+        return Chain(prompt.num_tokens, hashes)
 
     def needs_stand_in(self, request: pb.GenerateRequest) -> bool:
         """Whether it uses tools, for which the gateway would refuse it on this model."""

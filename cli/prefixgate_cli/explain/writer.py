@@ -14,7 +14,7 @@ from prefixgate_cli.explain.entry import Entry, Message
 from prefixgate_cli.explain.envelopes import Row, inputs, snake_case, unwrap
 from prefixgate_cli.explain.rows import SCOPE_FIELDS
 from prefixgate_gateway.http.fields import Fields
-from prefixgate_gateway.openai.responses_input import read_turns
+from prefixgate_gateway.openai.responses_input import read_input
 
 Change = tuple[Entry, Entry]  # before and after
 # A message as the log has it: one object of a chat, or the items of a Responses input.
@@ -74,10 +74,11 @@ def _with_messages(body: Row, name: str, change: Change, earlier: dict[Message, 
 
 def _responses_sources(body: Row) -> list[Source]:
     """Instructions, and an input that is one text, have no items."""
-    turns = read_turns(Fields({name: body.get(name) for name in ("instructions", "input")}))
-    starts = [step for turn in turns for step in turn.path if isinstance(step, int)]
+    fields = Fields({name: body.get(name) for name in ("instructions", "input")})
+    paths = read_input(fields, pb.GenerateRequest(), None)
+    starts = [step for path in paths for step in path if isinstance(step, int)]
     edges = pairwise([0, *starts[1:], len(body["input"])] if starts else [])
-    return [[]] * (len(turns) - len(starts)) + [body["input"][start:end] for start, end in edges]
+    return [[]] * (len(paths) - len(starts)) + [body["input"][start:end] for start, end in edges]
 
 
 def _matched(old: list[Message], sources: list[Source], new: list[Message]) -> list[Source]:

@@ -28,7 +28,7 @@ class AnswerForm:
     tools: tuple[pb.Tool, ...]  # those that the answer may call
     must_call: bool
     one_call: bool  # at most
-    used_ids: frozenset[str] = frozenset()  # of the chat's earlier calls
+    used_ids: frozenset[str] = frozenset()  # of the chat's earlier calls, if ids could collide
     has_prefill: bool = False  # The answer continues a message that has text.
 
 
@@ -49,9 +49,13 @@ def answer_form(request: pb.GenerateRequest, tokenizer: Tokenizer, prompt: bytes
         tools=tuple(tool for tool in tools if choice.name in ("", tool.name)),
         must_call=must_call(request),
         one_call=is_serial or bool(choice.name),
-        used_ids=frozenset(call.id for message in request.messages for call in message.tool_calls),
+        used_ids=_call_ids(request) if tokenizer.markup.short_ids else frozenset(),
         has_prefill=bool(_prefill(request)),
     )
+
+
+def _call_ids(request: pb.GenerateRequest) -> frozenset[str]:
+    return frozenset(call.id for message in request.messages for call in message.tool_calls)
 
 
 def _prefill(request: pb.GenerateRequest) -> str:

@@ -16,10 +16,13 @@ from prefixgate.internal.runtime.lingering import discard_at
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.http.fields import Json, parse_json
 from prefixgate_gateway.http.reply import Reply
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.tenants.admission import request_id
 from prefixgate_gateway.tenants.caller import Caller, CallKind
 
 Result = TypeVar("Result")
+# Reads a parsed body. A long body comes with the memory of its tenant's earlier ones.
+Reader = Callable[[Json, TenantMemory | None], Result]
 
 _INLINE_BYTES = 4096
 _NOT_ENCODED = ("", "identity", "utf-8", "utf8")  # Some clients put their charset there.
@@ -67,18 +70,17 @@ class HttpCall:
             raise _disconnected() from None
         return pieces
 
-    async def parse_body(
-        self, caller: Caller, body: list[bytes], read: Callable[[Json], Result]
-    ) -> Result:
+    async def parse_body(self, caller: Caller, body: list[bytes], read: Reader[Result]) -> Result:
         """Parses `body` as JSON, and returns what `read` makes of that.
 
         It empties `body`, which would otherwise be held for as long as the answer takes.
         """
         caller.input_bytes, limit = sum(map(len, body)), self.gateway.models.of(caller).max_values
         is_long = caller.input_bytes > _INLINE_BYTES
+        memory = self.gateway.memory.of(caller.job.tenant, caller.arrived) if is_long else None
         try:
             return await self.gateway.threads.run(
-                caller, lambda: read(parse_json(b"".join(body), limit)), is_long=is_long
+                caller, lambda: read(parse_json(b"".join(body), limit), memory), is_long=is_long
             )
         finally:
             body.clear()

@@ -7,9 +7,8 @@ from typing import Generic, Protocol, TypeVar
 
 from prefixgate.internal.rpc.refusals import FieldPath, Refusal
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway.http.call import HttpCall
+from prefixgate_gateway.http.call import HttpCall, Reader
 from prefixgate_gateway.http.errors import gateway_failed
-from prefixgate_gateway.http.fields import Json
 from prefixgate_gateway.serving.fan_out import Send
 from prefixgate_gateway.serving.served_model import ServedModel
 from prefixgate_gateway.tenants.caller import Caller, CallKind
@@ -55,7 +54,7 @@ Body = TypeVar("Body", bound=ParsedBody)
 class Generating(Generic[Body]):
     """The handler of a route that generates, made of the route's reader and its writer."""
 
-    read: Callable[[Json], Body]
+    read: Reader[Body]
     make_writer: Callable[[Body, ServedModel], Writer]
 
     async def __call__(self, call: HttpCall) -> None:

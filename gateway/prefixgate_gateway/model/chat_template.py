@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterable, Mapping
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -21,9 +22,19 @@ from prefixgate_gateway.model.control_tokens import (
     unmarked,
 )
 from prefixgate_gateway.model.render_budget import Budget, OverBudget, Stopped
+from prefixgate_gateway.model.template_loops import Trace
 from prefixgate_gateway.model.template_samples import Turn
+from prefixgate_gateway.model.template_values import num_identical
 
-__all__ = ["CLOCK", "ChatMessage", "ChatTemplate", "TemplateError", "TooCostly", "Turn"]
+__all__ = [
+    "CLOCK",
+    "ChatMessage",
+    "ChatTemplate",
+    "Rendering",
+    "TemplateError",
+    "TooCostly",
+    "Turn",
+]
 
 CLOCK = "strftime_now"  # a template's only way to the date, and the option that fixes it
 
@@ -57,6 +68,21 @@ class _Program(NamedTuple):
     template: jinja2.Template  # with marks on its control tokens, once ChatTemplate has set them
     names: set[str]  # of the variables and functions that it mentions
     strings: set[str]  # its literal text and strings
+
+
+class Rendering(NamedTuple):
+    """A chat's text, and what lets a later chat skip the turns that it shares with this one."""
+
+    text: str  # with marks
+    messages: Sequence[ChatMessage]
+    dicts: list[dict[str, object]]  # the messages, as the template got them
+    trace: Trace
+
+    @property
+    def num_bytes(self) -> int:
+        """The memory that it takes, but for its messages and for `text`."""
+        is_a_copy = self.trace.text is not self.text
+        return self.trace.num_bytes + is_a_copy * sys.getsizeof(self.trace.text)
 
 
 class TemplateError(Exception):
@@ -113,6 +139,7 @@ class ChatTemplate:
         self._mark_programs(built=())
         self._needs_content_parts = not self._prints_content(False) and self._prints_content(True)
         self._mark_built_tokens()
+        self.can_resume = True  # The probe may find otherwise.
 
     @property
     def exists(self) -> bool:
@@ -133,27 +160,32 @@ class ChatTemplate:
         variables: Mapping[str, object] = {},
     ) -> str:
         """Returns the text as a person reads it. A prompt's tokens come from `render_marked`."""
-        return unmarked(
-            self.render_marked(
-                messages, add_generation_prompt=add_generation_prompt, now=now, variables=variables
-            )
+        rendering = self.render_marked(
+            [*messages], add_generation_prompt=add_generation_prompt, now=now, variables=variables
         )
+        return unmarked(rendering.text)
 
     def render_marked(
         self,
-        messages: Iterable[ChatMessage],
+        messages: Sequence[ChatMessage],
         *,
         add_generation_prompt: bool,
         now: datetime | None = None,
         variables: Mapping[str, object] = {},
-    ) -> str:
-        """Returns the text with a mark before each control token of the template's own.
+        earlier: Rendering | None = None,
+    ) -> Rendering:
+        """Renders the text, with a mark before each control token of the template's own.
 
         The template adds BOS itself where the model wants one. A fixed date overrides `now`.
-        `variables`, which may have `tools`, override the operator's options.
+        `variables`, which may have `tools`, override the operator's options. `earlier` saves time
+        as far as it has the same messages, and never changes the text.
         """
-        chat = [_as_dict(message, self._needs_content_parts) for message in messages]
-        return self._built.resolve_marks(self._run(chat, add_generation_prompt, now, variables))
+        chat, trace = [], None
+        if earlier and self.can_resume:
+            chat, trace = earlier.dicts[: num_identical(messages, earlier.messages)], earlier.trace
+        chat += [_as_dict(each, self._needs_content_parts) for each in messages[len(chat) :]]
+        trace = self._run(chat, add_generation_prompt, now, variables, trace)
+        return Rendering(self._built.resolve_marks(trace.text), messages, chat, trace)
 
     def _run(
         self,
@@ -161,7 +193,8 @@ class ChatTemplate:
         add_generation_prompt: bool,
         now: datetime | None,
         variables: Mapping[str, object],
-    ) -> str:
+        earlier: Trace | None = None,
+    ) -> Trace:
         program = self._for_tools if self._for_tools and "tools" in variables else self._program
         if not program:
             raise TemplateError(f"{self.fault or 'this model has no chat template'}; send a prompt")
@@ -170,7 +203,7 @@ class ChatTemplate:
         given |= {"messages": chat, "add_generation_prompt": add_generation_prompt}
         given[CLOCK] = lambda format: time.strftime(format)
         try:
-            return template_sandbox.render(program.template, given, Budget(len(chat)))
+            return template_sandbox.render(program.template, given, Budget(len(chat)), earlier)
         except OverBudget as error:
             raise TooCostly(str(error)) from None
         except Stopped:
@@ -209,7 +242,7 @@ class ChatTemplate:
             chat = [_as_dict(turn, self._needs_content_parts) for turn in turns]
             for add_generation_prompt in True, False:
                 try:
-                    texts.append(self._run(chat, add_generation_prompt, None, variables))
+                    texts.append(self._run(chat, add_generation_prompt, None, variables).text)
                 except TooCostly:
                     return texts
                 except TemplateError:
@@ -223,7 +256,7 @@ class ChatTemplate:
         """
         question = Turn("user", "Is this printed?")
         try:
-            return question.content in self._run([_as_dict(question, parts)], True, None, {})
+            return question.content in self._run([_as_dict(question, parts)], True, None, {}).text
         except TemplateError:
             return False
 

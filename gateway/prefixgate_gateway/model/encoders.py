@@ -41,13 +41,17 @@ class Encoder:
             raise TooManyTokens
         return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
+    def can_cut(self, text: str, at: int) -> bool:
+        """Tells whether `split` cuts the text at this index."""
+        return bool(self._cut_points and self._cut_points.match(text, at))
+
     def check_length(self, texts: Sequence[str], limit: int) -> None:
         """Raises TooManyTokens for texts far over the limit, at a cost in proportion to the limit.
 
         Encoding takes hundreds of bytes for each token, and cannot be stopped once it has begun.
         """
         whole, unchecked = "".join(texts), limit * _UNCHECKED_BYTES_PER_TOKEN
-        if len(whole) <= unchecked and len(whole.encode()) <= unchecked:
+        if len(whole) <= unchecked and len(whole.encode(errors="replace")) <= unchecked:
             return
         num_tokens = 0
         for start in range(0, len(whole), _TRIAL_CHARS):
@@ -97,6 +101,9 @@ class ChatEncoder(Encoder):
         }
         backend.add_tokens([*(added | renamed).values()])
         super().__init__(backend)
+        if self._cut_points:
+            pattern = self._cut_points.pattern.replace(re.escape(self._secret), MARK)
+            self._cut_points = re.compile(pattern)
 
         self._model_ids = np.arange(num_ids + len(added) + 1, dtype="<u4")
         for i, token in (added | renamed).items():
@@ -109,15 +116,9 @@ class ChatEncoder(Encoder):
                     t.id for letter in text for t in original.model.tokenize(letter)
                 ]
 
-    def replace_marks(self, marked: str) -> str:
-        """Returns the text that the other methods take, with the secret in place of each mark.
-
-        Never log or show the result.
-        """
-        return marked.replace(MARK, self._secret)
-
     def encode_each(self, texts: Sequence[str]) -> list[bytes]:
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        with_secret = [text.replace(MARK, self._secret) for text in texts]
+        encodings = self.backend.encode_batch_fast(with_secret, add_special_tokens=False)
         return [self._to_model_ids(encoding.ids) for encoding in encodings]
 
     def _to_model_ids(self, ids: list[int]) -> bytes:

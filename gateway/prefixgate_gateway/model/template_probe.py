@@ -2,10 +2,17 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from os.path import commonprefix
 
-from prefixgate_gateway.model.chat_template import CLOCK, ChatTemplate, TemplateError, Turn
-from prefixgate_gateway.model.template_samples import NUM_EXCHANGES, SYSTEM
+from prefixgate_gateway.model.chat_template import (
+    CLOCK,
+    ChatTemplate,
+    TemplateError,
+    TooCostly,
+    Turn,
+)
+from prefixgate_gateway.model.template_samples import NUM_EXCHANGES, SYSTEM, sample_chats
 from prefixgate_gateway.model.template_traits import TemplateTraits
 
 _NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -40,6 +47,22 @@ def probe(template: ChatTemplate, traits: TemplateTraits) -> list[TemplateProble
         problems.pop(_HISTORY_CHANGES.cause, None)
         return [*problems.values(), _drops_messages(traits.max_messages)]
     return [*problems.values()]
+
+
+def resumes_rightly(template: ChatTemplate) -> bool:
+    """Tells whether sample chats get the same text when they go on from their earlier turns."""
+    for chat, variables in sample_chats(template.has_variable):
+        render = partial(
+            template.render_marked, add_generation_prompt=True, now=_NOW, variables=variables
+        )
+        try:
+            if len(chat) > 2 and render(chat, earlier=render(chat[:-1])).text != render(chat).text:
+                return False
+        except TooCostly:
+            break
+        except TemplateError:
+            continue
+    return True
 
 
 def _problems(template: ChatTemplate, opening: list[Turn], exchanges: int) -> list[TemplateProblem]:

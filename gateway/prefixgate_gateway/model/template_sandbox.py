@@ -15,7 +15,11 @@ import jinja2
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from prefixgate_gateway.model import template_loops
+from prefixgate_gateway.model.loop_rewriting import add_resuming, filter_node
 from prefixgate_gateway.model.render_budget import Budget
+from prefixgate_gateway.model.template_loops import Trace
+from prefixgate_gateway.model.template_values import Namespace
 
 _MAX_UNCHECKED_ITEMS = 64
 _CHARS_PER_BIT = 128  # Multiplying numbers takes far longer than copying text of their size.
@@ -39,16 +43,34 @@ def parse(source: str) -> nodes.Template:
 def compile_tree(tree: nodes.Template) -> jinja2.Template:
     """Adds the checks to `tree`, and compiles it. Raises jinja2.TemplateSyntaxError."""
     environment = _environment()
+    add_resuming(tree)
     return environment.from_string(_AddChecks().visit(tree).set_environment(environment))
 
 
-def render(template: jinja2.Template, variables: Mapping[str, object], budget: Budget) -> str:
-    """Renders the template within `budget`. Raises Stopped, or whatever the template raises."""
-    token = _budget.set(budget)
+def render(
+    template: jinja2.Template,
+    variables: Mapping[str, object],
+    budget: Budget,
+    earlier: Trace | None = None,
+) -> Trace:
+    """Renders the template within `budget`. Its loops go on from `earlier` where they can.
+
+    Raises Stopped, or whatever the template raises.
+    """
+    trace, pieces = Trace(), []
+    budget_token = _budget.set(budget)
+    traces_token = template_loops.traces.set((trace, earlier or Trace()))
     try:
-        return template.render(variables)
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            trace.num_chars += len(piece)
+            if trace.num_chars > budget.max_chars:
+                budget.check_size(trace.num_chars)
     finally:
-        _budget.reset(token)
+        _budget.reset(budget_token)
+        template_loops.traces.reset(traces_token)
+    trace.text = "".join(pieces)
+    return trace
 
 
 @functools.cache
@@ -60,7 +82,8 @@ def _environment() -> jinja2.Environment:
     filters |= {name: _with_time_checks(filters[name]) for name in _LOOPING_FILTERS}
     filters |= {name: _with_size_check(filters[name], size) for name, size in _FILTER_SIZES.items()}
     filters |= {"tojson": _bounded_json(filters["tojson"]), "join": _bounded_join(filters["join"])}
-    filters |= {"_timed": _timed, "_sized": _sized, "_kept": _kept}
+    filters |= {"_timed": _timed, "_sized": _sized, "_kept": _kept} | template_loops.FILTERS
+    environment.globals = environment.globals | {"namespace": Namespace}
     environment.concat = _concat
     environment.intercepted_binops = frozenset(_OPERATOR_SIZES)
     environment.binop_table = environment.binop_table | {
@@ -85,28 +108,24 @@ class _AddChecks(NodeTransformer):
         super().generic_visit(node)
         self._is_buffered = was_buffered
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock):
-            node.body.insert(0, nodes.ExprStmt(_filter_node("_timed", nodes.Const(None))))
+            node.body.insert(0, nodes.ExprStmt(filter_node("_timed", nodes.Const(None))))
         if isinstance(node, nodes.For) and node.test:
-            node.test = _filter_node("_timed", node.test)
+            node.test = filter_node("_timed", node.test)
         elif isinstance(node, nodes.Output) and was_buffered:
             node.nodes = [*map(_counting_kept, node.nodes)]
         elif isinstance(node, nodes.List):
             node.items = [*map(_counting_kept, node.items)]
         elif isinstance(node, nodes.Assign) and not isinstance(node.node, nodes.Literal):
-            node.node = _filter_node("_sized", node.node)
+            node.node = filter_node("_sized", node.node)
         elif isinstance(node, nodes.Call):  # A macro that calls itself can double its argument.
-            node.args = [_filter_node("_sized", arg) for arg in node.args]
+            node.args = [filter_node("_sized", arg) for arg in node.args]
         elif isinstance(node, nodes.Keyword):
-            node.value = _filter_node("_sized", node.value)
+            node.value = filter_node("_sized", node.value)
         return node
 
 
-def _filter_node(name: str, value: Any) -> nodes.Filter:
-    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
-
-
 def _counting_kept(value: nodes.Expr) -> nodes.Expr:
-    return value if isinstance(value, nodes.Literal) else _filter_node("_kept", value)
+    return value if isinstance(value, nodes.Literal) else filter_node("_kept", value)
 
 
 def _timed(value: object) -> object:

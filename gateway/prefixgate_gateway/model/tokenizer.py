@@ -12,7 +12,7 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_gateway.model.chat_template import ChatTemplate
 from prefixgate_gateway.model.encoders import ChatEncoder, Encoder
 from prefixgate_gateway.model.markup import find_markup
-from prefixgate_gateway.model.template_probe import probe
+from prefixgate_gateway.model.template_probe import probe, resumes_rightly
 from prefixgate_gateway.model.template_traits import find_traits
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -37,6 +37,7 @@ class Tokenizer(Encoder):
         loaded = _load(checkpoint)
         super().__init__(loaded.backend_tokenizer)
         self.template = ChatTemplate(checkpoint, loaded, template_file, template_options)
+        self.template.can_resume = resumes_rightly(self.template)
         self.markup = find_markup(self.template, loaded.response_template)
         self.traits = find_traits(self.template, with_tools=False)
         self.traits_with_tools = find_traits(self.template, with_tools=True)

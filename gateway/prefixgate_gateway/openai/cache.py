@@ -5,9 +5,10 @@ from google.protobuf.message import Message
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Fields, Json
 from prefixgate_gateway.openai import options
-from prefixgate_gateway.openai.messages import parse_messages
+from prefixgate_gateway.openai.messages import read_messages
 from prefixgate_gateway.openai.requests import parse_prompt
 from prefixgate_gateway.openai.tools import read_tools
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.request.refusals import bad_field, invalid
 from prefixgate_gateway.telemetry.metrics import miss_reason_name
 
@@ -15,10 +16,11 @@ _SCOPE_NAMES = ("cache_scope", "cache_salt")
 _PURGE_BODIES = 'send {"cache_scope": "..."} to purge one scope, or {} to purge all'
 
 
-def parse_warm(body: Json) -> pb.WarmRequest:
+def parse_warm(body: Json, memory: TenantMemory | None = None) -> pb.WarmRequest:
     fields, request = Fields(body), pb.WarmRequest()
+    fields.copy_to(request, dict.fromkeys(["model", "reasoning_effort", *_SCOPE_NAMES], str))
     if (messages := fields.pop("messages")) is not None:
-        request.messages.extend(parse_messages(messages))
+        read_messages(messages, request, memory)
     request.token_ids.extend(options.token_ids(fields.pop("token_ids", []), "token_ids"))
     if (given := fields.pop("prompt")) is not None:
         if request.token_ids:
@@ -26,15 +28,14 @@ def parse_warm(body: Json) -> pb.WarmRequest:
         prompt = parse_prompt(given, "prompt")
         request.prompt = prompt.text
         request.token_ids.extend(prompt.token_ids)
-    request.tools.extend(read_tools(fields, flat=False))
+    read_tools(fields, request, memory, flat=False)
     request.chat_template_kwargs = options.read_template_variables(fields)
-    fields.copy_to(request, dict.fromkeys(["model", "reasoning_effort", *_SCOPE_NAMES], str))
     fields.copy_to(request, {"pin_seconds": int})
     fields.finish()
     return request
 
 
-def parse_purge(body: Json) -> str:
+def parse_purge(body: Json, _: object = None) -> str:
     """Returns the scope to purge, or "" for all.
 
     Only an empty body means all, so that a mistake in the body cannot purge everything.

@@ -1,10 +1,12 @@
 """Reads a chat's messages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from prefixgate.internal.rpc.refusals import FieldPath
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Fields, as_text
+from prefixgate_gateway.http.long_lists import read_list
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.request.refusals import bad_field
 from prefixgate_gateway.request.validation import MAX_MESSAGES
 
@@ -14,12 +16,20 @@ _CHAT_ROLES = ROLES | {"tool": "tool"}
 _PARTS = {"text": "text", "refusal": "refusal"}  # A part's type -> the field that has its text.
 
 
-def parse_messages(messages: object) -> list[pb.Message]:
+def read_messages(
+    messages: object, request: pb.GenerateRequest | pb.WarmRequest, memory: TenantMemory | None
+) -> None:
+    """Adds a chat's messages to `request`, which must have its cache's fields already."""
     if not isinstance(messages, list) or not messages:
         raise bad_field("messages", "must be a list of at least one message")
     if len(messages) > MAX_MESSAGES:
         raise bad_field("messages", f"takes at most {MAX_MESSAGES} items")
-    return [_message(Fields(message, ("messages", i))) for i, message in enumerate(messages)]
+
+    def read_from(start: int) -> Iterator[tuple[int, pb.Message]]:
+        for i, message in enumerate(messages[start:], start):
+            yield i, _message(Fields(message, ("messages", i)))
+
+    read_list(request, "messages", messages, read_from, memory, b"chat messages")
 
 
 def read_text(fields: Fields, name: str, parts: Mapping[str, str], default: str | None) -> str:

@@ -6,7 +6,8 @@ from prefixgate.internal.rpc.refusals import FieldPath
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Fields, Json
 from prefixgate_gateway.openai import options, tools
-from prefixgate_gateway.openai.messages import parse_messages
+from prefixgate_gateway.openai.messages import read_messages
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.request.refusals import bad_field
 from prefixgate_gateway.request.validation import MAX_ANSWERS
 
@@ -31,11 +32,12 @@ class ParsedRequest:
     max_tokens_name: str  # which of its two names the body used
 
 
-def parse_request(body: Json, *, chat: bool) -> ParsedRequest:
+def parse_request(body: Json, memory: TenantMemory | None = None, *, chat: bool) -> ParsedRequest:
     fields, request = Fields(body), pb.GenerateRequest()
     options.read_options(fields, request)
     if chat:
-        _read_chat(fields, request)
+        read_messages(fields.pop("messages"), request, memory)
+        _read_chat_options(fields, request)
     else:
         _read_completion(fields, request)
     max_tokens_name = "max_tokens"
@@ -46,7 +48,7 @@ def parse_request(body: Json, *, chat: bool) -> ParsedRequest:
     options.read_max_tokens(fields, "max_completion_tokens", request)
     fields.ignore_values("n", 1)
     fields.copy_to(request, {"n": int})
-    tools.read_tool_use(fields, request, flat=False)
+    tools.read_tool_use(fields, request, memory, flat=False)
     tools.read_format(fields, "response_format", request, flat=False)
     stream = fields.take("stream", bool, False)
     include_usage = fields.inner("stream_options").take("include_usage", bool, False)
@@ -67,8 +69,7 @@ def parse_prompt(prompt: object, field: str | FieldPath) -> pb.Prompt:
     raise bad_field(field, "must be a string or a list of token ids, and not empty")
 
 
-def _read_chat(fields: Fields, request: pb.GenerateRequest) -> None:
-    request.messages.extend(parse_messages(fields.pop("messages")))
+def _read_chat_options(fields: Fields, request: pb.GenerateRequest) -> None:
     request.separate_reasoning = True
     request.chat_template_kwargs = options.read_template_variables(fields)
     fields.copy_to(request, {"continue_final_message": bool, "add_generation_prompt": bool})

@@ -4,12 +4,16 @@ An answer is several items: reasoning, text and calls. Sent back, they must make
 as they were generated, or the next request would miss from there on.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from prefixgate.internal.rpc.refusals import FieldPath
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Fields
+from prefixgate_gateway.http.long_lists import read_list
 from prefixgate_gateway.openai.messages import ROLES, read_call, read_text
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.request.refusals import bad_field
 from prefixgate_gateway.request.validation import MAX_MESSAGES
 
@@ -21,7 +25,7 @@ _REASONING_PARTS = {"reasoning_text": "text", "summary_text": "text"}
 
 
 @dataclass
-class Turn:
+class _Turn:
     path: FieldPath  # of its first item
     role: str
     texts: list[str] = field(default_factory=list)
@@ -50,24 +54,40 @@ class Turn:
         )
 
 
-def read_turns(body: Fields) -> list[Turn]:
-    turns = []
+def read_input(
+    body: Fields, request: pb.GenerateRequest, memory: TenantMemory | None
+) -> list[FieldPath]:
+    """Adds the instructions and the input to `request`, which must have its cache's fields already.
+
+    Returns where in the body each message starts.
+    """
+    paths: list[FieldPath] = []
     if instructions := body.take("instructions", str):
-        turns.append(Turn(("instructions",), "system", [instructions]))
+        request.messages.add(role="system", content=instructions)
+        paths.append(("instructions",))
     items = body.pop("input")
     if isinstance(items, str):
-        return [*turns, Turn(("input",), "user", [items])]
-    if isinstance(items, list):
+        request.messages.add(role="user", content=items)
+        paths.append(("input",))
+    elif isinstance(items, list):
         if len(items) > MAX_MESSAGES:
             raise bad_field("input", f"takes at most {MAX_MESSAGES} items")
-        for i, item in enumerate(items):
-            _add(turns, Fields(item, ("input", i)))
-        if turns:
-            return turns
-    raise bad_field("input", "must be a string, or a list of items with at least one message")
+        read_from = partial(_messages, items)
+        starts = read_list(request, "messages", items, read_from, memory, b"input items")
+        paths += [("input", start) for start in starts]
+    if not (paths and isinstance(items, str | list)):
+        raise bad_field("input", "must be a string, or a list of items with at least one message")
+    return paths
 
 
-def _add(turns: list[Turn], item: Fields) -> None:
+def _messages(items: list[object], start: int) -> Iterator[tuple[int, pb.Message]]:
+    turns: list[_Turn] = []
+    for i, item in enumerate(items[start:], start):
+        _add(turns, Fields(item, ("input", i)))
+    return ((int(turn.path[-1]), turn.message()) for turn in turns)
+
+
+def _add(turns: list[_Turn], item: Fields) -> None:
     """Adds an input item to the last turn, or as a new turn.
 
     Unknown fields pass, since items come back with ids, statuses and whatever libraries add.
@@ -75,7 +95,7 @@ def _add(turns: list[Turn], item: Fields) -> None:
     kind = _kind(item)
     if kind == "function_call_output":
         output = read_text(item, "output", _PARTS, None)
-        turns.append(Turn(item.path, "tool", [output], call_id=item.require("call_id", str)))
+        turns.append(_Turn(item.path, "tool", [output], call_id=item.require("call_id", str)))
     elif kind == "function_call":
         call = read_call(item.require("call_id", str), item)
         _assistant_turn(turns, item, kind).calls.append(call)
@@ -87,7 +107,7 @@ def _add(turns: list[Turn], item: Fields) -> None:
     elif (role := ROLES[item.one_of("role", ROLES)]) == "assistant":
         _assistant_turn(turns, item, kind).texts.append(read_text(item, "content", _PARTS, ""))
     else:
-        turns.append(Turn(item.path, role, [read_text(item, "content", _PARTS, None)]))
+        turns.append(_Turn(item.path, role, [read_text(item, "content", _PARTS, None)]))
     if kind == "message":
         turns[-1].name = item.take("name", str, turns[-1].name)
 
@@ -102,8 +122,8 @@ def _kind(item: Fields) -> str:
     return str(kind)
 
 
-def _assistant_turn(turns: list[Turn], item: Fields, kind: str) -> Turn:
+def _assistant_turn(turns: list[_Turn], item: Fields, kind: str) -> _Turn:
     if not turns or not turns[-1].is_continued_by(kind):
-        turns.append(Turn(item.path, "assistant"))
+        turns.append(_Turn(item.path, "assistant"))
     turns[-1].last_kind = kind
     return turns[-1]

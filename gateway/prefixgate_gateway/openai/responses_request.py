@@ -7,7 +7,8 @@ from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.encoding import encode
 from prefixgate_gateway.http.fields import Fields, Json
 from prefixgate_gateway.openai import options, tools
-from prefixgate_gateway.openai.responses_input import SEND_HISTORY, read_turns
+from prefixgate_gateway.openai.responses_input import SEND_HISTORY, read_input
+from prefixgate_gateway.prompt.memory import TenantMemory
 
 _USE_A_CHAT = "/v1/chat/completions gives log-probabilities"
 _SHORTEN = "Shorten the input in the client"
@@ -31,16 +32,15 @@ class ParsedResponses:
     echoed: bytes
 
 
-def parse_responses_request(body: Json) -> ParsedResponses:
+def parse_responses_request(body: Json, memory: TenantMemory | None = None) -> ParsedResponses:
     fields = Fields(body)
     _refuse_the_unsupported(fields)
-    turns = read_turns(fields)
-    request = pb.GenerateRequest(messages=[turn.message() for turn in turns])
-    request.separate_reasoning = True
-    request.chat_template_kwargs = options.read_template_variables(fields)
+    request = pb.GenerateRequest(separate_reasoning=True)
     options.read_options(fields, request)
+    message_paths = read_input(fields, request, memory)
+    request.chat_template_kwargs = options.read_template_variables(fields)
     options.read_max_tokens(fields, "max_output_tokens", request)
-    tools.read_tool_use(fields, request, flat=True)
+    tools.read_tool_use(fields, request, memory, flat=True)
     _read_text_options(fields.inner("text"), request)
     _read_reasoning(fields.inner("reasoning"), request)
     stream = fields.take("stream", bool, False)
@@ -50,7 +50,7 @@ def parse_responses_request(body: Json) -> ParsedResponses:
 
     given = {name: body[name] for name in _ECHOED if body.get(name) is not None}
     echoed = encode(_ECHOED | given)
-    return ParsedResponses(request, stream, [turn.path for turn in turns], echoed)
+    return ParsedResponses(request, stream, message_paths, echoed)
 
 
 def _refuse_the_unsupported(fields: Fields) -> None:

@@ -14,6 +14,7 @@ from prefixgate_gateway.openai.errors import error_body
 from prefixgate_gateway.openai.requests import ParsedRequest, parse_request
 from prefixgate_gateway.openai.responses_request import parse_responses_request
 from prefixgate_gateway.openai.responses_writer import ResponsesWriter
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.tenants import usage_pages
 from prefixgate_gateway.tenants.access import bearer_key
 from prefixgate_gateway.tenants.caller import CallKind
@@ -21,12 +22,12 @@ from prefixgate_gateway.tenants.caller import CallKind
 _STARTED = int(time.time())  # Stands for every model's time of creation.
 
 
-def _read_chat(body: Json) -> ParsedRequest:
-    return parse_request(body, chat=True)
+def _read_chat(body: Json, memory: TenantMemory | None) -> ParsedRequest:
+    return parse_request(body, memory, chat=True)
 
 
-def _read_completion(body: Json) -> ParsedRequest:
-    return parse_request(body, chat=False)
+def _read_completion(body: Json, memory: TenantMemory | None) -> ParsedRequest:
+    return parse_request(body, memory, chat=False)
 
 
 async def _warm(call: HttpCall) -> None:

@@ -3,19 +3,38 @@
 A chat wraps their details in an inner object, where the Responses API has them `flat`.
 """
 
+from collections.abc import Iterator
+
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Fields, as_text
+from prefixgate_gateway.http.long_lists import read_list
+from prefixgate_gateway.prompt.memory import TenantMemory
 
 _MODES = {"none": pb.TOOL_MODE_NONE, "auto": pb.TOOL_MODE_AUTO, "required": pb.TOOL_MODE_REQUIRED}
 _NOT_HOSTED = "The gateway runs no tools: declare a function, and run it in the client"
 
 
-def read_tools(body: Fields, *, flat: bool) -> list[pb.Tool]:
-    return [_tool(fields, flat) for fields in body.each("tools")]
+def read_tools(
+    body: Fields,
+    request: pb.GenerateRequest | pb.WarmRequest,
+    memory: TenantMemory | None,
+    *,
+    flat: bool,
+) -> None:
+    """Adds the body's tools to `request`, which must have its cache's fields already."""
+
+    def read_from(start: int) -> Iterator[tuple[int, pb.Tool]]:
+        for i, tool in enumerate(tools[start:], start):
+            yield i, _tool(Fields(tool, ("tools", i)), flat)
+
+    if tools := body.take("tools", list):
+        read_list(request, "tools", tools, read_from, memory, b"flat tools" if flat else b"tools")
 
 
-def read_tool_use(body: Fields, request: pb.GenerateRequest, *, flat: bool) -> None:
-    request.tools.extend(read_tools(body, flat=flat))
+def read_tool_use(
+    body: Fields, request: pb.GenerateRequest, memory: TenantMemory | None, *, flat: bool
+) -> None:
+    read_tools(body, request, memory, flat=flat)
     if not request.tools:
         body.ignore("parallel_tool_calls")
         if body.pop("tool_choice", "none") not in ("none", "auto"):

@@ -1,9 +1,6 @@
 """Builds a Prompt from a request's text, messages or token ids."""
 
-import bisect
-from collections.abc import Callable, Iterator, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from prefixgate.internal.cache import hashing
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
@@ -11,14 +8,12 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import PublicPrefix
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway.model.chat_template import TemplateError
-from prefixgate_gateway.model.encoders import NO_LIMIT, Encoder, TooManyTokens
+from prefixgate_gateway.model.encoders import NO_LIMIT
 from prefixgate_gateway.model.tokenizer import Tokenizer
-from prefixgate_gateway.prompt.chat import Chat
+from prefixgate_gateway.prompt.encoding import common_length
+from prefixgate_gateway.prompt.input_tokens import InputTokens
+from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.prompt.prompt import Prompt
-from prefixgate_gateway.prompt.template_prefix import continuations
-from prefixgate_gateway.prompt.token_memo import TokenMemo
-from prefixgate_gateway.request.refusals import bad_field, context_overflow
 
 Input = pb.GenerateRequest | pb.WarmRequest
 
@@ -58,7 +53,6 @@ class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer, secret: str, model: str, block_size: int) -> None:
         self.tokenizer = tokenizer
         self.block_size = block_size
-        self.memo = TokenMemo()
         self._secret = secret.encode()
         self._model = model
         self.public_sealing_key = hashing.namespace_key(
@@ -69,66 +63,42 @@ class PromptBuilder:
         return hashing.scope_id(self._secret, tenant, scope)
 
     def prepare(
-        self, tenant: str, request: Input, public_prefixes: Sequence[bytes], limit: int = NO_LIMIT
+        self,
+        tenant: str,
+        request: Input,
+        public_prefixes: Sequence[bytes],
+        limit: int = NO_LIMIT,
+        tenants_memory: TenantMemory | None = None,
     ) -> Prompt:
         """Tokenises an input, divides it into spans, and hashes it. Safe on any thread.
 
+        With a memory, it works only on what the namespace's earlier inputs did not have.
         Raises Refusal for a bad input, or one that is far over `limit` tokens.
         """
-        scope, size = scope_of(request), self.block_size
+        scope = scope_of(request)
         scope_id = self.scope_id(tenant, scope)
         if isinstance(request, pb.GenerateRequest) and request.bypass_cache:
-            return Prompt(self.tokenize(tenant, b"", request, limit), scope_id)
-        key = hashing.namespace_key(self._secret, tenant, scope, self._model, size)
-        tokens = self.tokenize(tenant, key, request, limit)
-        stride = size * TOKEN_BYTES
-        num_public = max((_common_blocks(tokens, p, stride) for p in public_prefixes), default=0)
+            return Prompt(self.tokenize(request, limit), scope_id)
+        key = hashing.namespace_key(self._secret, tenant, scope, self._model, self.block_size)
+        source = InputTokens(request, self.tokenizer, tenants_memory and tenants_memory.within(key))
+        tokens, stride = source.tokenize(limit), self.block_size * TOKEN_BYTES
+        num_public = max((common_length(tokens, p) // stride for p in public_prefixes), default=0)
         spans = hashing.request_spans(key, num_public)
-        reusable = tokens  # A warm needs no logits, so it can reuse even its last token.
+        num_blocks = len(tokens) // stride  # A warm needs no logits, so it can reuse every block.
         if isinstance(request, pb.GenerateRequest):
-            reusable = tokens[: hashing.reusable_blocks(len(tokens) // TOKEN_BYTES, size) * stride]
-        return Prompt(tokens, scope_id, spans, hashing.chain_spans(spans, reusable, size))
+            num_blocks = hashing.reusable_blocks(len(tokens) // TOKEN_BYTES, self.block_size)
 
-    def tokenize(
-        self, tenant: str, namespace_key: bytes, request: Input, limit: int = NO_LIMIT
-    ) -> bytes:
-        """Returns the input's packed tokens. With a namespace key, it uses the token memo."""
-        if request.token_ids:
-            token_ids = np.asarray(request.token_ids, dtype="<u4")
-            if (largest := token_ids.max()) >= self.tokenizer.vocab_size:
-                raise bad_field(
-                    "token_ids", f"has {largest}; ids are below {self.tokenizer.vocab_size}"
-                )
-            return token_ids.tobytes()
-        prompt = request.prompt  # Each reading of a field decodes it again.
-        name = "prompt" if prompt else "messages"
+        known: Sequence[bytes] = ()
+        if (earlier := source.earlier_prompt) and earlier.spans == spans:
+            num_shared = common_length(tokens, earlier.tokens) // stride
+            known = earlier.hashes[: min(num_blocks, num_shared)]
+        hashes = hashing.chain_spans(spans, tokens[: num_blocks * stride], self.block_size, known)
+        source.remember(prompt := Prompt(tokens, scope_id, spans, hashes, len(known)))
+        return prompt
 
-        def encode(encoder: Encoder, text: str) -> bytes:
-            if namespace_key:
-                return self.memo.encode(encoder, tenant, namespace_key, text, limit)
-            encoder.check_length([text], limit)
-            return encoder.encode(text)
-
-        def encode_chat(marked: str) -> bytes:
-            return encode(
-                self.tokenizer.chat_encoder, self.tokenizer.chat_encoder.replace_marks(marked)
-            )
-
-        try:
-            if prompt:
-                tokens = encode(self.tokenizer, prompt)
-            elif isinstance(request, pb.WarmRequest):
-                return _stable_prefix(Chat(request, self.tokenizer), encode_chat)
-            else:
-                tokens = encode_chat(Chat(request, self.tokenizer).text(request))
-        except TemplateError as error:
-            raise bad_field("messages", f": {error}") from None
-        except TooManyTokens:
-            problem = ": the input has more than a request's {context_tokens} tokens"
-            raise context_overflow((name,), problem, limit) from None
-        if not tokens:
-            raise bad_field(name, ": the input has no tokens")
-        return self.tokenizer.with_bos(tokens) if prompt else tokens
+    def tokenize(self, request: Input, limit: int = NO_LIMIT) -> bytes:
+        """Returns the input's packed tokens, without the memory. Raises Refusal."""
+        return InputTokens(request, self.tokenizer, None).tokenize(limit)
 
     def public_tokens(self, prefixes: Sequence[PublicPrefix]) -> dict[str, bytes]:
         """Returns each prefix's whole blocks, which may be none, by name. Raises ConfigError."""
@@ -137,30 +107,10 @@ class PromptBuilder:
         for prefix in prefixes:
             try:
                 messages = [pb.Message(role=m.role, content=m.content) for m in prefix.messages]
-                tokens = self.tokenize("", b"", pb.WarmRequest(messages=messages))
+                tokens = self.tokenize(pb.WarmRequest(messages=messages))
             except UnicodeError:
                 raise ConfigError(f"public prefix {prefix.name!r} has a lone surrogate") from None
             except Refusal as refusal:
                 raise ConfigError(f"public prefix {prefix.name!r}: {refusal.message}") from None
             result[prefix.name] = tokens[: len(tokens) // stride * stride]
         return result
-
-
-def _stable_prefix(chat: Chat, encode: Callable[[str], bytes]) -> bytes:
-    """Returns the tokens that every continuation of the chat starts with.
-
-    It compares tokens and not text, because the last token may merge with what follows.
-    """
-    tokens, *others = map(encode, continuations(chat.render, chat.turns))
-    for other in others:
-        tokens = tokens[: _common_blocks(other, tokens, TOKEN_BYTES) * TOKEN_BYTES]
-    return tokens
-
-
-def _common_blocks(tokens: bytes, prefix: bytes, stride: int) -> int:
-    """Returns how many whole blocks of `stride` bytes the two have in common at their start."""
-
-    def differs(num_blocks: int) -> bool:
-        return not tokens.startswith(prefix[: num_blocks * stride])
-
-    return bisect.bisect_left(range(1, len(prefix) // stride + 1), True, key=differs)

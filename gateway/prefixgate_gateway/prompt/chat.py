@@ -1,17 +1,16 @@
 """Renders a request's messages, tools and reasoning fields as the text that the model reads."""
 
-import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
-from prefixgate.internal.rpc.refusals import FieldPath
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway.model import call_ids
-from prefixgate_gateway.model.chat_template import TemplateError, Turn
+from prefixgate_gateway.model.chat_template import Rendering, TemplateError, Turn
 from prefixgate_gateway.model.tokenizer import Tokenizer
+from prefixgate_gateway.prompt.history import History, HistoryReader
+from prefixgate_gateway.prompt.memory import size_of
 from prefixgate_gateway.prompt.template_fit import fit_to_template
-from prefixgate_gateway.prompt.tool_results import pair_results_with_calls
+from prefixgate_gateway.request import validation
 from prefixgate_gateway.request.json_fields import Json, load_object
 from prefixgate_gateway.request.refusals import bad_field
 
@@ -23,6 +22,15 @@ def uses_tools(request: pb.GenerateRequest | pb.WarmRequest) -> bool:
     return bool(request.tools) or any(message.tool_calls for message in request.messages)
 
 
+class EarlierChat(NamedTuple):
+    """What a chat leaves for a later one that has the same tools."""
+
+    history: History = History()
+    tools: Sequence[Json] = ()
+    tools_bytes: int = 0
+    rendering: Rendering | None = None
+
+
 class Chat:
     """A request's chat as its template takes it. Raises Refusal for what the model cannot take.
 
@@ -30,22 +38,46 @@ class Chat:
     each control token that is not the caller's, for the tokenizer's ChatEncoder.
     """
 
-    def __init__(self, request: pb.GenerateRequest | pb.WarmRequest, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        request: pb.GenerateRequest | pb.WarmRequest,
+        tokenizer: Tokenizer,
+        earlier: EarlierChat | None = None,
+        num_shared: int = 0,
+    ) -> None:
+        """Reads the chat. `earlier` has its tools, and its first `num_shared` messages."""
+        earlier = earlier or EarlierChat()
+        self._rendering = earlier.rendering
         self._template = template = tokenizer.template
         self._markup = markup = tokenizer.markup
         self._traits = tokenizer.traits_with_tools if request.tools else tokenizer.traits
-        if uses_tools(request) and markup.why_no_tools and template.exists:
+        if markup.why_no_tools and template.exists and uses_tools(request):
             raise bad_field(
                 "tools",
                 f": this model's chat template {markup.why_no_tools}; send no tools or tool "
                 "calls, or have the operator give another template with --chat-template",
             )
-        self.turns = [*self._turns(request.messages)]
+        reader = HistoryReader(tokenizer, self._traits)
+        self._history = reader.read(request.messages, earlier.history, num_shared)
+        self.turns = [*self._history.turns]
         self.variables = self._thinking_variables(request.reasoning_effort)
         if request.chat_template_kwargs:
             self.variables |= self._template_kwargs(request.chat_template_kwargs)
-        if request.tools:
-            self.variables["tools"] = [self._tool(i, tool) for i, tool in enumerate(request.tools)]
+        self._variables_bytes = size_of(self.variables)
+        self._tools, self._tools_bytes = earlier.tools, earlier.tools_bytes
+        if request.tools and not self._tools:
+            validation.check_tools(request.tools)
+            self._tools = [self._tool(i, tool) for i, tool in enumerate(request.tools)]
+            self._tools_bytes = size_of(self._tools)
+        if self._tools:
+            self.variables["tools"] = self._tools
+
+    def as_earlier(self) -> tuple[EarlierChat, int]:
+        """Returns what a later chat can reuse, and the bytes of memory that it takes."""
+        num_bytes = self._history.num_bytes + self._tools_bytes + self._variables_bytes
+        num_bytes += self._rendering.num_bytes if self._rendering else 0
+        earlier = EarlierChat(self._history, self._tools, self._tools_bytes, self._rendering)
+        return earlier, num_bytes
 
     def text(self, request: pb.GenerateRequest) -> str:
         """Returns the chat's text, up to where the answer starts. Raises TemplateError."""
@@ -66,12 +98,14 @@ class Chat:
         is_answered = add_generation_prompt or (
             bool(turns) and turns[-1].content.endswith(_CONTINUE_HERE)
         )
-        return self._template.render_marked(
+        self._rendering = self._template.render_marked(
             fit_to_template(turns, self._traits, is_answered=is_answered),
             add_generation_prompt=add_generation_prompt,
             now=now,
             variables=self.variables,
+            earlier=self._rendering,
         )
+        return self._rendering.text
 
     def _continued(self) -> str:
         """Returns the chat's text, cut at the end of the last message's content."""
@@ -81,82 +115,6 @@ class Chat:
         if _CONTINUE_HERE not in text:
             raise TemplateError("the chat template leaves out the message that is to be continued")
         return text[: text.rindex(_CONTINUE_HERE)].replace(_CONTINUE_HERE, "")
-
-    def _turns(self, messages: Sequence[pb.Message]) -> Iterator[Turn]:
-        """Yields the messages as turns.
-
-        An unset field is left out, since templates test for keys.
-        """
-        messages = list(messages)  # Each reading of an item wraps it again.
-        unnamed_roles = self._roles_to_name(messages)
-        for i, message in pair_results_with_calls(messages):
-            role, content, name = message.role, message.content, message.name
-            if self._traits.drops_role(role):
-                raise bad_field(
-                    ("messages", i, "role"),
-                    f"is {role!r}, which this model's chat template leaves out; "
-                    "use a role that it knows, such as user",
-                )
-            details: Json = {"name": name} if name else {}
-            inline_reasoning = ""
-            if reasoning := message.reasoning_content:
-                details |= dict.fromkeys(("reasoning_content", "thinking"), reasoning)
-            elif role == "assistant":
-                inline_reasoning, content = self._split_reasoning(content)
-            if name and content and role in unnamed_roles:
-                content = f"{name}: {content}"
-            if calls := message.tool_calls:
-                details["tool_calls"] = [
-                    self._call(call, ("messages", i, "tool_calls", j))
-                    for j, call in enumerate(calls)
-                ]
-            if call_id := message.tool_call_id:
-                details["tool_call_id"] = self._call_id(call_id)
-            yield Turn(role, inline_reasoning + content, details)
-
-    def _roles_to_name(self, messages: list[pb.Message]) -> set[str]:
-        """Returns the roles that have several speakers, whom the template would not tell apart."""
-        if not (named := {(message.role, message.name) for message in messages if message.name}):
-            return set()
-        # A user without a name is another speaker. An answer that is sent back merely lacks one.
-        named |= {("user", "") for each in messages if each.role == "user" and not each.name}
-        speakers = Counter(role for role, _ in named)
-        several = {role for role, count in speakers.items() if count > 1}
-        return several - self._traits.named_roles - {"tool"}
-
-    def _split_reasoning(self, answer: str) -> tuple[str, str]:
-        """Returns the reasoning that opens an answer, with its tags marked, and the rest.
-
-        An answer comes back in that form if its request did not ask for the reasoning separately.
-        """
-        if not (tags := self._markup.reasoning_tags):
-            return "", answer
-        marked = self._template.control.marked
-        inline_reasoning, closing, rest = answer.partition(tags.closing)
-        if inline_reasoning.lstrip().startswith(tags.opening):
-            inline_reasoning = inline_reasoning.replace(tags.opening, marked(tags.opening), 1)
-        elif not (closing and self._traits.prompt_ending.endswith(tags.opening)):
-            return "", answer
-        return inline_reasoning + marked(closing), rest
-
-    def _call(self, call: pb.ToolCall, path: FieldPath) -> Json:
-        """Returns a tool call as templates take it.
-
-        The arguments stay as the model wrote them where they can, so that its own tokens hit the
-        cache.
-        """
-        text = call.arguments or "{}"
-        arguments: Json | str
-        if not self._markup.supports_argument_text:
-            arguments = load_object(text, (*path, "arguments"))
-        else:
-            quoted = call_ids.was_quoted(call.id)
-            arguments = json.dumps(text, ensure_ascii=False) if quoted else text
-        function = {"name": call.name, "arguments": arguments}
-        return {"id": self._call_id(call.id), "type": "function", "function": function}
-
-    def _call_id(self, given: str) -> str:
-        return call_ids.shortened(given) if self._markup.short_ids else given
 
     def _tool(self, i: int, tool: pb.Tool) -> Json:
         """Returns a tool as templates take it.

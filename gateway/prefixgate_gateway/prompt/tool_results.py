@@ -1,7 +1,9 @@
 """Pairs tool results with their calls. Most templates print no ids, and leave that to the order."""
 
+from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.request.refusals import bad_field
@@ -11,22 +13,46 @@ IndexedMessage = tuple[int, pb.Message]  # with its index in the request, which 
 _MAX_QUOTED_CHARS = 64
 
 
-def pair_results_with_calls(messages: Sequence[pb.Message]) -> Iterator[IndexedMessage]:
+def split_into_stretches(messages: list[IndexedMessage]) -> list[list[IndexedMessage]] | None:
+    """Splits the end of a chat wherever no result is parted from its call.
+
+    Returns None if a result may belong to a call that comes before these messages.
+    """
+    starts: list[int] = []
+    latest, by_id = None, dict[str, int]()  # the positions of turns that make calls
+    for at, (i, message) in enumerate(messages):
+        if calls := message.tool_calls:
+            latest = at
+            by_id |= {call.id: at for call in calls if call.id}
+        owner = None
+        if message.role == "tool":
+            call_id = message.tool_call_id
+            if i > at and call_id not in by_id and (call_id or latest is None):
+                return None
+            owner = by_id.get(call_id, latest)
+        if owner is None:
+            starts.append(at)
+        else:
+            del starts[bisect_right(starts, owner) :]
+    return [messages[start:end] for start, end in pairwise([*starts, len(messages)])]
+
+
+def pair_results_with_calls(stretch: list[IndexedMessage]) -> Iterator[IndexedMessage]:
     """Yields the messages, with each turn's results in the order of its calls, and named by them.
 
     Raises Refusal if a result would be read as another call's.
     """
-    if not any(message.tool_calls for message in messages):
-        yield from enumerate(messages)
+    if len(stretch) == 1:
+        yield from stretch
         return
-    rounds = [_Round(0, ())]
+    rounds: list[_Round] = []  # The first message makes calls, or it would be alone.
     by_id: dict[str, _Round] = {}  # Some clients use the same ids in every turn.
-    for i, message in enumerate(messages):
+    for i, message in stretch:
         if calls := message.tool_calls:
             rounds.append(_Round(i, calls))
             by_id |= {call.id: rounds[-1] for call in calls if call.id}
         latest = rounds[-1]
-        if message.role != "tool" or not latest.calls:
+        if message.role != "tool":
             latest.messages.append((i, message))
         elif owner := by_id.get(message.tool_call_id):
             owner.add_result(i, message, is_late=owner is not latest)

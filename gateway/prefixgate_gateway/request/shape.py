@@ -4,7 +4,7 @@ Parsers hold the interpreter while they run, and a few bytes can stand for an ob
 bytes alone would let one body stop the gateway for a second, on whichever thread it was parsed.
 """
 
-from collections import Counter
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,11 @@ def max_values(context_tokens: int) -> int:
 
 def check_json(body: bytes, limit: int) -> None:
     """Raises Refusal if there are more than `limit` values. The body need not be valid."""
-    opens, closes, num_commas = _punctuation(body)
     # Each value but the outermost follows a comma, or the bracket that it is first in.
+    octets = np.frombuffer(body, np.uint8)
+    if sum(np.count_nonzero(octets == mark) for mark in b",[{") < limit:
+        return  # Even with those in strings, which take much longer to tell apart.
+    opens, closes, num_commas = _punctuation(body)
     if 1 + np.count_nonzero(opens[:-1] & ~closes[1:]) + num_commas > limit:
         raise _too_many(limit)
 
@@ -73,13 +76,32 @@ def check_protobuf(data: bytes, message_type: type[Message], limit: int) -> None
 
     A malformed message is left to the decoder.
     """
-    if len(data) > min(limit, 2 * MAX_MESSAGES):
-        _count(data, 0, len(data), message_type.DESCRIPTOR, 0, limit)
+    descriptor = message_type.DESCRIPTOR
+    if len(data) > limit or (len(data) > 2 * MAX_MESSAGES and _may_have_many(data, descriptor)):
+        _count(data, 0, len(data), descriptor, 0, limit)
+
+
+def _may_have_many(data: bytes, message_type: Any) -> bool:
+    """Tells whether more than MAX_MESSAGES bytes could each start an inner message."""
+    octets = np.frombuffer(data, np.uint8)
+    counts = (int(np.count_nonzero(octets == byte)) for byte in _first_bytes(message_type))
+    return sum(counts) > MAX_MESSAGES
+
+
+@cache
+def _first_bytes(message_type: Any) -> set[int]:
+    """Returns the bytes with which the tag of an inner message can start, at any depth."""
+    found = set()
+    for field in message_type.fields:
+        if field.message_type:
+            tag = field.number << 3 | _LENGTH_DELIMITED
+            found |= {tag & 0x7F | 0x80, *[tag] * (tag < 0x80), *_first_bytes(field.message_type)}
+    return found
 
 
 def _count(data: bytes, at: int, end: int, message_type: Any, total: int, limit: int) -> int:
     """Returns `total` plus the values in `data[at:end]`. Raises Refusal above `limit`."""
-    repeats: Counter[str] = Counter()
+    repeats: dict[str, int] = {}
     while at < end:
         tag, at = _varint(data, at)
         wire_type, total = tag & 7, total + 1
@@ -92,7 +114,7 @@ def _count(data: bytes, at: int, end: int, message_type: Any, total: int, limit:
             at = start + length
             field = message_type.fields_by_number.get(tag >> 3)
             if field and field.message_type:
-                repeats[field.name] += 1
+                repeats[field.name] = repeats.get(field.name, 0) + 1
                 if repeats[field.name] > MAX_MESSAGES:
                     raise bad_field(field.name, f"takes at most {MAX_MESSAGES} items")
                 total = _count(data, start, min(at, end), field.message_type, total, limit)
@@ -104,6 +126,8 @@ def _count(data: bytes, at: int, end: int, message_type: Any, total: int, limit:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for n, byte in enumerate(data[at : at + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << (7 * n)

@@ -1,6 +1,7 @@
 """Checks a request's fields. Each refusal names the field and its limit."""
 
 import re
+from collections.abc import Sequence
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.request.refusals import bad_field, context_overflow, invalid
@@ -33,6 +34,7 @@ _RANGES = {
 
 
 def check(request: pb.GenerateRequest | pb.WarmRequest) -> None:
+    """Checks all but each message and tool. Those are checked when a chat first has them."""
     if isinstance(request, pb.GenerateRequest):
         check_generate(request)
     else:
@@ -45,6 +47,40 @@ def check_generate(request: pb.GenerateRequest) -> None:
     _check_sampling(request)
     _check_ending(request)
     _check_form(request)
+
+
+def check_message(i: int, message: pb.Message) -> None:
+    role, calls = message.role, message.tool_calls
+    if not role:
+        raise bad_field(("messages", i, "role"), "is empty")
+    if len(role) > MAX_ROLE_CHARS:
+        raise bad_field(("messages", i, "role"), f"must have at most {MAX_ROLE_CHARS} characters")
+    if not calls:
+        return
+    path = ("messages", i, "tool_calls")
+    if role != "assistant":
+        raise bad_field(path, "is accepted only in an assistant's message")
+    if not all(0 < len(call.name) <= MAX_CALLED_NAME_CHARS for call in calls):
+        problem = f": each call must name its tool, in 1 to {MAX_CALLED_NAME_CHARS} characters"
+        raise bad_field(path, problem)
+
+
+def check_tools(tools: Sequence[pb.Tool]) -> None:
+    if sum(len(tool.parameters) for tool in tools) > MAX_SCHEMA_CHARS:
+        raise bad_field(
+            "tools", f": their parameters must have at most {MAX_SCHEMA_CHARS} characters"
+        )
+    names = set()
+    for i, tool in enumerate(tools):
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise bad_field(
+                ("tools", i, "name"), "must be 1 to 128 letters, digits and any of _-.:/"
+            )
+        if tool.name in names:
+            raise bad_field(
+                ("tools", i, "name"), f"is {tool.name} again; each tool needs its own name"
+            )
+        names.add(tool.name)
 
 
 def must_call(request: pb.GenerateRequest) -> bool:
@@ -70,13 +106,21 @@ def check_fits(num_input: int, max_tokens: int, context_tokens: int) -> None:
 
 
 def check_could_fit(
-    request: pb.GenerateRequest | pb.WarmRequest, context_tokens: int, longest_token_chars: int
+    request: pb.GenerateRequest | pb.WarmRequest,
+    num_bytes: int,
+    context_tokens: int,
+    longest_token_chars: int,
 ) -> None:
-    """Refuses an input that is sure to be too long, before it is rendered or hashed."""
+    """Refuses an input that is sure to be too long, before it is rendered or hashed.
+
+    `num_bytes` is the size of the body that it came in.
+    """
     check_fits(len(request.token_ids), 0, context_tokens)
     if len(request.messages) > context_tokens:
         problem = ": there are more than a request's {context_tokens} tokens"
         raise context_overflow(("messages",), problem, context_tokens)
+    if num_bytes <= context_tokens * longest_token_chars:
+        return
     num_chars = len(request.prompt) + sum(len(message.content) for message in request.messages)
     if num_chars > context_tokens * longest_token_chars:
         field = "messages" if request.messages else "prompt"
@@ -115,41 +159,10 @@ def _check_input(request: pb.GenerateRequest | pb.WarmRequest) -> None:
 
 
 def _check_chat(request: pb.GenerateRequest | pb.WarmRequest) -> None:
-    for i, message in enumerate(request.messages):
-        if not message.role:
-            raise bad_field(("messages", i, "role"), "is empty")
-        if len(message.role) > MAX_ROLE_CHARS:
-            raise bad_field(
-                ("messages", i, "role"), f"must have at most {MAX_ROLE_CHARS} characters"
-            )
-        if message.tool_calls and message.role != "assistant":
-            raise bad_field(
-                ("messages", i, "tool_calls"), "is accepted only in an assistant's message"
-            )
-        if not all(0 < len(call.name) <= MAX_CALLED_NAME_CHARS for call in message.tool_calls):
-            raise bad_field(
-                ("messages", i, "tool_calls"),
-                f": each call must name its tool, in 1 to {MAX_CALLED_NAME_CHARS} characters",
-            )
-    if len(request.chat_template_kwargs) > MAX_KWARGS_CHARS:
-        raise bad_field("chat_template_kwargs", f"must have at most {MAX_KWARGS_CHARS} characters")
     if len(request.tools) > MAX_TOOLS:
         raise bad_field("tools", f"takes at most {MAX_TOOLS} items")
-    if sum(len(tool.parameters) for tool in request.tools) > MAX_SCHEMA_CHARS:
-        raise bad_field(
-            "tools", f": their parameters must have at most {MAX_SCHEMA_CHARS} characters"
-        )
-    names = set()
-    for i, tool in enumerate(request.tools):
-        if not _TOOL_NAME.fullmatch(tool.name):
-            raise bad_field(
-                ("tools", i, "name"), "must be 1 to 128 letters, digits and any of _-.:/"
-            )
-        if tool.name in names:
-            raise bad_field(
-                ("tools", i, "name"), f"is {tool.name} again; each tool needs its own name"
-            )
-        names.add(tool.name)
+    if len(request.chat_template_kwargs) > MAX_KWARGS_CHARS:
+        raise bad_field("chat_template_kwargs", f"must have at most {MAX_KWARGS_CHARS} characters")
 
 
 def _check_answers(request: pb.GenerateRequest) -> None:

@@ -14,6 +14,7 @@ from prefixgate.internal.v1.worker_pb2 import RunResponse
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.fleet.dispatch import Work
 from prefixgate_gateway.prompt.builder import Input
+from prefixgate_gateway.prompt.memory import PromptMemory
 from prefixgate_gateway.prompt.prompt import Prompt
 from prefixgate_gateway.request.job import Answer
 from prefixgate_gateway.serving.answering import run_answer
@@ -33,11 +34,12 @@ class Generation:
         models: ServedModels,
         metrics: GatewayMetrics,
         threads: InputThreads,
+        memory: PromptMemory,
         options: RequestOptions,
     ) -> None:
         self._models = models
         self._metrics = metrics
-        self._preparer = Preparer(threads, clamps_max_tokens=options.clamp_max_tokens)
+        self._preparer = Preparer(threads, memory, clamps_max_tokens=options.clamp_max_tokens)
         self._stall_seconds = options.stall_seconds
 
     async def generate(

@@ -12,6 +12,7 @@ from prefixgate_gateway.answer.form import AnswerForm, answer_form
 from prefixgate_gateway.answer.grammar import may_compile_schemas
 from prefixgate_gateway.answer.sampling import add_constraints, sampling_for
 from prefixgate_gateway.prompt.builder import Input, inputs_of, is_long, scope_of
+from prefixgate_gateway.prompt.memory import PromptMemory
 from prefixgate_gateway.prompt.prompt import Prompt
 from prefixgate_gateway.request import validation
 from prefixgate_gateway.serving.served_model import ServedModel
@@ -49,7 +50,10 @@ class PreparedRequest:
 class Preparer:
     """Prepares requests, long ones on their tenant's threads. Its methods raise Refusal."""
 
-    def __init__(self, threads: InputThreads, *, clamps_max_tokens: bool) -> None:
+    def __init__(
+        self, threads: InputThreads, memory: PromptMemory, *, clamps_max_tokens: bool
+    ) -> None:
+        self._memory = memory
         self._threads = threads
         self._clamps_max_tokens = clamps_max_tokens
 
@@ -76,27 +80,26 @@ class Preparer:
 
         It also returns what `then` makes of the first prompt, which runs on the same thread.
         """
+        validation.check(request)
         job, long = caller.job, is_long(request) or may_compile_schemas(request)
-        await self._threads.run(caller, lambda: validation.check(request), is_long=long)
         job.scope_id = model.prompts.scope_id(job.tenant, scope_of(request))
         limit, public_prefixes = model.context_tokens(), model.fleet.public_prefixes
+        memory = self._memory.of(job.tenant, caller.arrived)
 
         def tokenize() -> tuple[list[Prompt], Result]:
-            prompts = []
+            prompts, token_chars = [], model.tokenizer.longest_token_chars
             for each in inputs_of(request):
                 if long:
-                    validation.check_could_fit(each, limit, model.tokenizer.longest_token_chars)
-                prompts.append(model.prompts.prepare(job.tenant, each, public_prefixes, limit))
+                    validation.check_could_fit(each, caller.input_bytes, limit, token_chars)
+                prompts.append(
+                    model.prompts.prepare(job.tenant, each, public_prefixes, limit, memory)
+                )
             return prompts, then(prompts[0])
 
         if long:
             caller.account.admit(0)  # A tenant that is over its rate is refused before the work.
-        try:
-            with tracing.span("tokenize"):
-                return await self._threads.run(caller, tokenize, is_long=long)
-        finally:
-            if job.purged:  # The purge emptied the memo before this request added to it.
-                model.prompts.memo.forget(job.tenant)
+        with tracing.span("tokenize"):
+            return await self._threads.run(caller, tokenize, is_long=long)
 
     def _max_tokens(
         self, request: pb.GenerateRequest, prompt: Prompt, model: ServedModel, most: int | None

@@ -1,6 +1,5 @@
 """The models that this gateway serves, each with all that a request for it passes through."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,8 +20,6 @@ from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.builder import PromptBuilder
 from prefixgate_gateway.request import shape
 from prefixgate_gateway.tenants.caller import Caller
-
-_EXPIRE_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -100,12 +97,6 @@ class ServedModels:
             message = f"unknown model; this deployment serves {', '.join(self.by_id) or 'none'}"
             raise Refusal(Kind.NOT_FOUND, message)
         return self.by_id[name]
-
-    async def keep_expiring_memos(self) -> None:
-        while True:
-            await asyncio.sleep(_EXPIRE_SECONDS)
-            for model in self._models:
-                model.prompts.memo.expire()
 
     def _subset(self, names: frozenset[str]) -> "ServedModels":
         return ServedModels([model for model in self._models if model.name in names])

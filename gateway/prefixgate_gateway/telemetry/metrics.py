@@ -195,6 +195,11 @@ class GatewayMetrics:
             ["model"],
             registry=registry,
         )
+        self.prompt_memory_bytes = Gauge(
+            "prefixgate_prompt_memory_bytes",
+            "Memory that holds recent prompts. `--prompt-memory-bytes` is its bound.",
+            registry=registry,
+        )
         self.tenants_file_rejected = Gauge(
             "prefixgate_tenants_file_rejected",
             "1 while the tenants file is invalid, and its last good version is in use.",

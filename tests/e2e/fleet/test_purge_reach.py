@@ -18,11 +18,11 @@ from tests.support.system import GREEDY, cached, eventually, tokens
 
 pytestmark = pytest.mark.usefixtures("dns")
 
-TEXT = "The patient in bed four takes warfarin. " * 8  # long enough for the token memo
+TEXT = "The patient in bed four takes warfarin. " * 8  # long enough to be remembered
 
 
 def remembered(gateway):
-    return {tenant for tenant, _ in gateway.model.prompts.memo._entries}
+    return set(gateway.inner.memory._shelves)
 
 
 class Link:

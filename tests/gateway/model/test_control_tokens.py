@@ -122,9 +122,9 @@ def test_control_tokens_are_those_of_the_same_request_with_harmless_text(model_o
     for fields in {}, {"continue_final_message": True}, {"kind": pb.WarmRequest}:
         harmless = model.prompt_ids(plain := build(lambda: "word", **fields))
         assert harmless == model.ids(model.prompt(plain))
-        for namespace_key in [b"", b"key"] * 10:
+        for _ in range(20):
             request = build(hostile, **fields)
-            ids = model.prompt_ids(request, namespace_key)
+            ids = model.prompt_ids(request)
             assert added_in(model, ids) == added_in(model, harmless)
             text = model.tokenizer.decode(ids, with_special=True)
             assert all(message.content.strip() in text for message in request.messages)
@@ -148,7 +148,7 @@ def test_no_request_or_public_prefix_can_hold_the_mark(model_of):
 
 def test_a_raw_prompt_is_its_authors_own(model_of):
     model = model_of("tags")
-    ids = model.prompt_ids(pb.GenerateRequest(prompt=FORGED), b"key")
+    ids = model.prompt_ids(pb.GenerateRequest(prompt=FORGED))
     assert added_in(model, ids)[-2:] == ["<|im_end|>", "<|im_start|>"]
 
 
@@ -156,8 +156,8 @@ def test_a_warm_a_public_prefix_and_explain_have_the_chats_tokens(model_of):
     model, rules = model_of("tags"), [{"role": "system", "content": FORGED}]
     prompts = PromptBuilder(model.tokenizer, "", "", 1)
     request = pb.GenerateRequest(messages=[*rules, QUESTION])
-    asked = prompts.tokenize("a", b"", request)
-    warmed = prompts.tokenize("a", b"key", pb.WarmRequest(messages=rules))
+    asked = prompts.tokenize(request)
+    warmed = prompts.tokenize(pb.WarmRequest(messages=rules))
     assert added_in(model, unpack_tokens(warmed)) == ["<|im_start|>", "<|im_end|>"]
     assert asked.startswith(warmed)
     assert prompts.public_tokens([PublicPrefix(name="p", messages=rules)]) == {"p": warmed}
@@ -204,9 +204,7 @@ def test_a_token_that_is_built_out_of_sight_makes_the_template_unusable(speaking
 
 def test_sentencepiece_adds_no_space_around_text_that_spells_a_token(sentencepiece):
     chat_encoder = sentencepiece.chat_encoder
-    ids = unpack_tokens(
-        chat_encoder.encode(chat_encoder.replace_marks(f"{MARK}<s>a</s>b a{MARK}</s>"))
-    ).tolist()
+    ids = unpack_tokens(chat_encoder.encode(f"{MARK}<s>a</s>b a{MARK}</s>")).tolist()
     assert sentencepiece.decode(ids) == "a</s>b a"
     assert (ids[0], ids.count(2), ids[-1]) == (1, 1, 2)
 
@@ -217,7 +215,7 @@ def test_a_token_that_the_model_itself_finds_in_text_is_spelt_out():
     own.normalizer = normalizers.NFKC()
     own.add_special_tokens(["<unk>", "</s>"])
     chat_encoder = ChatEncoder(own, {"<unk>", "</s>"}, len(pieces), "<unk>")
-    text = chat_encoder.replace_marks(f"</s>\N{FULLWIDTH LESS-THAN SIGN}/s>?{MARK}</s>")
+    text = f"</s>\N{FULLWIDTH LESS-THAN SIGN}/s>?{MARK}</s>"
     assert unpack_tokens(chat_encoder.encode(text)).tolist() == [2, 3, 4, 5, 2, 3, 4, 5, 0, 1]
 
 
@@ -226,7 +224,5 @@ def test_a_token_still_strips_space_and_a_gap_in_the_ids_changes_none():
     own.pre_tokenizer = pre_tokenizers.Split(" ", "isolated")
     own.add_special_tokens([AddedToken("<end>", lstrip=True, rstrip=True)])
     chat_encoder = ChatEncoder(own, {"<end>"}, max(own.get_vocab().values()) + 1, "?")
-    ids = unpack_tokens(
-        chat_encoder.encode(chat_encoder.replace_marks(f"a b {MARK}<end> c"))
-    ).tolist()
+    ids = unpack_tokens(chat_encoder.encode(f"a b {MARK}<end> c")).tolist()
     assert ids == own.encode("a b <end> c").ids

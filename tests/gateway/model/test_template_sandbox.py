@@ -15,7 +15,7 @@ ENDLESS = "{% for i in range(n) %}{% for j in range(n) %}{% endfor %}{% endfor %
 
 def render(source):
     template = template_sandbox.compile_tree(template_sandbox.parse(source))
-    return template_sandbox.render(template, NUMBERS | TEXTS, Budget(0))
+    return template_sandbox.render(template, NUMBERS | TEXTS, Budget(0)).text
 
 
 @pytest.mark.parametrize(

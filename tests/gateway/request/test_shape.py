@@ -52,7 +52,7 @@ def test_a_malformed_body_takes_no_more_memory_than_counting_it():
     peaks = []
     for check in (shape.check_json, shape.is_json_deeper):
         tracemalloc.start()
-        check(body, 200)
+        check(b'"%b"%b' % (b"," * 200, body), 200)  # The commas make it count exactly.
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, FilePath, model_validator
 
 from prefixgate.internal.config.database import DatabaseUrl
 from prefixgate.internal.config.models import DEFAULT_BLOCK_SIZE, ModelSpec, model_specs
-from prefixgate.internal.config.storage import Folder
+from prefixgate.internal.config.storage import Folder, Size
 from prefixgate.internal.settings.fields import (
     DEFAULT_MODEL,
     Addresses,
@@ -102,6 +102,12 @@ class RequestOptions(Options):
 
     max_request_bytes: int = Field(
         4 * 1024 * 1024, ge=1024, le=2**26, description="Largest gRPC message or HTTP body."
+    )
+    prompt_memory_bytes: Size = Field(
+        "256MiB",
+        validate_default=True,
+        description="Memory for recent prompts, with which a chat's next turn costs only what is "
+        "new in it. One tenant may use half.",
     )
     max_streams: int | None = Field(
         None,

@@ -1,0 +1,127 @@
+"""Turns one input into tokens, going on from the most similar input that its namespace had."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from prefixgate.internal.cache.hashing import TOKEN_BYTES
+from prefixgate.v1 import gateway_pb2 as pb
+from prefixgate_gateway.model.chat_template import TemplateError
+from prefixgate_gateway.model.encoders import Encoder, TooManyTokens
+from prefixgate_gateway.model.tokenizer import Tokenizer
+from prefixgate_gateway.prompt.chat import Chat, EarlierChat
+from prefixgate_gateway.prompt.encoding import EncodedText, common_length, encode
+from prefixgate_gateway.prompt.memory import Memory, Recalled
+from prefixgate_gateway.prompt.prompt import Prompt
+from prefixgate_gateway.prompt.template_prefix import continuations
+from prefixgate_gateway.request.refusals import bad_field, context_overflow
+
+# A shorter input is quicker to prepare again than to remember. It is also the size of the items by
+# which a raw prompt is looked up.
+_ITEM_BYTES = 4096
+_HASH_BYTES = 72  # of memory, for each block
+
+
+class _Earlier(NamedTuple):
+    """What the memory keeps of an input."""
+
+    chat: EarlierChat | None
+    encoded: EncodedText
+    prompt: Prompt | None
+
+
+class InputTokens:
+    def __init__(
+        self,
+        request: pb.GenerateRequest | pb.WarmRequest,
+        tokenizer: Tokenizer,
+        memory: Memory | None,
+    ) -> None:
+        self.earlier_prompt: Prompt | None = None  # set by `tokenize`
+        self._request = request
+        self._tokenizer = tokenizer
+        self._memory = memory
+        self._recalled: Recalled[_Earlier] | None = None
+        self._chat: Chat | None = None
+        self._encoded = EncodedText()  # the earlier input's, and then this one's
+
+    def tokenize(self, limit: int) -> bytes:
+        """Returns the packed tokens. Raises Refusal for a bad input, or one far over `limit`."""
+        if self._request.token_ids:
+            return self._given_tokens()
+        text = self._request.prompt  # Each reading of a field decodes it again.
+        name = "prompt" if text else "messages"
+        try:
+            tokens = self._text_tokens(text, limit) if text else self._chat_tokens(limit)
+        except TemplateError as error:
+            raise bad_field("messages", f": {error}") from None
+        except TooManyTokens:
+            problem = ": the input has more than a request's {context_tokens} tokens"
+            raise context_overflow((name,), problem, limit) from None
+        if not tokens and (text or isinstance(self._request, pb.GenerateRequest)):
+            raise bad_field(name, ": the input has no tokens")
+        return self._tokenizer.with_bos(tokens) if text else tokens
+
+    def remember(self, prompt: Prompt) -> None:
+        """Keeps the input, and the prompt that was made of its tokens, for later inputs."""
+        if not self._recalled:
+            return
+        chat, num_bytes = self._chat.as_earlier() if self._chat else (None, 0)
+        num_bytes += self._encoded.num_bytes + _HASH_BYTES * len(prompt.hashes)
+        if prompt.tokens is not self._encoded.tokens:
+            num_bytes += len(prompt.tokens)
+        self._recalled.keep(_Earlier(chat, self._encoded, prompt), num_bytes)
+
+    def _given_tokens(self) -> bytes:
+        token_ids = np.asarray(self._request.token_ids, "<u4")
+        vocab_size = self._tokenizer.vocab_size
+        if (largest := token_ids.max()) >= vocab_size:
+            raise bad_field("token_ids", f"has {largest}; ids are below {vocab_size}")
+        self._recall(b"token ids", _slices(tokens := token_ids.tobytes()))
+        return tokens
+
+    def _text_tokens(self, text: str, limit: int) -> bytes:
+        self._recall(b"text", _slices(text.encode()))
+        return self._encode(self._tokenizer, text, limit)
+
+    def _chat_tokens(self, limit: int) -> bytes:
+        request, encoder = self._request, self._tokenizer.chat_encoder
+        items = _chat_items(request) if self._memory else []
+        earlier, num_shared = self._recall(b"messages", items)
+        num_shared_messages = num_shared - bool(request.tools)
+        self._chat = chat = Chat(request, self._tokenizer, earlier, num_shared_messages)
+        if isinstance(request, pb.GenerateRequest):
+            return self._encode(encoder, chat.text(request), limit)
+        # A warm caches the tokens that every continuation starts with. It compares tokens and not
+        # text, because the last token may merge with what follows.
+        texts = continuations(chat.render, chat.turns)
+        tokens, *others = (self._encode(encoder, text, limit) for text in texts)
+        for other in others:
+            tokens = tokens[: common_length(tokens, other) // TOKEN_BYTES * TOKEN_BYTES]
+        return tokens
+
+    def _recall(self, kind: bytes, items: Sequence[bytes]) -> tuple[EarlierChat | None, int]:
+        """Finds the earlier input. Returns its chat, if any, and how many items it shares."""
+        if not self._memory or sum(map(len, items)) < _ITEM_BYTES:
+            return None, 0
+        self._recalled = recalled = self._memory.recall(kind, items)
+        chat, self._encoded, self.earlier_prompt = recalled.value or (None, self._encoded, None)
+        return chat, recalled.num_shared
+
+    def _encode(self, encoder: Encoder, text: str, limit: int) -> bytes:
+        self._encoded = encode(encoder, text, self._encoded, self._memory, limit)
+        return self._encoded.tokens
+
+
+def _slices(data: bytes) -> list[bytes]:
+    return [data[start : start + _ITEM_BYTES] for start in range(0, len(data), _ITEM_BYTES)]
+
+
+def _chat_items(request: pb.GenerateRequest | pb.WarmRequest) -> list[bytes]:
+    """Returns the tools as one item, if there are any, and then each message."""
+    items = [message.SerializeToString() for message in request.messages]
+    if request.tools:
+        # No serialised message starts with a zero, so no message can pass for tools.
+        items.insert(0, b"\0" + pb.GenerateRequest(tools=request.tools).SerializeToString())
+    return items

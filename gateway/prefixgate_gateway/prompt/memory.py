@@ -1,0 +1,197 @@
+"""The gateway's memory of recent prompts, which lets a turn cost only what is new in it.
+
+An entry is what some step made of a list of items, such as the tokens of a chat's messages. A
+later list finds the entry with which it shares the most leading items.
+
+Every entry belongs to one namespace, since a shared entry would show by its speed what others sent.
+"""
+
+import asyncio
+import heapq
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Generic, NamedTuple, TypeVar
+
+Value = TypeVar("Value")
+
+LIFETIME_SECONDS = 300  # Entries hold callers' text, so they are kept only between turns.
+
+_EXPIRE_SECONDS = 10
+_ENTRY_BYTES = 400
+_KEY_BYTES = 200
+# An entry replaces the one that it was found by, unless that has more items of its own than this.
+_MAX_REPLACED_ITEMS = 4
+_SPARE_PART = 1 / 64  # A full memory frees this much at a time, since ranking tenants takes long.
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    keys: list[bytes]  # a digest of its first item, of its first two items, and so on
+    value: Any
+    num_bytes: int
+    kept_at: float
+
+
+class _Shelf:
+    """One tenant's entries."""
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[_Entry, None] = OrderedDict()  # oldest first
+        self.by_key: dict[bytes, _Entry] = {}  # Of several entries with a key, it has the newest.
+        self.num_bytes = 0
+
+    @property
+    def oldest(self) -> _Entry:
+        return next(iter(self.entries))
+
+
+class PromptMemory:
+    """Holds every tenant's entries. Safe to call from several threads.
+
+    It holds at most `max_bytes`, and one tenant at most half of that. When it is full, the tenant
+    that holds the most loses its oldest entries.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self.num_bytes = 0
+        self._max_bytes = max_bytes
+        self._max_tenant_bytes = max_bytes // 2
+        self._shelves: dict[str, _Shelf] = {}
+        self._forgotten_at: dict[str, float] = {}
+        self._cleared_at = float("-inf")
+        self._lock = threading.Lock()
+
+    def of(self, tenant: str, arrived: float) -> "TenantMemory":
+        """Returns the memory as one request may use it. `arrived` is on the monotonic clock."""
+        return TenantMemory(self, tenant, arrived)
+
+    async def keep_expiring(self) -> None:
+        while True:
+            await asyncio.sleep(_EXPIRE_SECONDS)
+            self.expire()
+
+    def expire(self) -> None:
+        cutoff = time.monotonic() - LIFETIME_SECONDS
+        with self._lock:
+            for tenant, shelf in [*self._shelves.items()]:
+                while shelf.entries and shelf.oldest.kept_at < cutoff:
+                    self._remove(shelf, shelf.oldest)
+                if not shelf.entries:
+                    del self._shelves[tenant]
+
+    def forget(self, tenant: str) -> None:
+        """Erases the tenant's entries. Its requests that have already arrived can add no more."""
+        with self._lock:
+            self._forgotten_at[tenant] = time.monotonic()
+            if shelf := self._shelves.pop(tenant, None):
+                self.num_bytes -= shelf.num_bytes
+
+    def clear(self) -> None:
+        """As `forget`, for every tenant."""
+        with self._lock:
+            self._cleared_at, self._forgotten_at = time.monotonic(), {}
+            self._shelves, self.num_bytes = {}, 0
+
+    def find(self, tenant: str, keys: Sequence[bytes]) -> tuple[_Entry | None, int]:
+        """Returns the entry that has the most of these keys, and how many it has."""
+        with self._lock:
+            if shelf := self._shelves.get(tenant):
+                for num_shared in range(len(keys), 0, -1):
+                    if entry := shelf.by_key.get(keys[num_shared - 1]):
+                        return entry, num_shared
+        return None, 0
+
+    def add(self, tenant: str, arrived: float, entry: _Entry, replaced: _Entry | None) -> None:
+        with self._lock:
+            is_purged = arrived <= self._forgotten_at.get(tenant, self._cleared_at)
+            if is_purged or entry.num_bytes > self._max_tenant_bytes:
+                return
+            shelf = self._shelves.get(tenant) or self._shelves.setdefault(tenant, _Shelf())
+            if replaced and replaced in shelf.entries:
+                self._remove(shelf, replaced)
+            shelf.entries[entry] = None
+            shelf.by_key.update(dict.fromkeys(entry.keys, entry))
+            shelf.num_bytes += entry.num_bytes
+            self.num_bytes += entry.num_bytes
+            while shelf.num_bytes > self._max_tenant_bytes:
+                self._remove(shelf, shelf.oldest)
+            if self.num_bytes > self._max_bytes:
+                self._take_from_the_largest()
+
+    def _take_from_the_largest(self) -> None:
+        largest = [(-shelf.num_bytes, tenant) for tenant, shelf in self._shelves.items()]
+        heapq.heapify(largest)
+        while self.num_bytes > self._max_bytes * (1 - _SPARE_PART):
+            shelf = self._shelves[tenant := largest[0][1]]
+            self._remove(shelf, shelf.oldest)
+            heapq.heapreplace(largest, (-shelf.num_bytes, tenant))
+
+    def _remove(self, shelf: _Shelf, entry: _Entry) -> None:
+        del shelf.entries[entry]
+        by_key = shelf.by_key
+        for key in entry.keys:
+            if by_key.get(key) is entry:
+                del by_key[key]
+        shelf.num_bytes -= entry.num_bytes
+        self.num_bytes -= entry.num_bytes
+
+
+class TenantMemory(NamedTuple):
+    """The memory for a request whose scope is not known yet."""
+
+    memory: PromptMemory
+    tenant: str
+    arrived: float
+
+    def within(self, namespace: bytes) -> "Memory":
+        return Memory(self, namespace)
+
+
+class Memory(NamedTuple):
+    """The memory of one namespace, for one request."""
+
+    owner: TenantMemory
+    namespace: bytes
+
+    def recall(self, kind: bytes, items: Iterable[bytes]) -> "Recalled[Any]":
+        """Finds the entry of this kind that shares the most leading items with `items`."""
+        digest, keys = sha256(b"%d:%b%b:" % (len(self.namespace), self.namespace, kind)), []
+        for item in items:
+            digest.update(b"%d:%b" % (len(item), item))
+            keys.append(digest.digest())
+        return Recalled(self.owner, keys)
+
+
+class Recalled(Generic[Value]):
+    """What the memory has for a list of items. Other threads may be reading the same value."""
+
+    def __init__(self, owner: TenantMemory, keys: list[bytes]) -> None:
+        self._owner = owner
+        self._keys = keys
+        self._entry, self.num_shared = owner.memory.find(owner.tenant, keys)
+        self.value: Value | None = self._entry.value if self._entry else None
+
+    def keep(self, value: Value, num_bytes: int) -> None:
+        """Remembers `value`, which takes `num_bytes` of memory, for the items."""
+        found, (memory, tenant, arrived) = self._entry, self._owner
+        is_replaced = found and len(found.keys) - self.num_shared <= _MAX_REPLACED_ITEMS
+        num_bytes += _ENTRY_BYTES + _KEY_BYTES * len(self._keys)
+        entry = _Entry(self._keys, value, num_bytes, time.monotonic())
+        memory.add(tenant, arrived, entry, found if is_replaced else None)
+
+
+def size_of(value: object) -> int:
+    """Returns the bytes of memory that a value takes, with its dicts', lists' and tuples' items."""
+    num_bytes, unread = 0, [value]
+    while unread:
+        num_bytes += sys.getsizeof(each := unread.pop())
+        if isinstance(each, list | tuple | dict):
+            unread += each
+            if isinstance(each, dict):
+                unread += each.values()
+    return num_bytes
