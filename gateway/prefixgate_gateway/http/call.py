@@ -80,7 +80,9 @@ class HttpCall:
         memory = self.gateway.memory.of(caller.job.tenant, caller.arrived) if is_long else None
         try:
             return await self.gateway.threads.run(
-                caller, lambda: read(parse_json(b"".join(body), limit), memory), is_long=is_long
+                caller,
+                lambda: read(parse_json(b"".join(body), limit, is_lazy=is_long), memory),
+                is_long=is_long,
             )
         finally:
             body.clear()

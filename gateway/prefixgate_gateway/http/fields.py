@@ -1,9 +1,11 @@
 """Reads a JSON body field by field. Each refusal names the field, and says what is accepted."""
 
+import contextlib
 import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import msgspec
 import pydantic_core
 from google.protobuf.message import Message
 
@@ -16,6 +18,7 @@ Json = dict[str, Any]
 MAX_DEPTH = 200  # the parser's own limit
 
 _OPENING_BYTES = 4096
+_HISTORIES = ("messages", "input")
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -25,27 +28,42 @@ _KINDS = {
     dict: "an object",
 }
 
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
-def parse_json(body: bytes, max_values: int | None = None) -> Json:
-    """Parses a JSON object of at most `max_values` values. Raises Refusal."""
+
+def parse_json(body: bytes, max_values: int | None = None, *, is_lazy: bool = False) -> Json:
+    """Parses a JSON object of at most `max_values` values. Raises Refusal.
+
+    With `is_lazy`, each item of a chat's history stays text until `Fields` reads it.
+    """
     body = body.removeprefix(b"\xef\xbb\xbf")
     if max_values and len(body) > max_values:
         # Counting the values of what is not JSON would give a misleading refusal.
         _loads(body.lstrip()[:_OPENING_BYTES], is_cut=True)
         shape.check_json(body, max_values)
-    if not isinstance(value := _loads(body, is_cut=False), dict):
+    if is_lazy:
+        with contextlib.suppress(ValueError, RecursionError):  # The full parse names the fault.
+            return {name: _lazily(name, text) for name, text in _split_object(body).items()}
+    if not isinstance(value := _loads(body), dict):
         raise invalid("the body must be a JSON object")
     return value
 
 
-def _loads(text: bytes, *, is_cut: bool) -> object:
+def _lazily(name: str, text: msgspec.Raw) -> object:
+    if name in _HISTORIES and memoryview(text)[0] == ord("["):
+        return _split_list(text)
+    return pydantic_core.from_json(bytes(text), allow_inf_nan=False)
+
+
+def _loads(text: bytes, path: FieldPath = (), *, is_cut: bool = False) -> object:
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False, allow_partial=is_cut)
     except ValueError as error:
         problem = f"is not JSON: {error}; send a JSON object in UTF-8"
     if shape.is_json_deeper(text, MAX_DEPTH):
         problem = f"is nested more than {MAX_DEPTH} deep, which is the limit"
-    raise invalid(f"the body {problem}")
+    raise bad_field(path, problem) if path else invalid(f"the body {problem}")
 
 
 def as_text(value: object) -> str:
@@ -57,6 +75,8 @@ class Fields:
     """The fields of one object that have not been read yet. null is the same as absent."""
 
     def __init__(self, value: object, path: FieldPath = ()) -> None:
+        if isinstance(value, msgspec.Raw):
+            value = _loads(bytes(value), path)
         if not isinstance(value, dict):
             raise bad_field(path, "must be an object")
         self.path = path

@@ -13,17 +13,19 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import LoopContext
 from jinja2.visitor import NodeTransformer
 
 from prefixgate_gateway.model import template_loops
 from prefixgate_gateway.model.loop_rewriting import add_resuming, filter_node
 from prefixgate_gateway.model.render_budget import Budget
 from prefixgate_gateway.model.template_loops import Trace
-from prefixgate_gateway.model.template_values import Namespace
+from prefixgate_gateway.model.template_values import Namespace, attributes_of
 
 _MAX_UNCHECKED_ITEMS = 64
 _CHARS_PER_BIT = 128  # Multiplying numbers takes far longer than copying text of their size.
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 _SIZED = (str, list, tuple)
 _WIDTH = re.compile(r"[%:][-+#<>^= .]{0,3}(\d{1,18})")
 _WIDTH_FROM_ARGUMENT = re.compile(r"%[-+# .]{0,3}\*|:[-+#<>^= .]{0,3}\{")
@@ -91,7 +93,7 @@ def _environment() -> jinja2.Environment:
         for operator, size in _OPERATOR_SIZES.items()
     }
     environment.call = _bounded_call(environment.call)
-    environment.getattr = _keys_first(environment.getattr)
+    environment.getattr = _usual_cases_first(environment)
     bounded: jinja2.Environment = environment
     return bounded
 
@@ -235,18 +237,24 @@ def _bounded_call(call: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _keys_first(get: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """Wraps Jinja's `getattr` so that it tries a dict's keys first.
+def _usual_cases_first(environment: jinja2.Environment) -> Callable[[Any, str], Any]:
+    """Returns Jinja's `getattr`, with shortcuts for what templates read in every turn.
 
-    That spares `message.role` an exception, which saves more time than the checks take.
+    They spare `message.role` an exception, and `loop.last` the sandbox's search for private names.
     """
+    get = environment.getattr
 
-    def getattr(value: Any, name: str) -> Any:
-        if type(value) is dict and name in value and name not in _DICT_ATTRIBUTES:
-            return value[name]
+    def quick_getattr(value: Any, name: str) -> Any:
+        kind = type(value)
+        if kind is dict and name not in _DICT_ATTRIBUTES:
+            return value[name] if name in value else environment.undefined(obj=value, name=name)
+        if kind is LoopContext and name in _LOOP_ATTRIBUTES:
+            return getattr(value, name)
+        if kind is Namespace and name[:1] != "_" and name in (attributes := attributes_of(value)):
+            return attributes[name]
         return get(value, name)
 
-    return getattr
+    return quick_getattr
 
 
 def _width(value: object) -> int:

@@ -4,6 +4,7 @@ import sys
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
+from hashlib import sha256
 from itertools import accumulate
 from typing import AnyStr, NamedTuple
 
@@ -68,7 +69,7 @@ def _encode_pieces(
 ) -> list[bytes]:
     """Returns each piece's tokens. A long piece is remembered, wherever a later text has it."""
     recalled: dict[str, Recalled[bytes]] = {
-        piece: memory.recall(encoder.kind, [piece.encode(errors="surrogatepass")])
+        piece: memory.recall(encoder.kind, [_digest(piece)])
         for piece in pieces
         if memory and len(piece) >= _MIN_REMEMBERED_CHARS
     }
@@ -80,6 +81,10 @@ def _encode_pieces(
     for piece, each in recalled.items():
         each.keep(tokens[piece], len(tokens[piece]))
     return [tokens[piece] for piece in pieces]
+
+
+def _digest(text: str) -> bytes:
+    return sha256(text.encode(errors="surrogatepass")).digest()
 
 
 def _extended(starts: Sequence[int], start: int, pieces: Sequence[AnyStr]) -> "array[int]":

@@ -1,6 +1,5 @@
 """Turns one input into tokens, going on from the most similar input that its namespace had."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -78,17 +77,18 @@ class InputTokens:
         vocab_size = self._tokenizer.vocab_size
         if (largest := token_ids.max()) >= vocab_size:
             raise bad_field("token_ids", f"has {largest}; ids are below {vocab_size}")
-        self._recall(b"token ids", _slices(tokens := token_ids.tobytes()))
+        self._recall_raw(b"token ids", tokens := token_ids.tobytes())
         return tokens
 
     def _text_tokens(self, text: str, limit: int) -> bytes:
-        self._recall(b"text", _slices(text.encode()))
+        self._recall_raw(b"text", text)
         return self._encode(self._tokenizer, text, limit)
 
     def _chat_tokens(self, limit: int) -> bytes:
         request, encoder = self._request, self._tokenizer.chat_encoder
-        items = _chat_items(request) if self._memory else []
-        earlier, num_shared = self._recall(b"messages", items)
+        earlier, num_shared = None, 0
+        if self._memory and sum(map(len, items := _chat_items(request))) >= _ITEM_BYTES:
+            earlier, num_shared = self._use(self._memory.recall(b"messages", items))
         num_shared_messages = num_shared - bool(request.tools)
         self._chat = chat = Chat(request, self._tokenizer, earlier, num_shared_messages)
         if isinstance(request, pb.GenerateRequest):
@@ -101,21 +101,21 @@ class InputTokens:
             tokens = tokens[: common_length(tokens, other) // TOKEN_BYTES * TOKEN_BYTES]
         return tokens
 
-    def _recall(self, kind: bytes, items: Sequence[bytes]) -> tuple[EarlierChat | None, int]:
-        """Finds the earlier input. Returns its chat, if any, and how many items it shares."""
-        if not self._memory or sum(map(len, items)) < _ITEM_BYTES:
-            return None, 0
-        self._recalled = recalled = self._memory.recall(kind, items)
+    def _recall_raw(self, kind: bytes, data: str | bytes) -> None:
+        """Finds an earlier raw prompt. Hashes will do, since its tokens are compared later."""
+        if self._memory and len(data) >= _ITEM_BYTES:
+            starts = range(0, len(data), _ITEM_BYTES)
+            self._use(self._memory.recall(kind, (hash(data[i : i + _ITEM_BYTES]) for i in starts)))
+
+    def _use(self, recalled: Recalled[_Earlier]) -> tuple[EarlierChat | None, int]:
+        """Goes on from the earlier input. Returns its chat, and how many items it shares."""
+        self._recalled = recalled
         chat, self._encoded, self.earlier_prompt = recalled.value or (None, self._encoded, None)
         return chat, recalled.num_shared
 
     def _encode(self, encoder: Encoder, text: str, limit: int) -> bytes:
         self._encoded = encode(encoder, text, self._encoded, self._memory, limit)
         return self._encoded.tokens
-
-
-def _slices(data: bytes) -> list[bytes]:
-    return [data[start : start + _ITEM_BYTES] for start in range(0, len(data), _ITEM_BYTES)]
 
 
 def _chat_items(request: pb.GenerateRequest | pb.WarmRequest) -> list[bytes]:

@@ -8,13 +8,14 @@ Every entry belongs to one namespace, since a shared entry would show by its spe
 
 import asyncio
 import heapq
+import operator
 import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
+from itertools import accumulate, compress, count
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
@@ -23,7 +24,7 @@ LIFETIME_SECONDS = 300  # Entries hold callers' text, so they are kept only betw
 
 _EXPIRE_SECONDS = 10
 _ENTRY_BYTES = 400
-_KEY_BYTES = 200
+_KEY_BYTES = 120
 # An entry replaces the one that it was found by, unless that has more items of its own than this.
 _MAX_REPLACED_ITEMS = 4
 _SPARE_PART = 1 / 64  # A full memory frees this much at a time, since ranking tenants takes long.
@@ -31,7 +32,11 @@ _SPARE_PART = 1 / 64  # A full memory frees this much at a time, since ranking t
 
 @dataclass(slots=True, eq=False)
 class _Entry:
-    keys: list[bytes]  # a digest of its first item, of its first two items, and so on
+    label: tuple[bytes, bytes]  # its namespace and its kind
+    items: Sequence[Hashable]
+    # A hash of its label and first item, of those and the second item, and so on. Keys only find an
+    # entry. What it shares with a list is decided by comparing the items.
+    keys: Sequence[int]
     value: Any
     num_bytes: int
     kept_at: float
@@ -42,7 +47,7 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.entries: OrderedDict[_Entry, None] = OrderedDict()  # oldest first
-        self.by_key: dict[bytes, _Entry] = {}  # Of several entries with a key, it has the newest.
+        self.by_key: dict[int, _Entry] = {}  # Of several entries with a key, it has the newest.
         self.num_bytes = 0
 
     @property
@@ -97,14 +102,13 @@ class PromptMemory:
             self._cleared_at, self._forgotten_at = time.monotonic(), {}
             self._shelves, self.num_bytes = {}, 0
 
-    def find(self, tenant: str, keys: Sequence[bytes]) -> tuple[_Entry | None, int]:
-        """Returns the entry that has the most of these keys, and how many it has."""
+    def find(self, tenant: str, keys: Sequence[int]) -> _Entry | None:
+        """Returns the entry with the latest of these keys."""
         with self._lock:
-            if shelf := self._shelves.get(tenant):
-                for num_shared in range(len(keys), 0, -1):
-                    if entry := shelf.by_key.get(keys[num_shared - 1]):
-                        return entry, num_shared
-        return None, 0
+            shelf = self._shelves.get(tenant)
+            return (
+                next(filter(None, map(shelf.by_key.get, reversed(keys))), None) if shelf else None
+            )
 
     def add(self, tenant: str, arrived: float, entry: _Entry, replaced: _Entry | None) -> None:
         with self._lock:
@@ -158,31 +162,37 @@ class Memory(NamedTuple):
     owner: TenantMemory
     namespace: bytes
 
-    def recall(self, kind: bytes, items: Iterable[bytes]) -> "Recalled[Any]":
+    def recall(self, kind: bytes, items: Iterable[Hashable]) -> "Recalled[Any]":
         """Finds the entry of this kind that shares the most leading items with `items`."""
-        digest, keys = sha256(b"%d:%b%b:" % (len(self.namespace), self.namespace, kind)), []
-        for item in items:
-            digest.update(b"%d:%b" % (len(item), item))
-            keys.append(digest.digest())
-        return Recalled(self.owner, keys)
+        return Recalled(self.owner, (self.namespace, kind), [*items])
 
 
 class Recalled(Generic[Value]):
     """What the memory has for a list of items. Other threads may be reading the same value."""
 
-    def __init__(self, owner: TenantMemory, keys: list[bytes]) -> None:
-        self._owner = owner
-        self._keys = keys
-        self._entry, self.num_shared = owner.memory.find(owner.tenant, keys)
-        self.value: Value | None = self._entry.value if self._entry else None
+    def __init__(
+        self, owner: TenantMemory, label: tuple[bytes, bytes], items: list[Hashable]
+    ) -> None:
+        self.value: Value | None = None
+        self.num_shared = 0  # leading items
+        self._owner, self._label, self._items = owner, label, items
+        self._keys = [*accumulate(map(hash, items), initial=hash(label))][1:]
+        self._replaced: _Entry | None = None
+        if (entry := owner.memory.find(owner.tenant, self._keys)) and entry.label == label:
+            differing = compress(count(), map(operator.ne, items, entry.items))
+            self.num_shared = next(differing, min(len(items), len(entry.items)))
+            if self.num_shared:
+                self.value = entry.value
+                is_replaced = len(entry.items) - self.num_shared <= _MAX_REPLACED_ITEMS
+                self._replaced = entry if is_replaced else None
 
     def keep(self, value: Value, num_bytes: int) -> None:
         """Remembers `value`, which takes `num_bytes` of memory, for the items."""
-        found, (memory, tenant, arrived) = self._entry, self._owner
-        is_replaced = found and len(found.keys) - self.num_shared <= _MAX_REPLACED_ITEMS
-        num_bytes += _ENTRY_BYTES + _KEY_BYTES * len(self._keys)
-        entry = _Entry(self._keys, value, num_bytes, time.monotonic())
-        memory.add(tenant, arrived, entry, found if is_replaced else None)
+        items, (memory, tenant, arrived) = self._items, self._owner
+        num_bytes += _ENTRY_BYTES + len(self._label[0])
+        num_bytes += sum(map(sys.getsizeof, items)) + _KEY_BYTES * len(items)
+        entry = _Entry(self._label, items, self._keys, value, num_bytes, time.monotonic())
+        memory.add(tenant, arrived, entry, self._replaced)
 
 
 def size_of(value: object) -> int:

@@ -32,6 +32,14 @@ def test_a_list_finds_the_entry_with_the_most_leading_items(memory):
     assert found(memory, ["ab", "c"]) == (None, 0)
 
 
+def test_items_that_only_hash_alike_are_not_shared(memory):
+    view = memory.of("a", time.monotonic()).within(b"scope")
+    view.recall(b"kind", [5, -1, 6]).keep("value", 0)
+    assert hash(-1) == hash(-2)
+    assert view.recall(b"kind", [5, -2, 6]).num_shared == 1
+    assert view.recall(b"kind", [6, -1, 5]).value is None
+
+
 def test_nothing_is_found_by_another_tenant_namespace_or_kind(memory):
     recall(memory, "abc").keep("value", 0)
     assert found(memory, "abc") == ("value", 3)

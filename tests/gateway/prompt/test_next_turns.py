@@ -128,7 +128,7 @@ def read(api, chat, memory):
     body = {"messages": chat.messages, "tools": [{"function": tool} for tool in chat.tools]}
     if api == "responses":
         body = {"input": [i for each in chat.messages for i in as_items(each)], "tools": chat.tools}
-    body = parse_json(json.dumps(body | chat.options).encode())
+    body = parse_json(json.dumps(body | chat.options).encode(), is_lazy=bool(memory))
     match api:
         case "responses":
             return parse_responses_request(body, memory).request

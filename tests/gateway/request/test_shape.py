@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.v1.gateway_pb2 import GenerateRequest
-from prefixgate_gateway.http.fields import parse_json
+from prefixgate_gateway.http.fields import Fields, parse_json
 from prefixgate_gateway.model.encoders import TooManyTokens
 from prefixgate_gateway.request import shape
 from prefixgate_gateway.request.validation import MAX_MESSAGES
@@ -117,3 +117,24 @@ def test_text_that_just_fits_is_never_refused(real_tokenizer, piece):
     assert len(text) > 5 * limit  # so it is put to the trial
     real_tokenizer.check_length([text], limit)
     assert "".join(real_tokenizer.split(text, limit)) == text
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        (b'{"messages": [{"content": "\xff"}]}', r"messages\[0\] is not JSON"),
+        (b'{"messages": [{"content": "\\ud800"}]}', "is not JSON"),
+        (b'{"messages": [{"content": NaN}]}', "the body is not JSON"),
+        (b'{"messages": [{}], "model": "\xff"}', "the body is not JSON"),
+        (b'{"messages": [{}], "\xff": 1}', "the body is not JSON"),
+        (b'{"messages": [{}]', "the body is not JSON"),
+        (b'{"messages": [%b]}' % (b"[" * 300 + b"]" * 300), "nested more than 200 deep"),
+        (b'{"messages": [%b]}' % (b"[" * 90_000 + b"]" * 90_000), "nested more than 200 deep"),
+        (b'{"messages": [7]}', r"messages\[0\] must be an object"),
+        (b"[]", "the body must be a JSON object"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_history_that_is_parsed_lazily_is_checked_as_well(body, problem):
+    with pytest.raises(Refusal, match=problem):
+        [*Fields(parse_json(body, is_lazy=True)).each("messages")]
