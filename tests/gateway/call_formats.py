@@ -10,6 +10,7 @@ from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.answer.form import answer_form
+from prefixgate_gateway.answer.grammar import grammar_for
 from prefixgate_gateway.answer.sampling import OPENAI_DEFAULTS, add_constraints, sampling_for
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.builder import PromptBuilder
@@ -156,7 +157,8 @@ class Model:
         tokenizer = self.tokenizer
         form = answer_form(request, tokenizer, self._prompts.tokenize(request))
         sampling = sampling_for(request, tokenizer.eos_ids, OPENAI_DEFAULTS)
-        return form, add_constraints(form, sampling, request, tokenizer)
+        grammar = grammar_for(request.response_format, form, tokenizer.markup, tokenizer.added_ids)
+        return form, add_constraints(form, sampling, request, tokenizer, grammar)
 
 
 def refusal(model, request):

@@ -10,7 +10,6 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate.v1.gateway_pb2 import GenerateRequest
 from prefixgate_gateway.answer.form import AnswerForm
-from prefixgate_gateway.answer.grammar import grammar_for
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.request.refusals import bad_field, invalid
 from prefixgate_gateway.request.validation import MAX_BIAS
@@ -78,21 +77,25 @@ def sampling_for(
 
 
 def add_constraints(
-    form: AnswerForm, sampling: Sampling, request: GenerateRequest, tokenizer: Tokenizer
+    form: AnswerForm,
+    sampling: Sampling,
+    request: GenerateRequest,
+    tokenizer: Tokenizer,
+    grammar: str,
 ) -> Sampling:
     """Adds to `sampling` the grammar and the bias that keep the answer to its form.
 
     Returns `sampling`. Raises Refusal.
     """
     markup, added = tokenizer.markup, tokenizer.added_ids
-    sampling.grammar = grammar_for(request.response_format, form, markup, added)
-    if sampling.grammar and (request.ignore_eos or not tokenizer.eos_ids):
+    sampling.grammar = grammar
+    if grammar and (request.ignore_eos or not tokenizer.eos_ids):
         raise bad_field(
             "response_format",
             ", strict, a required call and parallel_tool_calls: false end an answer "
             "with an end-of-sequence token; they need a model that has one, and ignore_eos off",
         )
-    if len(sampling.grammar) * (request.n or 1) * (len(request.prompts) or 1) > MAX_GRAMMAR_CHARS:
+    if len(grammar) * (request.n or 1) * (len(request.prompts) or 1) > MAX_GRAMMAR_CHARS:
         raise invalid(
             f"the schemas' length times the number of answers is over {MAX_GRAMMAR_CHARS} "
             "characters; ask for fewer answers"

@@ -1,5 +1,6 @@
 """Checks a request, and makes of it what workers need: prompts, a sampling message and limits."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +10,10 @@ from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.answer.form import AnswerForm, answer_form
-from prefixgate_gateway.answer.grammar import may_compile_schemas
+from prefixgate_gateway.answer.grammar import grammar_for, may_compile_schemas
 from prefixgate_gateway.answer.sampling import add_constraints, sampling_for
 from prefixgate_gateway.prompt.builder import Input, inputs_of, is_long, scope_of
-from prefixgate_gateway.prompt.memory import PromptMemory
+from prefixgate_gateway.prompt.memory import PromptMemory, Recalled, TenantMemory
 from prefixgate_gateway.prompt.prompt import Prompt
 from prefixgate_gateway.request import validation
 from prefixgate_gateway.serving.served_model import ServedModel
@@ -69,12 +70,16 @@ class Preparer:
         return PreparedRequest(request, model, prompts, limits, form, sampling)
 
     async def warm(self, caller: Caller, model: ServedModel, request: pb.WarmRequest) -> Prompt:
-        [prompt], _ = await self._prompts(caller, model, request, then=lambda _: None)
+        [prompt], _ = await self._prompts(caller, model, request, then=lambda *_: None)
         validation.check_fits(prompt.num_tokens, 0, model.context_tokens())
         return prompt
 
     async def _prompts(
-        self, caller: Caller, model: ServedModel, request: Input, then: Callable[[Prompt], Result]
+        self,
+        caller: Caller,
+        model: ServedModel,
+        request: Input,
+        then: Callable[[Prompt, TenantMemory], Result],
     ) -> tuple[list[Prompt], Result]:
         """Checks the request, and returns its prompts.
 
@@ -94,7 +99,7 @@ class Preparer:
                 prompts.append(
                     model.prompts.prepare(job.tenant, each, public_prefixes, limit, memory)
                 )
-            return prompts, then(prompts[0])
+            return prompts, then(prompts[0], memory)
 
         if long:
             caller.account.admit(0)  # A tenant that is over its rate is refused before the work.
@@ -116,10 +121,20 @@ class Preparer:
 
 
 def _form_and_sampling(
-    model: ServedModel, request: pb.GenerateRequest, prompt: Prompt
+    model: ServedModel, request: pb.GenerateRequest, prompt: Prompt, memory: TenantMemory
 ) -> tuple[AnswerForm, Sampling]:
     tokenizer = model.tokenizer
     validation.check_token_ids(request, tokenizer.vocab_size)
     form = answer_form(request, tokenizer, prompt.tokens)
     sampling = sampling_for(request, tokenizer.eos_ids, model.sampling_defaults)
-    return form, add_constraints(form, sampling, request, tokenizer)
+    write = partial(
+        grammar_for, request.response_format, form, tokenizer.markup, tokenizer.added_ids
+    )
+    if prompt.uses_cache and may_compile_schemas(request):  # An agent sends them in every turn.
+        schemas = pb.GenerateRequest(tools=form.tools, response_format=request.response_format)
+        source = schemas.SerializeToString(), form.reasoning, form.must_call, form.one_call
+        recalled: Recalled[str] = memory.within(prompt.namespace_key).recall(b"grammar", [source])
+        recalled.keep(grammar := recalled.value or write(), len(source[0]) + sys.getsizeof(grammar))
+    else:
+        grammar = write()
+    return form, add_constraints(form, sampling, request, tokenizer, grammar)

@@ -16,7 +16,7 @@ from prefixgate_gateway.http.generating import Generating
 from tests.support.system import auth, key_of
 
 
-def read(body):
+def read(body, memory):
     fields = Fields(body)
     request = pb.GenerateRequest(prompt=fields.require("text", str), ignore_eos=True)
     fields.copy_to(request, {"length": int}, "max_tokens")
