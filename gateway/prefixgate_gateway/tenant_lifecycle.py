@@ -131,7 +131,7 @@ class TenantLifecycle:
         deleted = [record.full_name for record in records if record.is_deleted]
         existing = [record for record in records if not record.is_deleted]
         for tenant in self._access.accounts.keys() & deleted:
-            self._purge_follower.forget_token_ids(tenant)
+            self._purge_follower.forget_prompts(tenant)
         self._access.update_from_database(existing, [*vanished, *deleted])
         accounts = [self._access.accounts[record.full_name] for record in existing]
         self._quota_feed.publish(_quotas_of(accounts) | dict.fromkeys(deleted), vanished, read_at)

@@ -43,7 +43,7 @@ class PurgeFollower:
         self._started_at = self._renewed_at = time.monotonic()
 
     def apply(self, purges: Sequence[pb.Purge]) -> pb.Confirmation:
-        """Stops the matching requests, and forgets the tenants' token ids."""
+        """Stops the matching requests, and forgets the tenants' prompts."""
         for purge in purges:
             if purge.id not in self._applied:  # A late copy must not end newer requests.
                 self._applied[purge.id] = time.monotonic()
@@ -55,7 +55,7 @@ class PurgeFollower:
             worker_ids=[each.id for each in self._workers if each.has_served and each.is_watched],
         )
 
-    def forget_token_ids(self, tenant: str) -> None:
+    def forget_prompts(self, tenant: str) -> None:
         """Empties the tenant's part of every memo."""
         for memo in self._memos:
             memo.forget(tenant)
@@ -108,7 +108,7 @@ class PurgeFollower:
                 on_caught_up()
 
     def _purge(self, tenant: str, scope_id: bytes) -> None:
-        self.forget_token_ids(tenant)
+        self.forget_prompts(tenant)
         for job in self._jobs:
             if job.tenant == tenant:
                 job.purge(scope_id)

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 MAX_DEPTH = 200  # the parser's own limit
 
 _OPENING_BYTES = 4096
-_HISTORIES = ("messages", "input")
+_REPEATED_LISTS = ("messages", "input", "tools")
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -35,7 +35,7 @@ _split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 def parse_json(body: bytes, max_values: int | None = None, *, is_lazy: bool = False) -> Json:
     """Parses a JSON object of at most `max_values` values. Raises Refusal.
 
-    With `is_lazy`, each item of a chat's history stays text until `Fields` reads it.
+    With `is_lazy`, each message and tool stays text until `Fields` or `parsed` reads it.
     """
     body = body.removeprefix(b"\xef\xbb\xbf")
     if max_values and len(body) > max_values:
@@ -51,7 +51,7 @@ def parse_json(body: bytes, max_values: int | None = None, *, is_lazy: bool = Fa
 
 
 def _lazily(name: str, text: msgspec.Raw) -> object:
-    if name in _HISTORIES and memoryview(text)[0] == ord("["):
+    if name in _REPEATED_LISTS and memoryview(text)[0] == ord("["):
         return _split_list(text)
     return pydantic_core.from_json(bytes(text), allow_inf_nan=False)
 
@@ -66,6 +66,11 @@ def _loads(text: bytes, path: FieldPath = (), *, is_cut: bool = False) -> object
     raise bad_field(path, problem) if path else invalid(f"the body {problem}")
 
 
+def parsed(item: object, path: FieldPath) -> object:
+    """Returns a list's item as a value, also if a lazy parse left it as text. Raises Refusal."""
+    return _loads(bytes(item), path) if isinstance(item, msgspec.Raw) else item
+
+
 def as_text(value: object) -> str:
     """Returns JSON for a model to read. It keeps the keys' order, and characters outside ASCII."""
     return json.dumps(value, ensure_ascii=False)
@@ -75,9 +80,7 @@ class Fields:
     """The fields of one object that have not been read yet. null is the same as absent."""
 
     def __init__(self, value: object, path: FieldPath = ()) -> None:
-        if isinstance(value, msgspec.Raw):
-            value = _loads(bytes(value), path)
-        if not isinstance(value, dict):
+        if not isinstance(value := parsed(value, path), dict):
             raise bad_field(path, "must be an object")
         self.path = path
         self._unread = {name: each for name, each in value.items() if each is not None}

@@ -16,8 +16,6 @@ ReadFrom = Callable[[int], Iterable[tuple[int, Any]]]
 
 _BYTES_PER_VALUE = 100  # of memory, beside the value's own
 
-_encode = msgspec.json.Encoder().encode
-
 
 class _Read(NamedTuple):
     starts: Sequence[int] = ()
@@ -27,7 +25,7 @@ class _Read(NamedTuple):
 def read_list(
     request: pb.GenerateRequest | pb.WarmRequest,
     field: Literal["messages", "tools"],
-    items: Sequence[object],
+    items: Sequence[Any],
     read_from: ReadFrom,
     memory: TenantMemory | None,
     kind: bytes,
@@ -36,14 +34,15 @@ def read_list(
 
     The request must have its scope and `bypass_cache` already. `kind` names the items' format.
     """
-    if not (memory and items) or getattr(request, "bypass_cache", False):
+    is_text = bool(items) and isinstance(items[0], msgspec.Raw)
+    if not (memory and is_text) or getattr(request, "bypass_cache", False):
         read = [*read_from(0)]
         getattr(request, field).extend(value for _, value in read)
         return [start for start, _ in read]
 
     kind += b" in " + type(request).__name__.encode()
     recalled: Recalled[_Read]
-    recalled = memory.within(scope_of(request).encode()).recall(kind, map(_encode, items))
+    recalled = memory.within(scope_of(request).encode()).recall(kind, map(bytes, items))
     earlier = recalled.value or _Read()
     # The last value that starts in the shared items is read again, since new items may add to it.
     num_kept = max(0, bisect_left(earlier.starts, recalled.num_shared) - 1)

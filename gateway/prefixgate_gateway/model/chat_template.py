@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,10 +20,11 @@ from prefixgate_gateway.model.control_tokens import (
     literal_strings,
     unmarked,
 )
+from prefixgate_gateway.model.loop_rewriting import may_change_its_input
 from prefixgate_gateway.model.render_budget import Budget, OverBudget, Stopped
 from prefixgate_gateway.model.template_loops import Trace
 from prefixgate_gateway.model.template_samples import Turn
-from prefixgate_gateway.model.template_values import num_identical
+from prefixgate_gateway.model.template_values import num_identical, size_of
 
 __all__ = [
     "CLOCK",
@@ -68,6 +68,7 @@ class _Program(NamedTuple):
     template: jinja2.Template  # with marks on its control tokens, once ChatTemplate has set them
     names: set[str]  # of the variables and functions that it mentions
     strings: set[str]  # its literal text and strings
+    may_change_its_input: bool
 
 
 class Rendering(NamedTuple):
@@ -78,11 +79,11 @@ class Rendering(NamedTuple):
     dicts: list[dict[str, object]]  # the messages, as the template got them
     trace: Trace
 
-    @property
-    def num_bytes(self) -> int:
-        """The memory that it takes, but for its messages and for `text`."""
-        is_a_copy = self.trace.text is not self.text
-        return self.trace.num_bytes + is_a_copy * sys.getsizeof(self.trace.text)
+    def size_beside(self, counted: Iterable[object]) -> int:
+        """Returns the bytes that it takes, but for its messages and the `counted` objects."""
+        counted = [*counted]
+        num_bytes = size_of((self.text, self.trace.text), {*map(id, counted)})
+        return num_bytes + self.trace.size_beside([*counted, *self.dicts])
 
 
 class TemplateError(Exception):
@@ -139,7 +140,8 @@ class ChatTemplate:
         self._mark_programs(built=())
         self._needs_content_parts = not self._prints_content(False) and self._prints_content(True)
         self._mark_built_tokens()
-        self.can_resume = True  # The probe may find otherwise.
+        # Whether a chat may reuse anything of an earlier one's. The probe may still find otherwise.
+        self.can_resume = not any(each.may_change_its_input for each in self._programs())
 
     @property
     def exists(self) -> bool:
@@ -178,10 +180,10 @@ class ChatTemplate:
 
         The template adds BOS itself where the model wants one. A fixed date overrides `now`.
         `variables`, which may have `tools`, override the operator's options. `earlier` saves time
-        as far as it has the same messages, and never changes the text.
+        as far as it has the same messages. It never changes the text, if `can_resume`.
         """
         chat, trace = [], None
-        if earlier and self.can_resume:
+        if earlier:
             chat, trace = earlier.dicts[: num_identical(messages, earlier.messages)], earlier.trace
         chat += [_as_dict(each, self._needs_content_parts) for each in messages[len(chat) :]]
         trace = self._run(chat, add_generation_prompt, now, variables, trace)
@@ -322,7 +324,8 @@ def _compile(source: str) -> _Program:
         tree = template_sandbox.parse(source)
         names = {name.name for name in tree.find_all(jinja2.nodes.Name)}
         strings = literal_strings(tree)
-        return _Program(source, template_sandbox.compile_tree(tree), names, strings)
+        may_change = may_change_its_input(tree)
+        return _Program(source, template_sandbox.compile_tree(tree), names, strings, may_change)
     except jinja2.TemplateSyntaxError as error:
         raise TemplateError(
             f"the chat template is broken at line {error.lineno}: {error.message}"

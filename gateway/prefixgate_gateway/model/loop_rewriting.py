@@ -36,6 +36,11 @@ def add_resuming(tree: nodes.Template) -> None:
             body[i] = _resuming(loop, macros)
 
 
+def may_change_its_input(tree: nodes.Template) -> bool:
+    """Tells whether there is a `{% set x.y %}` block, which Jinja also lets write into a dict."""
+    return any(isinstance(each.target, nodes.NSRef) for each in tree.find_all(nodes.AssignBlock))
+
+
 def filter_node(name: str, value: Any, *args: Any) -> nodes.Filter:
     """Returns a call of one of our own functions, which the environment has as filters."""
     return nodes.Filter(value, name, [*args], [], None, None, lineno=value.lineno)
@@ -65,7 +70,8 @@ def _constant_macros(
 
 
 def _can_resume(loop: nodes.For) -> bool:
-    return not (loop.recursive or loop.test or any(map(_needs_whole_loop, loop.body)))
+    is_plain = not (loop.recursive or loop.test or loop.else_)
+    return is_plain and not any(map(_needs_whole_loop, loop.body))
 
 
 def _needs_whole_loop(node: nodes.Node) -> bool:

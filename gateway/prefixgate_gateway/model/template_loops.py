@@ -9,7 +9,7 @@ compares those values when it runs. If one differs, the loop runs whole.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,9 +19,10 @@ from jinja2.runtime import LoopContext, Macro
 from prefixgate_gateway.model.template_values import (
     Namespace,
     attributes_of,
+    is_plain,
     is_same,
     num_same,
-    plain_size,
+    size_of,
 )
 
 _CHECKPOINTS = 4  # for a loop's last items, so that its last few may be edited
@@ -55,8 +56,12 @@ class Trace:
 
     text: str = ""
     num_chars: int = 0  # printed so far
-    num_bytes: int = 0  # of the values that the template made, and that the loops' runs keep
     runs: dict[int, _Run] = field(default_factory=dict)  # by the loop's number
+
+    def size_beside(self, given: Iterable[object]) -> int:
+        """Returns the bytes that the loops keep, but for the values that the template was given."""
+        kept = [(r.values, r.lists, r.namespaces, r.checkpoints) for r in self.runs.values()]
+        return size_of(kept, {*map(id, given)})
 
 
 # The rendering under way, and the earlier one.
@@ -88,7 +93,6 @@ class Loop:
             lists=lists | {_ITEMS: items},
             namespaces=self._copy_namespaces(),
         )
-        self._count_bytes()
         self._next_checkpoint = max(1, len(items) - _CHECKPOINTS)
         if (run := earlier.runs.get(number)) and (checkpoints := self._valid_checkpoints(run)):
             end = run.start + checkpoints[-1].num_chars
@@ -131,28 +135,17 @@ class Loop:
         self.text, self.items = text, self.items[self._first - 1 :]
         for name, attributes in namespaces.items():
             attributes_of(self._namespaces[name]).update(attributes)
-        for each in checkpoints:
-            if each.iteration >= self._next_checkpoint:
-                self._keep(each)
+        self._run.checkpoints = [c for c in checkpoints if c.iteration >= self._next_checkpoint]
         self._next_checkpoint = max(self._next_checkpoint, self._first + 1)
 
     def _add_checkpoint(self, iteration: int) -> None:
         num_read = max(self._num_read, iteration + 1)  # `loop.last` looks at the next item.
         num_chars = self._trace.num_chars - self._run.start
-        self._keep(_Checkpoint(iteration, num_read, num_chars, self._copy_namespaces()))
-
-    def _keep(self, checkpoint: _Checkpoint) -> None:
-        if (num_bytes := plain_size(checkpoint.namespaces)) is not None:
-            self._trace.num_bytes += num_bytes
-            self._run.checkpoints.append(checkpoint)
+        if is_plain(namespaces := self._copy_namespaces()):
+            self._run.checkpoints.append(_Checkpoint(iteration, num_read, num_chars, namespaces))
 
     def _copy_namespaces(self) -> dict[str, dict[str, object]]:
         return {name: attributes_of(each).copy() for name, each in self._namespaces.items()}
-
-    def _count_bytes(self) -> None:
-        run = self._run
-        kept: list[Mapping[str, object]] = [run.values, run.lists, *run.namespaces.values()]
-        self._trace.num_bytes += sum(sys.getsizeof(v) for each in kept for v in each.values())
 
 
 FILTERS = {

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import compress, count
 from typing import Any
 
@@ -82,17 +82,31 @@ def num_same(first: Sequence[object], second: Sequence[object]) -> int:
     return next(changed, min(len(first), len(second)))
 
 
-def plain_size(value: object) -> int | None:
-    """Returns the bytes that a value takes. Returns None if it has a state, or very many parts."""
-    num_bytes, unread = 0, [value]
-    for _ in range(_MAX_PLAIN_VALUES):
-        num_bytes += sys.getsizeof(each := unread.pop())
+def size_of(value: object, known: Container[int] = ()) -> int:
+    """Returns the bytes that a value takes with all its items, but those with `known` ids."""
+    seen, num_bytes, unread = set(), 0, [value]
+    while unread:
+        if (address := id(each := unread.pop())) in seen or address in known:
+            continue
+        seen.add(address)
+        num_bytes += sys.getsizeof(each)
         if isinstance(each, dict):
+            unread += (*each, *each.values())
+        elif isinstance(each, list | tuple):
+            unread += [item for item in each if id(item) not in known] if known else each
+    return num_bytes
+
+
+def is_plain(value: object) -> bool:
+    """Tells whether a value has no state, such as an iterator's, and not very many parts."""
+    unread = [value]
+    for _ in range(_MAX_PLAIN_VALUES):
+        if isinstance(each := unread.pop(), dict):
             unread += (*each, *each.values())
         elif isinstance(each, list | tuple):
             unread += each
         elif not isinstance(each, (*_ATOMS, jinja2.Undefined)):
-            break
+            return False
         if not unread:
-            return num_bytes
-    return None
+            return True
+    return False

@@ -37,7 +37,7 @@ class Tokenizer(Encoder):
         loaded = _load(checkpoint)
         super().__init__(loaded.backend_tokenizer)
         self.template = ChatTemplate(checkpoint, loaded, template_file, template_options)
-        self.template.can_resume = resumes_rightly(self.template)
+        self.template.can_resume &= resumes_rightly(self.template)
         self.markup = find_markup(self.template, loaded.response_template)
         self.traits = find_traits(self.template, with_tools=False)
         self.traits_with_tools = find_traits(self.template, with_tools=True)

@@ -93,7 +93,9 @@ class PromptBuilder:
             num_shared = common_length(tokens, earlier.tokens) // stride
             known = earlier.hashes[: min(num_blocks, num_shared)]
         hashes = hashing.chain_spans(spans, tokens[: num_blocks * stride], self.block_size, known)
-        source.remember(prompt := Prompt(tokens, scope_id, spans, hashes, len(known)))
+        prompt = Prompt(tokens, scope_id, spans, hashes, len(known))
+        if prompt.num_tokens <= limit:
+            source.remember(prompt)
         return prompt
 
     def tokenize(self, request: Input, limit: int = NO_LIMIT) -> bytes:

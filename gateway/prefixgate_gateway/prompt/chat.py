@@ -1,14 +1,15 @@
 """Renders a request's messages, tools and reasoning fields as the text that the model reads."""
 
+import sys
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.model.chat_template import Rendering, TemplateError, Turn
+from prefixgate_gateway.model.template_values import size_of
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.history import History, HistoryReader
-from prefixgate_gateway.prompt.memory import size_of
 from prefixgate_gateway.prompt.template_fit import fit_to_template
 from prefixgate_gateway.request import validation
 from prefixgate_gateway.request.json_fields import Json, load_object
@@ -46,7 +47,8 @@ class Chat:
         num_shared: int = 0,
     ) -> None:
         """Reads the chat. `earlier` has its tools, and its first `num_shared` messages."""
-        earlier = earlier or EarlierChat()
+        if not (earlier and tokenizer.template.can_resume):
+            earlier = EarlierChat()
         self._rendering = earlier.rendering
         self._template = template = tokenizer.template
         self._markup = markup = tokenizer.markup
@@ -72,10 +74,12 @@ class Chat:
         if self._tools:
             self.variables["tools"] = self._tools
 
-    def as_earlier(self) -> tuple[EarlierChat, int]:
-        """Returns what a later chat can reuse, and the bytes of memory that it takes."""
+    def as_earlier(self, counted_text: str) -> tuple[EarlierChat, int]:
+        """Returns what a later chat can reuse, and its bytes of memory beside `counted_text`."""
         num_bytes = self._history.num_bytes + self._tools_bytes + self._variables_bytes
-        num_bytes += self._rendering.num_bytes if self._rendering else 0
+        num_bytes += sum(sys.getsizeof(name) for _, name in self._history.speakers)
+        if self._rendering:
+            num_bytes += self._rendering.size_beside([counted_text, *self.variables.values()])
         earlier = EarlierChat(self._history, self._tools, self._tools_bytes, self._rendering)
         return earlier, num_bytes
 

@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import AnyStr, NamedTuple
 
 from prefixgate_gateway.model.encoders import NO_LIMIT, Encoder
@@ -30,7 +30,7 @@ class EncodedText(NamedTuple):
 def encode(
     encoder: Encoder, text: str, earlier: EncodedText, memory: Memory | None, limit: int = NO_LIMIT
 ) -> EncodedText:
-    """Encodes `text`. The pieces that it starts with, and that `earlier` does too, are reused.
+    """Encodes `text`. The pieces that `earlier` has too are reused, at no cost if they lead.
 
     Raises TooManyTokens instead of working far past `limit`.
     """
@@ -43,7 +43,7 @@ def encode(
     num_bytes = earlier.token_starts[num_reused] if num_reused else 0
 
     pieces = encoder.split(text[num_chars:], limit)
-    encoded = _encode_pieces(encoder, pieces, memory, limit)
+    encoded = _encode_pieces(encoder, pieces, _moved(earlier, num_reused, pieces), memory, limit)
     return EncodedText(
         text,
         b"".join([memoryview(earlier.tokens)[:num_bytes], *encoded]),
@@ -64,8 +64,20 @@ def common_length(first: AnyStr, second: AnyStr) -> int:
     return low
 
 
+def _moved(earlier: EncodedText, first: int, pieces: list[str]) -> dict[str, bytes]:
+    """Returns the earlier pieces from `first` on that may be among `pieces`, with their tokens."""
+    lengths = set(map(len, pieces))
+    in_text = pairwise([*earlier.text_starts[first:], len(earlier.text)])
+    in_tokens = pairwise([*earlier.token_starts[first:], len(earlier.tokens)])
+    return {
+        earlier.text[start:end]: earlier.tokens[slice(*span)]
+        for (start, end), span in zip(in_text, in_tokens, strict=True)
+        if end - start in lengths
+    }
+
+
 def _encode_pieces(
-    encoder: Encoder, pieces: list[str], memory: Memory | None, limit: int
+    encoder: Encoder, pieces: list[str], known: dict[str, bytes], memory: Memory | None, limit: int
 ) -> list[bytes]:
     """Returns each piece's tokens. A long piece is remembered, wherever a later text has it."""
     recalled: dict[str, Recalled[bytes]] = {
@@ -73,7 +85,7 @@ def _encode_pieces(
         for piece in pieces
         if memory and len(piece) >= _MIN_REMEMBERED_CHARS
     }
-    tokens = {piece: each.value for piece, each in recalled.items() if each.value is not None}
+    tokens = known | {p: each.value for p, each in recalled.items() if each.value is not None}
     unknown = [piece for piece in pieces if piece not in tokens]
     encoder.check_length(unknown, limit)
     distinct = [*dict.fromkeys(unknown)]  # A chat repeats the markers of its turns.

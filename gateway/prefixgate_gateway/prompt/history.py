@@ -14,8 +14,8 @@ from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.model import call_ids
 from prefixgate_gateway.model.chat_template import Turn
 from prefixgate_gateway.model.template_traits import TemplateTraits
+from prefixgate_gateway.model.template_values import size_of
 from prefixgate_gateway.model.tokenizer import Tokenizer
-from prefixgate_gateway.prompt.memory import size_of
 from prefixgate_gateway.prompt.tool_results import (
     IndexedMessage,
     pair_results_with_calls,

@@ -66,7 +66,7 @@ class InputTokens:
         """Keeps the input, and the prompt that was made of its tokens, for later inputs."""
         if not self._recalled:
             return
-        chat, num_bytes = self._chat.as_earlier() if self._chat else (None, 0)
+        chat, num_bytes = self._chat.as_earlier(self._encoded.text) if self._chat else (None, 0)
         num_bytes += self._encoded.num_bytes + _HASH_BYTES * len(prompt.hashes)
         if prompt.tokens is not self._encoded.tokens:
             num_bytes += len(prompt.tokens)

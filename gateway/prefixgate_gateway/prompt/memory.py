@@ -23,7 +23,8 @@ Value = TypeVar("Value")
 LIFETIME_SECONDS = 300  # Entries hold callers' text, so they are kept only between turns.
 
 _EXPIRE_SECONDS = 10
-_ENTRY_BYTES = 400
+_SLICE_SECONDS = 0.001
+_ENTRY_BYTES = 1024  # more than it takes, since very many entries would slow the garbage collector
 _KEY_BYTES = 120
 # An entry replaces the one that it was found by, unless that has more items of its own than this.
 _MAX_REPLACED_ITEMS = 4
@@ -78,16 +79,18 @@ class PromptMemory:
     async def keep_expiring(self) -> None:
         while True:
             await asyncio.sleep(_EXPIRE_SECONDS)
-            self.expire()
+            await self.expire()
 
-    def expire(self) -> None:
-        cutoff = time.monotonic() - LIFETIME_SECONDS
+    async def expire(self) -> None:
+        """Removes the entries that are too old, a little in each turn of the event loop."""
+        cutoff, pause_at = time.monotonic() - LIFETIME_SECONDS, 0.0
         with self._lock:
-            for tenant, shelf in [*self._shelves.items()]:
-                while shelf.entries and shelf.oldest.kept_at < cutoff:
-                    self._remove(shelf, shelf.oldest)
-                if not shelf.entries:
-                    del self._shelves[tenant]
+            tenants = [*self._shelves]
+        for tenant in tenants:
+            while self._remove_older(tenant, cutoff):
+                if time.monotonic() > pause_at:
+                    await asyncio.sleep(0)
+                    pause_at = time.monotonic() + _SLICE_SECONDS
 
     def forget(self, tenant: str) -> None:
         """Erases the tenant's entries. Its requests that have already arrived can add no more."""
@@ -127,6 +130,16 @@ class PromptMemory:
             if self.num_bytes > self._max_bytes:
                 self._take_from_the_largest()
 
+    def _remove_older(self, tenant: str, cutoff: float) -> bool:
+        """Removes the tenant's oldest entry and returns True, if it was kept before `cutoff`."""
+        with self._lock:
+            if (shelf := self._shelves.get(tenant)) and not shelf.entries:
+                del self._shelves[tenant]
+            elif shelf and shelf.oldest.kept_at < cutoff:
+                self._remove(shelf, shelf.oldest)
+                return True
+        return False
+
     def _take_from_the_largest(self) -> None:
         largest = [(-shelf.num_bytes, tenant) for tenant, shelf in self._shelves.items()]
         heapq.heapify(largest)
@@ -164,19 +177,19 @@ class Memory(NamedTuple):
 
     def recall(self, kind: bytes, items: Iterable[Hashable]) -> "Recalled[Any]":
         """Finds the entry of this kind that shares the most leading items with `items`."""
-        return Recalled(self.owner, (self.namespace, kind), [*items])
+        return Recalled(self.owner, (self.namespace, kind), tuple(items))
 
 
 class Recalled(Generic[Value]):
     """What the memory has for a list of items. Other threads may be reading the same value."""
 
     def __init__(
-        self, owner: TenantMemory, label: tuple[bytes, bytes], items: list[Hashable]
+        self, owner: TenantMemory, label: tuple[bytes, bytes], items: Sequence[Hashable]
     ) -> None:
         self.value: Value | None = None
         self.num_shared = 0  # leading items
         self._owner, self._label, self._items = owner, label, items
-        self._keys = [*accumulate(map(hash, items), initial=hash(label))][1:]
+        self._keys = tuple(accumulate(map(hash, items), initial=hash(label)))[1:]
         self._replaced: _Entry | None = None
         if (entry := owner.memory.find(owner.tenant, self._keys)) and entry.label == label:
             differing = compress(count(), map(operator.ne, items, entry.items))
@@ -193,15 +206,3 @@ class Recalled(Generic[Value]):
         num_bytes += sum(map(sys.getsizeof, items)) + _KEY_BYTES * len(items)
         entry = _Entry(self._label, items, self._keys, value, num_bytes, time.monotonic())
         memory.add(tenant, arrived, entry, self._replaced)
-
-
-def size_of(value: object) -> int:
-    """Returns the bytes of memory that a value takes, with its dicts', lists' and tuples' items."""
-    num_bytes, unread = 0, [value]
-    while unread:
-        num_bytes += sys.getsizeof(each := unread.pop())
-        if isinstance(each, list | tuple | dict):
-            unread += each
-            if isinstance(each, dict):
-                unread += each.values()
-    return num_bytes

@@ -92,6 +92,7 @@ READS_MORE = {
     "identity": loop(
         "{% if loop.first %}{% set ns.n = m %}{% endif %}{{ ns.n is sameas messages[0] }}", NS
     ),
+    "else": loop("{% if loop.index > 3 %}{% continue %}{% endif %}{% else %}none"),
     "buffered": loop("{{ m.text }}", "{% set all %}", "{% endset %}{{ all | reverse }}"),
 }
 # These are equal in Python, and a template can tell them apart.

@@ -76,3 +76,14 @@ def test_a_long_piece_is_not_encoded_again_wherever_it_stands(real_tokenizer, mo
     for text in f"{RULES}<|im_end|>one", f"two{RULES}<|im_end|>three":
         encode(real_tokenizer, text, EncodedText(), memory)
     assert seen.count(RULES) == 1
+
+
+def test_a_trimmed_text_takes_its_pieces_from_the_earlier_one(real_tokenizer, monkeypatch):
+    tokenizer = real_tokenizer
+    turns = [f"<|im_start|>user\nQuestion {i}" for i in range(20)]
+    earlier = encode(tokenizer, "".join(turns), EncodedText(), None)
+    text, seen, encode_each = "".join([*turns[2:], "<|im_end|>"]), [], tokenizer.encode_each
+    expected = tokenizer.encode(text)
+    monkeypatch.setattr(tokenizer, "encode_each", lambda t: seen.extend(t) or encode_each(t))
+    assert encode(tokenizer, text, earlier, None).tokens == expected
+    assert "Question" not in "".join(seen)

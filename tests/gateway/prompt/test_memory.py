@@ -72,12 +72,12 @@ def test_a_full_memory_takes_from_the_tenants_that_hold_most(memory):
     assert found(memory, "x", "quiet") == ("kept", 1)
 
 
-def test_entries_expire(memory, monkeypatch):
+async def test_entries_expire(memory, monkeypatch):
     recall(memory, "abc").keep("value", 0)
-    memory.expire()
+    await memory.expire()
     assert found(memory, "abc") == ("value", 3)
     monkeypatch.setattr(memory_module, "LIFETIME_SECONDS", -1)
-    memory.expire()
+    await memory.expire()
     assert (found(memory, "abc"), memory.num_bytes) == ((None, 0), 0)
 
 

@@ -12,7 +12,7 @@ from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Fields, parse_json
-from prefixgate_gateway.model import template_loops
+from prefixgate_gateway.model.render_budget import Budget
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.openai.cache import parse_warm
 from prefixgate_gateway.openai.requests import parse_request
@@ -41,6 +41,8 @@ TEMPLATES = {
     "builds tokens": CALLS_IN_TAGS.replace("<|im_end|>", "{{ '<|im_' + 'end|>' }}"),
     "counts messages": "{{ messages | length // 8 }}" + CALLS_IN_TAGS,
     "no control tokens": CALLS_IN_TAGS.replace("<|im_start|>", "# ").replace("<|im_end|>", ""),
+    "edits its tools": "{% for t in tools or [] %}{% set f = t.function %}"
+    "{% set f.description %}+{{ f.description }}{% endset %}{% endfor %}" + CALLS_IN_TAGS,
     "marks last answer": templates.MARKS_LAST_ANSWER,
     "reads parts": templates.READS_PARTS,
 }
@@ -198,6 +200,26 @@ def test_they_are_the_same_for_a_real_tokenizer(prompts_with, real_model, seed):
     assert check_conversation(prompts_with(LOOKS_AROUND, real_model), seed, 400) > 0.1
 
 
+def test_tools_that_parse_alike_are_still_told_apart():
+    memory = PromptMemory(1 << 20).of("a", time.monotonic())
+    for default, expected in ("1e999", "Infinity"), ("null", "null"):
+        tool = f'{{"function": {{"name": "f", "parameters": {{"default": {default}}}}}}}'
+        body = f'{{"messages": [{{"role": "user", "content": "Hi"}}], "tools": [{tool}, {tool}]}}'
+        request = parse_request(parse_json(body.encode(), is_lazy=True), memory, chat=True).request
+        assert request.tools[0].parameters == f'{{"default": {expected}}}'
+
+
+def test_a_prompt_over_the_limit_is_not_remembered(prompts_with):
+    prompts, memory = prompts_with(CALLS_IN_TAGS), PromptMemory(1 << 24).of("a", time.monotonic())
+    request = read("grpc", long_chat(20), None)
+    limit = prompts.prepare("a", request, []).num_tokens
+    for limit_now, is_known in (limit - 1, False), (limit, False), (limit, True):
+        assert (
+            bool(prompts.prepare("a", request, [], limit_now, memory).num_repeated_blocks)
+            == is_known
+        )
+
+
 def long_chat(num_calls, result="The tide is in. " * 20):
     chat = Conversation(random.Random(0), has_tools=True)
     chat.messages.append({"role": "user", "content": "Is the tide in?"})
@@ -216,7 +238,7 @@ def test_a_next_turn_takes_the_same_work_after_ten_times_the_history(
     for owner, name in [
         (Fields, "__init__"),
         (history, "pair_results_with_calls"),
-        (template_loops.Loop, "_add_checkpoint"),
+        (Budget, "check_time"),  # in each iteration of a template's loop
         (prompts.tokenizer.chat_encoder, "split"),
     ]:
 
@@ -240,8 +262,9 @@ def test_a_next_turn_takes_the_same_work_after_ten_times_the_history(
 @pytest.mark.parametrize("result", ["x", "🙂 " + "tide " * 200], ids=["tiny results", "wide text"])
 @pytest.mark.parametrize("api", ["chat", "text", "token ids"])
 def test_the_memory_counts_about_what_it_holds(prompts_with, api, result):
+    collects = "{% for m in messages | map('items') | map('list') | list %}{% endfor %}"
     prompts, memory, chat = (
-        prompts_with(LOOKS_AROUND),
+        prompts_with(collects * (result == "x") + LOOKS_AROUND),
         PromptMemory(1 << 28),
         long_chat(900, result),
     )
