@@ -1,16 +1,19 @@
-"""Turns a URL into a client for standalone Redis, Sentinel or Cluster. Valkey is the same."""
+"""Hides the differences between standalone Redis, Sentinel and Cluster. Valkey is the same."""
 
+import asyncio
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from redis.asyncio import Redis, RedisCluster, Sentinel, SentinelConnectionPool
+from redis.asyncio import Connection, Redis, RedisCluster, Sentinel, SentinelConnectionPool
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import ReadOnlyError, SlotNotCoveredError
+from redis.exceptions import ReadOnlyError, ResponseError, SlotNotCoveredError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from prefixgate.internal.config.addresses import split_address
 from prefixgate.internal.config.errors import ConfigError
@@ -79,12 +82,57 @@ def connect(url: str, max_connections: int) -> "Redis | RedisCluster":
     return Redis(host=nodes[0][0], port=nodes[0][1], db=_database(path), **options)
 
 
-def shard_of(client: "Redis | RedisCluster", tenant: str) -> str:
-    """Names the Cluster node that has a tenant's keys. Without one, returns ""."""
-    if isinstance(client, RedisCluster):
+def shard_of(client: "Redis | RedisCluster", key: str) -> str:
+    """Names the Cluster node that has a key. Without one, returns ""."""
+    if type(client) is RedisCluster:  # On these classes, a failing isinstance takes microseconds.
         with contextlib.suppress(SlotNotCoveredError):
-            return node.name if (node := client.get_node_from_key(tenant)) else ""
+            return node.name if (node := client.get_node_from_key(key)) else ""
     return ""
+
+
+async def run_pipeline(
+    client: "Redis | RedisCluster", key: str, commands: Sequence[bytes], replies: list[Any]
+) -> None:
+    """Sends packed commands to the server that has `key`, and adds each reply to `replies`.
+
+    An error that the server gives is added as a reply. Nothing is retried or redirected. Unlike
+    redis-py's pipelines, it sets one timer in all, and starts no task.
+    """
+    if type(client) is RedisCluster:
+        if not (node := client.get_node_from_key(key)):
+            raise SlotNotCoveredError(key)
+        connection = node.acquire_connection()
+        try:
+            await node.disconnect_if_needed(connection)
+            await connection.connect()
+            await _exchange(connection, commands, replies)
+        finally:
+            node.release(connection)
+    else:
+        pool = cast(Redis, client).connection_pool
+        connection = await pool.get_connection()
+        try:
+            await _exchange(connection, commands, replies)
+        finally:
+            await pool.release(connection)
+
+
+async def _exchange(connection: Connection, commands: Sequence[bytes], replies: list[Any]) -> None:
+    connection.socket_timeout = None
+    try:
+        async with asyncio.timeout(_SOCKET_TIMEOUT_SECONDS):
+            await connection.send_packed_command(b"".join(commands))
+            for _ in commands:
+                try:
+                    replies.append(await connection.read_response())
+                except ResponseError as error:
+                    replies.append(error)
+    except TimeoutError:
+        raise RedisTimeoutError("no reply in time") from None
+    finally:
+        connection.socket_timeout = _SOCKET_TIMEOUT_SECONDS
+        if len(replies) < len(commands):  # Its next user must not get these replies.
+            await connection.disconnect(nowait=True)
 
 
 async def disconnect(client: "Redis | RedisCluster") -> None:

@@ -1,44 +1,28 @@
 """The index in Redis. Each method is one atomic script on one tenant's shard; see lua/."""
 
 import asyncio
-import contextlib
-import hashlib
 import struct
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from importlib.resources import files
 from typing import Any, NamedTuple
 
-from redis.exceptions import NoScriptError, OutOfMemoryError, RedisClusterException, RedisError
-
 from prefixgate.internal.cache.hashing import UNRESUMABLE
-from prefixgate.internal.runtime.serving import is_cancelling
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1 import limits_pb2
 from prefixgate_cache import limits
-from prefixgate_cache.connection import connect, disconnect, shard_of
+from prefixgate_cache.scripts import IndexFull, Script, ScriptRunner
 
 # In every key. Raise it with any change to the keys or their content: the workers fill the new
 # keys, and the old ones expire.
 FORMAT_VERSION = 2
 POOL_TTL_SECONDS = 60
 MAX_EVICTED_PER_SCRIPT = 512
-REDIS_FULL = "Redis is full; raise its maxmemory"
 
 # tree.lua calls the third `refs`.
 _TREE_KEYS = ("entries", "leaves", "pins", "leases", "expiry")
-_CALL_TIMEOUT_SECONDS = 2
+_SIZES = struct.Struct("<5I")
 _PUBLISH = struct.Struct("<cId16s")
 _EVICTED = struct.Struct("<16sI")
-
-
-class IndexUnavailable(Exception):
-    """Redis did not answer. The script may or may not have run."""
-
-
-class IndexFull(IndexUnavailable):
-    """Redis is at its `maxmemory`. The script did not run."""
 
 
 class Tree(NamedTuple):
@@ -57,19 +41,6 @@ class Tree(NamedTuple):
 
 class CrampedTree(Tree):
     """A tree in a full Redis, to which no block could be added."""
-
-
-class Script:
-    """A full Redis refuses a script with a shebang whole, unless it is `even_if_full`.
-
-    Without one it checks only the first write, so a script that starts by deleting has no limit.
-    """
-
-    def __init__(self, *names: str, even_if_full: bool = False) -> None:
-        folder = files("prefixgate_cache") / "lua"
-        self.source = "#!lua flags=allow-oom\n" if even_if_full else "#!lua\n"
-        self.source += "".join((folder / f"{name}.lua").read_text() for name in names)
-        self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
 _ACQUIRE, _APPLY = Script("tree", "limits", "acquire"), Script("tree", "apply")
@@ -98,10 +69,8 @@ class Index:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.clock = clock
-        self._redis: Any = connect(url, max_connections)
+        self._scripts = ScriptRunner(url, max_connections)
         self._lease_seconds = lease_seconds
-        # Callers wait for a connection; redis-py would raise.
-        self._connections = asyncio.Semaphore(max_connections)
 
     async def acquire(self, request: pb.AcquireRequest, store_id: str = "") -> pb.AcquireResponse:
         """Returns each candidate's match and the store's, and leases the deepest candidate's.
@@ -118,38 +87,31 @@ class Index:
             keys += limits.limit_keys(key_prefix(request.tenant), request.claim.limits)
             claim = limits.pack_claim(request.claim)
         lease = request.lease_id, self.clock() + self._lease_seconds
-        verdict, *found = await self.run(
-            _ACQUIRE, keys, *lease, request.hashes, len(candidates), claim, *chains
+        gaps, run_gaps = request.gaps, request.run_gaps
+        sizes = _SIZES.pack(
+            len(candidates), gaps.count, gaps.stride, run_gaps.count, run_gaps.stride
         )
+        answer = await self.run(_ACQUIRE, keys, *lease, request.hashes, sizes, claim, *chains)
+        if not answer:
+            return pb.AcquireResponse(needs_whole_chains=True)
+        verdict, packed = answer
         if verdict:
             limits.unpack_verdict(verdict, reply.verdict)
-        if found:
-            number, matches, reply.stored_runs[:] = found
-            for length, block in matches:
-                reply.plans.add(num_blocks=length, last_block=block)
-            if candidates:
-                reply.pool_id = candidates[number - 1].pool_id
-                reply.plan.CopyFrom(reply.plans[number - 1])
+        if packed:
+            leased, *numbers = struct.unpack(f"<{len(packed) // 4}I", packed)
+            for at in range(0, 2 * len(candidates), 2):
+                reply.plans.add(num_blocks=numbers[at], last_block=numbers[at + 1])
+            if chains:
+                reply.stored_runs[:] = numbers[2 * len(candidates) :]
+            if leased:
+                reply.pool_id = trees[leased - 1]
+                reply.plan.CopyFrom(reply.plans[leased - 1])
         return reply
 
-    def by_shard(self, reports: Sequence[limits_pb2.Report]) -> list[list[int]]:
-        """Groups the reports' positions, so that a lost Cluster shard holds up only its own."""
-        groups: defaultdict[str, list[int]] = defaultdict(list)
-        for position, report in enumerate(reports):
-            groups[shard_of(self._redis, report.limits.tenant)].append(position)
-        return [*groups.values()]
-
-    async def report(self, reports: Sequence[limits_pb2.Report]) -> list[float]:
-        """Applies one shard's reports in one round trip. Returns ReportUseResponse.waits."""
-        now, pipeline = self.clock(), self._redis.pipeline(transaction=False)
-        script = "EVAL", _REPORT.source  # The first loads it for the others.
-        for report in reports:
-            keys = limits.limit_keys(key_prefix(report.limits.tenant), report.limits)
-            arguments = limits.pack_report(report, now)
-            pipeline.execute_command(*script, len(keys), *keys, now, *arguments)
-            script = "EVALSHA", _REPORT.sha
-        async with self._connection():
-            return [milliseconds / 1000 for milliseconds in await pipeline.execute()]
+    def report(self, report: limits_pb2.Report) -> asyncio.Future[int]:
+        """Queues a report. Returns the future milliseconds until its wanted tokens have room."""
+        keys, now = limits.limit_keys(key_prefix(report.limits.tenant), report.limits), self.clock()
+        return self._scripts.run(_REPORT, keys, now, *limits.pack_report(report, now))
 
     async def apply(
         self, tenant: str, pool_id: str, changes: Sequence[pb.Change], quiet_seconds: int = 0
@@ -183,8 +145,8 @@ class Index:
     async def inspect(self, tenant: str, pool_id: str) -> AsyncIterator[pb.InspectResponse]:
         """Yields the live leases, then the entries in pages. It is not a snapshot."""
         *_, expiry = tree_keys(tenant, pool_id)
-        async with self._connection():
-            lease_ids = await self._redis.zrangebyscore(expiry, self.clock(), "+inf")
+        async with self._scripts.connection() as redis:
+            lease_ids = await redis.zrangebyscore(expiry, self.clock(), "+inf")
         yield pb.InspectResponse(lease_ids=lease_ids)
         async for page in self.scan(tenant, pool_id):
             yield pb.InspectResponse(
@@ -198,36 +160,17 @@ class Index:
         """Yields a tree's packed entries by hash, in pages."""
         entries, cursor = tree_keys(tenant, pool_id)[0], None
         while cursor != 0:
-            async with self._connection():
-                cursor, page = await self._redis.hscan(entries, cursor or 0, count=1000)
+            async with self._scripts.connection() as redis:
+                cursor, page = await redis.hscan(entries, cursor or 0, count=1000)
             page.pop(b"digest", None)
             yield page
 
     async def close(self) -> None:
-        await disconnect(self._redis)
+        await self._scripts.close()
 
-    async def run(self, script: Script, keys: list[str], *args: object) -> Any:
-        arguments = (len(keys), *keys, self.clock(), POOL_TTL_SECONDS * 1000, *args)
-        async with self._connection():
-            try:
-                return await self._redis.evalsha(script.sha, *arguments)
-            except NoScriptError:
-                return await self._redis.eval(script.source, *arguments)
-
-    @contextlib.asynccontextmanager
-    async def _connection(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(_CALL_TIMEOUT_SECONDS), self._connections:
-                try:
-                    yield
-                finally:
-                    # On Python 3.11 redis-py can swallow a cancel, whether its send fails or not.
-                    if is_cancelling():
-                        raise asyncio.CancelledError
-        except OutOfMemoryError as error:
-            raise IndexFull(REDIS_FULL) from error
-        except (RedisError, RedisClusterException, OSError) as error:
-            raise IndexUnavailable(f"{type(error).__name__}: {error}") from error
+    def run(self, script: Script, keys: list[str], *args: object) -> asyncio.Future[Any]:
+        """Queues a script, whose first arguments are the time and the life of its keys."""
+        return self._scripts.run(script, keys, self.clock(), POOL_TTL_SECONDS * 1000, *args)
 
 
 def _entry(block_hash: bytes, number: int) -> pb.Entry:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import grpc
@@ -20,8 +20,9 @@ from prefixgate.internal.runtime.serving import Detached, Health, background
 from prefixgate.internal.settings.cache_service import CacheSettings
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1 import cache_pb2_grpc, limits_pb2
-from prefixgate_cache.index import Index, IndexUnavailable
+from prefixgate_cache.index import Index
 from prefixgate_cache.metrics import CacheMetrics
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.sync import SyncSession
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _LOG_INTERVAL_SECONDS = 10
 # Of the caller's deadline. An answer in time tells it that one shard is slow, not this service.
 _REDIS_PART = 0.8
+_TOO_LATE = "no reply within the caller's deadline"
 _NO_STORE = "the cache service has no store; give it the workers' --kv-store"
 
 log = structlog.get_logger()
@@ -45,15 +47,10 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
 
     async def Acquire(self, request: pb.AcquireRequest, context: Context) -> pb.AcquireResponse:
         with tracing.continuing("acquire", request.trace):
-            call = self.calls.start(self._acquire(request))
-            await _wait_within_deadline([call], context)
-            reply: pb.AcquireResponse | IndexUnavailable = (
-                call.result()
-                if call.done()
-                else IndexUnavailable("no reply within the caller's deadline")
-            )
-            if isinstance(reply, IndexUnavailable):
-                await self._abort(context, reply)
+            try:
+                reply = await self._acquire(request, _redis_seconds(context))
+            except IndexUnavailable as error:
+                await self._abort(context, error)
             tracing.describe({"prefixgate.matched_blocks": reply.plan.num_blocks})
             reply.protocol = PROTOCOL
             return reply
@@ -69,27 +66,30 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
     async def ReportUse(
         self, request: limits_pb2.ReportUseRequest, context: Context
     ) -> limits_pb2.ReportUseResponse:
-        reports, waits = request.reports, [-1.0] * len(request.reports)
-
-        async def report(positions: Sequence[int]) -> None:
-            try:
-                answers = await self._index.report([reports[i] for i in positions])
-            except IndexUnavailable as error:
-                self._report(str(error))
-                return
-            for position, seconds in zip(positions, answers, strict=True):
-                waits[position] = seconds
-
-        if calls := [self.calls.start(report(each)) for each in self._index.by_shard(reports)]:
-            await _wait_within_deadline(calls, context)
+        replies = [self._index.report(report) for report in request.reports]
+        try:
+            if replies:
+                await asyncio.wait(replies, timeout=_redis_seconds(context))
+        finally:
+            for reply in replies:
+                reply.cancel()
+        waits, failure = [-1.0] * len(replies), None
+        for position, reply in enumerate(replies):
+            if error := IndexUnavailable(_TOO_LATE) if reply.cancelled() else reply.exception():
+                failure = error
+            else:
+                waits[position] = reply.result() / 1000
+        if failure:
+            self._report(str(failure))
         return limits_pb2.ReportUseResponse(waits=waits)
 
     async def Sync(self, requests: Any, context: Context) -> None:  # type: ignore[override]
         session = SyncSession(self._index)
         with self._metrics.sync_streams.track_inprogress():
             async for request in requests:
-                with self._metrics.sync_seconds.time():
-                    response = await session.handle(request)
+                started = time.perf_counter()
+                response = await session.handle(request)
+                self._metrics.sync_seconds.observe(time.perf_counter() - started)
                 if error := session.take_error():
                     self._report(error)
                 response.protocol = PROTOCOL
@@ -130,12 +130,17 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
     ) -> pb.GetVersionResponse:
         return pb.GetVersionResponse(version=RELEASE)
 
-    async def _acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse | IndexUnavailable:
+    async def _acquire(
+        self, request: pb.AcquireRequest, seconds: float | None
+    ) -> pb.AcquireResponse:
+        started = time.perf_counter()
         try:
-            with self._metrics.acquire_seconds.time():
+            async with asyncio.timeout(seconds):
                 return await self._index.acquire(request, self._store.id if self._store else "")
-        except IndexUnavailable as error:
-            return error
+        except TimeoutError:
+            raise IndexUnavailable(_TOO_LATE) from None
+        finally:
+            self._metrics.acquire_seconds.observe(time.perf_counter() - started)
 
     async def _abort(self, context: Context, error: IndexUnavailable) -> NoReturn:
         self._report(str(error))
@@ -148,14 +153,10 @@ class CacheService(cache_pb2_grpc.CacheServiceServicer):
             log.warning("redis did not answer", error=error)
 
 
-async def _wait_within_deadline(calls: "Sequence[asyncio.Task[Any]]", context: Context) -> None:
-    """Waits for calls to Redis, for most of the caller's deadline. Late ones go on running.
-
-    The deadline is too short to get past a silent Sentinel or Cluster node. Cancelled each time,
-    the client would never find its way to Redis again.
-    """
+def _redis_seconds(context: Context) -> float | None:
+    """Returns how long a call may wait for Redis, which is most of its caller's deadline."""
     seconds = context.time_remaining()
-    await asyncio.wait(calls, timeout=seconds and seconds * _REDIS_PART)
+    return seconds and seconds * _REDIS_PART
 
 
 @contextlib.asynccontextmanager

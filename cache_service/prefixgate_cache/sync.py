@@ -4,7 +4,8 @@ import asyncio
 
 from prefixgate.internal.cache.eviction import Eviction, Usage
 from prefixgate.internal.v1 import cache_pb2 as pb
-from prefixgate_cache.index import REDIS_FULL, CrampedTree, Index, IndexUnavailable, Tree
+from prefixgate_cache.index import CrampedTree, Index, Tree
+from prefixgate_cache.scripts import REDIS_FULL, IndexUnavailable
 
 # Bounds the time that one answer takes. The worker asks again, or evicts the rest itself.
 _MAX_CUTS = 256

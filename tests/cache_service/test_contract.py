@@ -9,12 +9,9 @@ import pytest
 
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache import index as index_module
-from prefixgate_cache.index import (
-    MAX_EVICTED_PER_SCRIPT,
-    POOL_TTL_SECONDS,
-    IndexUnavailable,
-    tree_keys,
-)
+from prefixgate_cache import scripts
+from prefixgate_cache.index import MAX_EVICTED_PER_SCRIPT, POOL_TTL_SECONDS, tree_keys
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store.index import KEY_SECONDS, StoreIndex
 from tests.cache_service.stores import SCOPE, paths, publish, stored_runs
 from tests.support.certificates import make_certificates
@@ -214,7 +211,7 @@ async def test_scripts_are_sent_again_after_script_flush(servers, pool):
 
 
 async def test_more_callers_than_connections(servers, open_index, clock, monkeypatch):
-    monkeypatch.setattr(index_module, "_CALL_TIMEOUT_SECONDS", 60)  # The machine may be busy.
+    monkeypatch.setattr(scripts, "_CALL_TIMEOUT_SECONDS", 60)  # The machine may be busy.
     pool = Pool(open_index(servers.url, max_connections=2, clock=clock))
     await pool.publish(hashes(1, 2))
     leases = [b"%d" % n for n in range(200)]
@@ -224,6 +221,29 @@ async def test_more_callers_than_connections(servers, open_index, clock, monkeyp
     assert await pool.evict() == []
     await pool.apply(release(leases[0]))
     assert await pool.evict() == [1, 0]
+
+
+async def test_calls_that_are_made_together_share_a_round_trip_and_load_their_script(
+    index, pool, servers
+):
+    await pool.publish(hashes(1, 2))
+    client = servers.master("a").client
+    client.script_flush()
+    client.config_resetstat()
+    leases = [b"%d" % n for n in range(40)]
+    plans = await asyncio.gather(*(pool.acquire(hashes(1, 2), lease) for lease in leases))
+    assert client.info("stats")["total_reads_processed"] < 20
+    assert (set(plans), await pool.leases()) == ({(2, 1)}, set(leases))
+
+
+async def test_a_call_that_fails_takes_no_other_in_its_round_trip_with_it(index, pool, servers):
+    broken = Pool(index)
+    await pool.publish(hashes(1, 2))
+    servers.master("a").client.set(tree_keys("a", broken.id)[0], "of the wrong type", ex=60)
+    calls = (each.acquire(hashes(1, 2)) for each in (broken, pool, broken, pool))
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    assert results[1::2] == [(2, 1)] * 2
+    assert all(isinstance(each, IndexUnavailable) for each in results[::2])
 
 
 async def test_a_wrong_password_is_an_outage_and_is_not_quoted(servers, open_index):

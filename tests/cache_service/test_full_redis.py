@@ -7,7 +7,7 @@ import pytest
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate_cache import sync
-from prefixgate_cache.index import IndexUnavailable
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store.index import StoreIndex
 from prefixgate_cli.local.private_redis import find_server
 from prefixgate_cli.replay import fleet

@@ -1,5 +1,6 @@
 """How Redis counts a tenant's limits for all gateways, on every kind of server."""
 
+import asyncio
 import random
 import secrets
 
@@ -37,8 +38,7 @@ class Tenant:
         return (await self.acquire(*args, **kwargs)).verdict
 
     async def report(self, gateway="g", **fields):
-        [wait] = await self.index.report([pb.Report(limits=self.on(gateway), **fields)])
-        return wait
+        return await self.index.report(pb.Report(limits=self.on(gateway), **fields)) / 1000
 
     async def used(self):
         """What another gateway finds. Its claim can never fit, and so counts for nothing."""
@@ -157,8 +157,7 @@ async def test_one_batch_reports_for_tenants_on_every_shard(index):
     tenants = [Tenant(index, tokens_per_minute=1000) for _ in range(30)]
     await tenants[0].used()  # The client now knows the shards.
     reports = [pb.Report(limits=each.on("g"), tokens=n + 1) for n, each in enumerate(tenants)]
-    for positions in index.by_shard(reports):
-        assert await index.report([reports[i] for i in positions]) == [0] * len(positions)
+    assert await asyncio.gather(*map(index.report, reports)) == [0] * len(reports)
     assert [await each.used() for each in tenants] == [(0, n + 1) for n in range(30)]
 
 

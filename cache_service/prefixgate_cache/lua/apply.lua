@@ -8,14 +8,15 @@ local apply = {}
 
 function apply.P(change) -- publish
   local block, used, hash, rest = struct.unpack('<I4dc16', change, 2)
-  local entry = get(tree, hash)
+  local parent_hash = change:sub(rest)
+  local parent = parent_hash ~= '' and get(tree, parent_hash)
+  local entry = (not parent or parent.children > 0) and get(tree, hash)
   if entry then
     add_to_digest(tree, entry, -1)
     entry.block, entry.used = block, math.max(entry.used, used)
   else
-    entry = { hash = hash, block = block, children = 0, used = used, parent = change:sub(rest) }
-    if entry.parent ~= '' then
-      local parent = get(tree, entry.parent)
+    entry = { hash = hash, block = block, children = 0, used = used, parent = parent_hash }
+    if parent_hash ~= '' then
       if not parent then return end -- The next digest will differ, and bring an inventory.
       parent.children = parent.children + 1
       put(tree, parent)
@@ -48,6 +49,7 @@ function apply.R(change) -- release
 end
 
 function apply.X() -- reset
+  save(tree)
   call('UNLINK', tree.entries, tree.leaves) -- Freed in the background, however large.
   tree = open_tree(1)
 end

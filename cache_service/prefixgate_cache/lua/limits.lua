@@ -10,7 +10,10 @@
 
 local WINDOW_SECONDS = 60
 local SLOT_SECONDS = 8
+-- Each key outlives its content by a second. These are strings, since Redis is slow to format numbers.
+local WINDOW_KEY_MS, SLOTS_KEY_MS = '61000', '9000'
 local SLOT_ID_BYTES = 8
+local SLOTS_PER_COMMAND = 1000
 local TOTALS = '<dd' -- requests, tokens
 local SECOND, SECOND_BYTES = '<ddd', 24 -- time, requests, tokens
 local LIMITS = '<ddddI4c0' -- the tenant's requests and tokens, the key's, and the gateway's id
@@ -54,7 +57,7 @@ end
 
 local function save_part(window, part)
   command('HSET', window.key, window.gateway, part)
-  command('PEXPIRE', window.key, (WINDOW_SECONDS + 1) * 1000)
+  command('PEXPIRE', window.key, WINDOW_KEY_MS)
 end
 
 -- Takes tokens out of the latest seconds. Returns the seconds, and how many tokens they had.
@@ -120,14 +123,18 @@ end
 local slots = KEYS[#KEYS]
 
 local function end_slots(ids)
-  for at = 1, #ids, SLOT_ID_BYTES do command('ZREM', slots, ids:sub(at, at + SLOT_ID_BYTES - 1)) end
+  for first = 1, #ids, SLOTS_PER_COMMAND * SLOT_ID_BYTES do
+    local members, last = {}, math.min(#ids, first + SLOTS_PER_COMMAND * SLOT_ID_BYTES - 1)
+    for at = first, last, SLOT_ID_BYTES do members[#members + 1] = ids:sub(at, at + SLOT_ID_BYTES - 1) end
+    command('ZREM', slots, unpack(members))
+  end
 end
 
 local function hold_slots(ids)
   for at = 1, #ids, SLOT_ID_BYTES do
     command('ZADD', slots, clock + SLOT_SECONDS, ids:sub(at, at + SLOT_ID_BYTES - 1))
   end
-  if ids ~= '' then command('PEXPIRE', slots, (SLOT_SECONDS + 1) * 1000) end
+  if ids ~= '' then command('PEXPIRE', slots, SLOTS_KEY_MS) end
 end
 
 -- Returns how many of the tenant's slots are free. Stale leases matter only if too few are.

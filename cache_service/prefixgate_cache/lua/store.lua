@@ -44,6 +44,7 @@ local function publish(packed)
     entry = { hash = name, children = 0, used = used, parent = parent_name }
     entry.tail = scope .. secret .. struct.pack('>I4', depth)
     call('ZADD', scopes, 0, in_scopes(entry))
+    tree.added_to[scopes] = true
   end
   entry.block = size
   add_to_digest(tree, entry, 1)

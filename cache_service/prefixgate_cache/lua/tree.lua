@@ -20,18 +20,33 @@ local TAIL_BYTES = 28
 local DIGEST_MODULUS = 2 ^ 48
 local UNRESUMABLE = 2 ^ 31
 local MAX_REAPED = 128
+local MAX_ARGUMENTS = 1000 -- of one command. It is even, so that no pair is split.
+local RENEWED_BELOW = 0.98 -- The keys' life is extended once less than this part of it is left.
 
-local call = redis.call
+local call, pack = redis.call, struct.pack
 local now = tonumber(ARGV[1])
 local key_ttl_ms = ARGV[2]
 
+-- A script reads each entry and lease at most once, and `save` writes its changes together. A command
+-- costs more than the Lua around it, and many changes cancel out: a request's hold and its release.
 local function open_tree(n, is_store)
   local base = (n - 1) * KEYS_PER_TREE
   return {
     entries = KEYS[base + 1], leaves = KEYS[base + 2], refs = KEYS[base + 3],
     leases = KEYS[base + 4], expiry = KEYS[base + 5], digest_change = 0, is_store = is_store,
-    known = {}, changed = {}, -- entries by hash, so that a script reads and writes each once
+    known = {}, changed = {}, -- entries by hash
+    known_leases = {}, -- by id
+    ref_changes = {}, -- by hash
+    added_to = {}, -- the keys that this script may have created
   }
+end
+
+local function call_with_each(command, key, arguments)
+  local count = #arguments
+  for first = 1, count, MAX_ARGUMENTS do
+    local last = first + MAX_ARGUMENTS - 1
+    call(command, key, unpack(arguments, first, last < count and last or count))
+  end
 end
 
 local function get(tree, hash)
@@ -41,6 +56,7 @@ local function get(tree, hash)
   local block, children, used, rest = struct.unpack(ENTRY, packed)
   local entry = {
     hash = hash, block = block, children = children, used = used, parent = packed:sub(rest),
+    is_inner = children > 0, -- It had children when it was last saved, so it is not in `leaves`.
   }
   if tree.is_store then
     entry.parent, entry.tail = packed:sub(rest, -TAIL_BYTES - 1), packed:sub(-TAIL_BYTES)
@@ -53,17 +69,61 @@ local function put(tree, entry)
   tree.known[entry.hash], tree.changed[entry.hash] = entry, entry
 end
 
--- Writes what was put, and keeps its place among the leaves right.
-local function save(tree)
-  for hash, entry in pairs(tree.changed) do
-    local packed = struct.pack(ENTRY, entry.block, entry.children, entry.used) .. entry.parent
-    call('HSET', tree.entries, hash, tree.is_store and packed .. entry.tail or packed)
-    if entry.children == 0 and call('HEXISTS', tree.refs, hash) == 0 then
-      call('ZADD', tree.leaves, entry.used, hash)
-    else
-      call('ZREM', tree.leaves, hash)
+local function save_leases(tree)
+  for id, lease in pairs(tree.known_leases) do
+    if lease.hash ~= lease.saved_hash then
+      if lease.hash then
+        call('HSET', tree.leases, id, lease.hash)
+        tree.added_to[tree.leases] = true
+      else
+        call('HDEL', tree.leases, id)
+        call('ZREM', tree.expiry, id)
+      end
+      lease.saved_hash = lease.hash
+    end
+    if lease.deadline then
+      call('ZADD', tree.expiry, lease.deadline, id)
+      tree.added_to[tree.expiry], lease.deadline = true, false
     end
   end
+end
+
+-- Saves a block's number of leases. For a childless block, it returns whether there are any.
+local function save_refs(tree, hash, is_childless)
+  local change = tree.ref_changes[hash]
+  tree.ref_changes[hash] = nil
+  if not change or change == 0 then return is_childless and call('HEXISTS', tree.refs, hash) == 1 end
+  if call('HINCRBY', tree.refs, hash, change) <= 0 then
+    call('HDEL', tree.refs, hash)
+    return false
+  end
+  tree.added_to[tree.refs] = true
+  return true
+end
+
+-- Writes the leases and what was put, and keeps each entry's place among the leaves right.
+-- `fields` may have other fields of `entries` to write, each followed by its value.
+local function save(tree, fields)
+  save_leases(tree)
+  local leaves, others = {}, {}
+  fields = fields or {}
+  for hash, entry in pairs(tree.changed) do
+    local packed = pack(ENTRY, entry.block, entry.children, entry.used) .. entry.parent
+    local count, is_childless = #fields, entry.children == 0
+    fields[count + 1], fields[count + 2] = hash, tree.is_store and packed .. entry.tail or packed
+    if not save_refs(tree, hash, is_childless) and is_childless then
+      leaves[#leaves + 1] = entry.used
+      leaves[#leaves + 1] = hash
+    elseif not entry.is_inner then
+      others[#others + 1] = hash
+    end
+    entry.is_inner = not is_childless
+  end
+  for hash in pairs(tree.ref_changes) do save_refs(tree, hash) end -- These have no entry.
+  call_with_each('HSET', tree.entries, fields)
+  call_with_each('ZADD', tree.leaves, leaves)
+  call_with_each('ZREM', tree.leaves, others)
+  if #leaves > 0 then tree.added_to[tree.leaves] = true end
   tree.changed = {}
 end
 
@@ -100,7 +160,7 @@ local function oldest_leaf(tree, not_after)
 end
 
 local function add_refs(tree, hash, count)
-  if call('HINCRBY', tree.refs, hash, count) <= 0 then call('HDEL', tree.refs, hash) end
+  tree.ref_changes[hash] = (tree.ref_changes[hash] or 0) + count
   local entry = get(tree, hash)
   if entry then
     entry.used = math.max(entry.used, now)
@@ -108,48 +168,67 @@ local function add_refs(tree, hash, count)
   end
 end
 
--- Returns the hash that the lease held, or false.
-local function release(tree, lease)
-  local hash = call('HGET', tree.leases, lease)
-  if hash then
-    call('HDEL', tree.leases, lease)
-    call('ZREM', tree.expiry, lease)
-    add_refs(tree, hash, -1)
+-- Returns a lease, whose hash is false if it holds nothing.
+local function get_lease(tree, id)
+  local lease = tree.known_leases[id]
+  if not lease then
+    local hash = call('HGET', tree.leases, id)
+    lease = { hash = hash, saved_hash = hash, deadline = false }
+    tree.known_leases[id] = lease
   end
+  return lease
+end
+
+-- Returns the hash that the lease held, or false.
+local function release(tree, id)
+  local lease = get_lease(tree, id)
+  local hash = lease.hash
+  if hash then add_refs(tree, hash, -1) end
+  lease.hash, lease.deadline = false, false
   return hash
 end
 
-local function hold(tree, lease, hash, deadline)
-  if call('HGET', tree.leases, lease) ~= hash then
-    release(tree, lease)
-    call('HSET', tree.leases, lease, hash)
+local function hold(tree, id, hash, deadline)
+  local lease = get_lease(tree, id)
+  if lease.hash ~= hash then
+    release(tree, id)
     add_refs(tree, hash, 1)
   end
-  call('ZADD', tree.expiry, deadline, lease)
+  lease.hash, lease.deadline = hash, deadline
 end
 
 local function reap_leases(tree)
-  local expired = call('ZRANGE', tree.expiry, '-inf', now, 'BYSCORE', 'LIMIT', 0, MAX_REAPED)
+  save_leases(tree)
+  local expired = call('ZRANGE', tree.expiry, '-inf', ARGV[1], 'BYSCORE', 'LIMIT', 0, MAX_REAPED)
   for _, lease in ipairs(expired) do
     release(tree, lease)
     call('ZREM', tree.expiry, lease)
   end
 end
 
+-- Gives `ttl_ms` of life to the keys that the script has created.
+local function expire_new_keys(tree, ttl_ms)
+  ttl_ms = string.format('%d', ttl_ms) -- Redis would format it as a float, which is slower.
+  for key in pairs(tree.added_to) do call('PEXPIRE', key, ttl_ms, 'NX') end
+end
+
 -- Ends a script that changes entries: saves the digest, keeps the keys alive, and describes the tree.
 local function close_tree(tree, extra_ttl_ms)
-  save(tree)
-  local digest = tonumber(call('HGET', tree.entries, 'digest') or 0)
-  digest = (digest + tree.digest_change) % DIGEST_MODULUS
-  local count = call('HLEN', tree.entries) - call('HEXISTS', tree.entries, 'digest')
+  local saved_digest = call('HGET', tree.entries, 'digest')
+  local digest = (tonumber(saved_digest or 0) + tree.digest_change) % DIGEST_MODULUS
+  local is_changed = tree.digest_change ~= 0
+  save(tree, is_changed and { 'digest', string.format('%d', digest) })
+  local count = call('HLEN', tree.entries) - ((saved_digest or is_changed) and 1 or 0)
   if count == 0 then
     digest = 0
     call('DEL', tree.entries)
-  elseif tree.digest_change ~= 0 then
-    call('HSET', tree.entries, 'digest', digest)
   end
-  local ttl_ms = math.max(key_ttl_ms + extra_ttl_ms, call('PTTL', tree.entries))
-  for _, key in ipairs(KEYS) do call('PEXPIRE', key, ttl_ms) end
+  local ttl_ms, wanted_ms = call('PTTL', tree.entries), key_ttl_ms + extra_ttl_ms
+  if ttl_ms > wanted_ms * RENEWED_BELOW then
+    expire_new_keys(tree, ttl_ms)
+  else
+    for _, key in ipairs(KEYS) do call('PEXPIRE', key, wanted_ms) end
+  end
 
   local oldest = call('ZRANGE', tree.leaves, 0, 0, 'WITHSCORES')[2] or ''
   local num_leases = call('HLEN', tree.leases)

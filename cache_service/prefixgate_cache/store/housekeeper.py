@@ -12,8 +12,8 @@ from prefixgate.internal.config.quotas import Quota, QuotaChanges
 from prefixgate.internal.runtime.outage import Outage
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.settings.store import StoreLimitOptions
-from prefixgate_cache.index import IndexUnavailable
 from prefixgate_cache.metrics import CacheMetrics
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store.index import Claim, StoreIndex
 from prefixgate_cache.store.ledger import Ledger
 from prefixgate_cache.store.listing import Lister

@@ -6,7 +6,8 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from prefixgate.internal.store.paths import ObjectPath
-from prefixgate_cache.index import MAX_EVICTED_PER_SCRIPT, Index, Script, Tree, tree_keys
+from prefixgate_cache.index import MAX_EVICTED_PER_SCRIPT, Index, Tree, tree_keys
+from prefixgate_cache.scripts import Script
 
 # Each listing renews it. Losing the keys costs only the order of use, which a listing cannot tell.
 KEY_SECONDS = 86_400

@@ -19,7 +19,7 @@ from prefixgate.internal.store.paths import (
     secret_id,
 )
 from prefixgate.internal.store.store import Item
-from prefixgate_cache.index import IndexUnavailable
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store.index import Stored, StoreIndex
 from prefixgate_cache.store.jobs import for_each
 from prefixgate_cache.store.ledger import Ledger

@@ -16,8 +16,9 @@ from prefixgate.internal.settings.cache_service import CacheSettings
 from prefixgate.internal.store.errors import StoreUnavailable
 from prefixgate.internal.store.paths import ObjectPath, is_owner
 from prefixgate.internal.v1 import cache_pb2 as pb
-from prefixgate_cache.index import Index, IndexFull, IndexUnavailable
+from prefixgate_cache.index import Index
 from prefixgate_cache.metrics import CacheMetrics
+from prefixgate_cache.scripts import IndexFull, IndexUnavailable
 from prefixgate_cache.store.housekeeper import Housekeeper
 from prefixgate_cache.store.index import MAX_OBJECT_BYTES, Stored, StoreIndex
 from prefixgate_cache.store.jobs import for_each

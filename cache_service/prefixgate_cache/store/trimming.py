@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from prefixgate.internal.store.paths import ObjectPath
-from prefixgate_cache.index import IndexUnavailable
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store.index import Holding, StoreIndex
 from prefixgate_cache.store.jobs import for_each
 from prefixgate_cache.store.ledger import Ledger

@@ -16,7 +16,8 @@ from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.settings.worker import ComputeOptions
 from prefixgate.internal.v1 import cache_pb2, worker_pb2
-from prefixgate_cache.index import Index, IndexUnavailable
+from prefixgate_cache.index import Index
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.sync import SyncSession
 from prefixgate_cli.replay.store import ObjectFreeStore
 from prefixgate_cli.replay.trace import Row

@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from prefixgate.internal.settings.store import StoreLimitOptions
 from prefixgate.internal.store.paths import ObjectPath
-from prefixgate_cache.index import Index, IndexUnavailable
+from prefixgate_cache.index import Index
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store.index import Stored, StoreIndex
 from prefixgate_cache.store.ledger import Ledger
 from prefixgate_cache.store.trimming import Trimmer

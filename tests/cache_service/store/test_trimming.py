@@ -5,7 +5,7 @@ import random
 import pytest
 
 from prefixgate.internal.config.tenants import Tenant
-from prefixgate_cache.index import IndexUnavailable
+from prefixgate_cache.scripts import IndexUnavailable
 from prefixgate_cache.store import ledger as ledger_module
 from prefixgate_cache.store.index import StoreIndex
 from prefixgate_cache.store.ledger import Ledger

@@ -42,6 +42,8 @@ class AcquireRequest(google.protobuf.message.Message):
     RUN_CHAINS_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     CLAIM_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
+    RUN_GAPS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """From the caller's credential."""
     lease_id: builtins.bytes
@@ -66,6 +68,14 @@ class AcquireRequest(google.protobuf.message.Message):
     def claim(self) -> prefixgate.internal.v1.limits_pb2.Claim:
         """Set for the first lookup of a request whose tenant or key has limits over all gateways."""
 
+    @property
+    def gaps(self) -> global___Gaps:
+        """What `hashes` leaves out."""
+
+    @property
+    def run_gaps(self) -> global___Gaps:
+        """What each of run_chains leaves out."""
+
     def __init__(
         self,
         *,
@@ -76,11 +86,37 @@ class AcquireRequest(google.protobuf.message.Message):
         run_chains: collections.abc.Iterable[builtins.bytes] | None = ...,
         trace: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         claim: prefixgate.internal.v1.limits_pb2.Claim | None = ...,
+        gaps: global___Gaps | None = ...,
+        run_gaps: global___Gaps | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["claim", b"claim"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "claim", b"claim", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["claim", b"claim", "gaps", b"gaps", "run_gaps", b"run_gaps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "claim", b"claim", "gaps", b"gaps", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "run_gaps", b"run_gaps", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
 
 global___AcquireRequest = AcquireRequest
+
+@typing.final
+class Gaps(google.protobuf.message.Message):
+    """Thins out the start of a chain, which the index probably has. A block is listed only if all before
+    it are, so a match that ends after the last gap is exact, as is no match at all.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    STRIDE_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """Each of this many leading hashes is followed by a gap. With 0 the chain is whole."""
+    stride: builtins.int
+    """How far each of those is from the next hash that is sent. Neighbours would be 1 apart."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        stride: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "stride", b"stride"]) -> None: ...
+
+global___Gaps = Gaps
 
 @typing.final
 class Candidate(google.protobuf.message.Message):
@@ -111,9 +147,12 @@ class AcquireResponse(google.protobuf.message.Message):
     PLANS_FIELD_NUMBER: builtins.int
     STORED_RUNS_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
+    NEEDS_WHOLE_CHAINS_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
     """The candidate with the deepest match, which has the lease."""
+    needs_whole_chains: builtins.bool
+    """The deepest match, or the store's, ends in a gap. There is nothing else, no lease and no charge."""
     protocol: builtins.int
     """The cache service's protocol number. See prefixgate.internal.rpc.protocol."""
     @property
@@ -122,7 +161,9 @@ class AcquireResponse(google.protobuf.message.Message):
 
     @property
     def plans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Plan]:
-        """One for each candidate, in order."""
+        """One for each candidate, in order. A match that ends before the last of the request's gaps is
+        only an upper bound, and has no last_block.
+        """
 
     @property
     def stored_runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -140,10 +181,11 @@ class AcquireResponse(google.protobuf.message.Message):
         plans: collections.abc.Iterable[global___Plan] | None = ...,
         stored_runs: collections.abc.Iterable[builtins.int] | None = ...,
         verdict: prefixgate.internal.v1.limits_pb2.Verdict | None = ...,
+        needs_whole_chains: builtins.bool = ...,
         protocol: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["plan", b"plan", "plans", b"plans", "pool_id", b"pool_id", "protocol", b"protocol", "stored_runs", b"stored_runs", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["needs_whole_chains", b"needs_whole_chains", "plan", b"plan", "plans", b"plans", "pool_id", b"pool_id", "protocol", b"protocol", "stored_runs", b"stored_runs", "verdict", b"verdict"]) -> None: ...
 
 global___AcquireResponse = AcquireResponse
 

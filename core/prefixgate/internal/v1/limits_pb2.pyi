@@ -246,7 +246,7 @@ global___ReportUseRequest = ReportUseRequest
 
 @typing.final
 class Report(google.protobuf.message.Message):
-    """What one request has done, or all that one gateway knows of a window."""
+    """What requests under the same limits have done, or all that one gateway knows of a window."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -148,6 +148,7 @@ class RunRequest(google.protobuf.message.Message):
     ALLOWED_TOKENS_FIELD_NUMBER: builtins.int
     MAY_END_EARLY_FIELD_NUMBER: builtins.int
     ELSEWHERE_FIELD_NUMBER: builtins.int
+    OMITTED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """For logs."""
     gateway_id: builtins.str
@@ -159,7 +160,7 @@ class RunRequest(google.protobuf.message.Message):
     namespace_key: builtins.bytes
     """Keys the block hashes. Empty bypasses the cache."""
     token_ids: builtins.bytes
-    """The prompt, and on a resumed request the tokens already sent."""
+    """The prompt, and on a resumed request the tokens already sent, without what is `omitted`."""
     num_public_blocks: builtins.int
     """Leading blocks that belong to a public prefix."""
     lease_id: builtins.bytes
@@ -167,7 +168,7 @@ class RunRequest(google.protobuf.message.Message):
     max_tokens: builtins.int
     """The most tokens to generate. 0 only warms the cache."""
     num_prompt_tokens: builtins.int
-    """Where the prompt ends in token_ids. 0 means that all of them are the prompt."""
+    """The prompt's length, with what is omitted. 0 means that all of the input is the prompt."""
     pin_seconds: builtins.int
     """How long to pin the request's blocks after it finishes."""
     resumed: builtins.bool
@@ -204,6 +205,12 @@ class RunRequest(google.protobuf.message.Message):
     def elsewhere(self) -> global___Elsewhere:
         """The worker corrects its miss reason by this."""
 
+    @property
+    def omitted(self) -> global___Omitted:
+        """The blocks after the public ones that token_ids leaves out. A worker that does not have them
+        all refuses this field as invalid, before it does any work.
+        """
+
     def __init__(
         self,
         *,
@@ -228,12 +235,35 @@ class RunRequest(google.protobuf.message.Message):
         allowed_tokens: builtins.int = ...,
         may_end_early: builtins.bool = ...,
         elsewhere: global___Elsewhere | None = ...,
+        omitted: global___Omitted | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "elsewhere", b"elsewhere", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "elsewhere", b"elsewhere", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "elsewhere", b"elsewhere", "omitted", b"omitted", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "elsewhere", b"elsewhere", "gateway_id", b"gateway_id", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "omit_logprobs", b"omit_logprobs", "omitted", b"omitted", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest
+
+@typing.final
+class Omitted(google.protobuf.message.Message):
+    """The first private blocks of an input, whose tokens the worker takes from its own cached blocks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUM_BLOCKS_FIELD_NUMBER: builtins.int
+    LAST_HASH_FIELD_NUMBER: builtins.int
+    num_blocks: builtins.int
+    """How many there are."""
+    last_hash: builtins.bytes
+    """The hash of the last."""
+    def __init__(
+        self,
+        *,
+        num_blocks: builtins.int = ...,
+        last_hash: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["last_hash", b"last_hash", "num_blocks", b"num_blocks"]) -> None: ...
+
+global___Omitted = Omitted
 
 @typing.final
 class Elsewhere(google.protobuf.message.Message):
