@@ -10,7 +10,7 @@ from prefixgate.internal.config.quotas import KeyQuota, Quota
 from prefixgate.internal.runtime.serving import background, wait_for
 from prefixgate.internal.v1 import limits_pb2 as pb
 from prefixgate_gateway.limits.limiter import RESYNCS_AFTER_A_FAILURE, TenantLimiter
-from prefixgate_gateway.limits.permit import Permit
+from prefixgate_gateway.limits.permit import Permit, Use
 from prefixgate_gateway.request.job import Job
 
 # A batch costs as much as several requests, so batches are at least this far apart.
@@ -113,21 +113,27 @@ class FleetLimits:
                 await wait_for(self._is_urgent, REPORT_GAP_SECONDS - URGENT_GAP_SECONDS)
 
     async def _report(self) -> None:
-        sent: list[tuple[Permit, pb.Report]] = []
+        batch: dict[Permit | int, Use] = {}
         for permit in [*islice(self._reporting, _REPORTS_AT_ONCE)]:
             del self._reporting[permit]
-            if permit.limiter.is_shared:
-                sent.append((permit, permit.report()))
-            else:  # A resync will tell Redis.
-                permit.reported(permit.report(), -1)
+            permit.add_use(batch)
         if not self._reporting:
             self._has_reports.clear()
             self._is_urgent.clear()
-        waits = await self._send([report for _, report in sent]) if sent else ()
-        for (permit, report), wait_seconds in zip(sent, waits, strict=True):
+        sent = {}
+        for key, use in batch.items():
+            if use.limiter.is_shared:
+                sent[key] = use
+            elif isinstance(key, Permit):  # A resync will tell Redis the rest.
+                key.answer_ask(use.wanted_tokens, -1)
+        waits = await self._send([use.report() for use in sent.values()]) if sent else ()
+        for (key, use), wait_seconds in zip(sent.items(), waits, strict=True):
             if wait_seconds < 0:
-                self.resync(permit.limiter, has_failed=True)
-            permit.reported(report, wait_seconds)
+                self.resync(use.limiter, has_failed=True)
+            else:
+                use.limiter.confirm(use.ended_slots)
+            if isinstance(key, Permit):
+                key.answer_ask(use.wanted_tokens, wait_seconds)
 
     async def _keep_resyncing(self) -> None:
         while True:
@@ -141,6 +147,7 @@ class FleetLimits:
         """Sends these tenants' windows and slots. Returns whether Redis took any."""
         now = time.monotonic()
         reports = {limiter: limiter.resync(now) for limiter in limiters}
+        ended_slots = {limiter: limiter.ended_slots() for limiter in limiters}
         for permit in chain(self._permits, self._reporting):
             if permit.limiter in reports:
                 permit.drop_unreported()
@@ -150,7 +157,7 @@ class FleetLimits:
             del self._resyncing[limiter]
             if min(islice(waits, len(own))) >= 0:
                 has_answered = True
-                limiter.confirm(own[0])
+                limiter.confirm(ended_slots[limiter])
                 limiter.resyncs_due -= 1
             else:
                 limiter.resyncs_due = RESYNCS_AFTER_A_FAILURE

@@ -1,7 +1,7 @@
 """What one gateway knows of one tenant's limits, and of its keys'."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -67,20 +67,19 @@ class TenantLimiter:
             while len(self._ended_slots) > _MAX_ENDED_SLOTS:
                 del self._ended_slots[next(iter(self._ended_slots))]
 
-    def ended_slots(self, most: int = _MAX_ENDED_SLOTS) -> bytes:
+    def ended_slots(self, most: int = _MAX_ENDED_SLOTS) -> list[bytes]:
         """Returns the ids of the slots that have ended last, and that Redis may still count."""
-        return b"".join(islice(reversed(self._ended_slots), most))
+        return [*islice(reversed(self._ended_slots), most)]
 
-    def confirm(self, report: pb.Report) -> None:
-        """Notes that Redis has taken a report."""
-        ids = report.ended_slots
-        for start in range(0, len(ids), SLOT_ID_BYTES):
-            self._ended_slots.pop(ids[start : start + SLOT_ID_BYTES], None)
+    def confirm(self, ended_slots: Iterable[bytes]) -> None:
+        """Notes that Redis has heard of the end of these slots."""
+        for slot_id in ended_slots:
+            self._ended_slots.pop(slot_id, None)
 
     def resync(self, now: float) -> list[pb.Report]:
         """Returns the reports that tell Redis all that this gateway knows of the tenant."""
         limits = pb.Limits(tenant=self.tenant, gateway_id=self._gateway_id)
-        slots = pb.Report(limits=limits, ended_slots=self.ended_slots())
+        slots = pb.Report(limits=limits, ended_slots=b"".join(self.ended_slots()))
         if any(terms.message.max_concurrent_requests for terms in self._terms.values()):
             slots.held_slots = b"".join(self.slots)
         reports = [slots]

@@ -9,6 +9,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple, Protocol
 
@@ -32,6 +33,27 @@ class Input(NamedTuple):
     hashes: Sequence[bytes]  # of the blocks that it could reuse
     public_blocks: int  # those that a worker holds for everyone
     block_size: int
+
+
+@dataclass(slots=True)
+class Use:
+    """What requests under the same limits have to tell Redis. It becomes one report."""
+
+    limiter: TenantLimiter
+    limits: pb.Limits
+    wanted_tokens: int  # A request that wants any has a report to itself.
+    tokens: int = 0
+    held_slots: list[bytes] = field(default_factory=list)
+    ended_slots: list[bytes] = field(default_factory=list)
+
+    def report(self) -> pb.Report:
+        return pb.Report(
+            limits=self.limits,
+            held_slots=b"".join(self.held_slots),
+            ended_slots=b"".join(self.ended_slots),
+            tokens=self.tokens,
+            wanted_tokens=self.wanted_tokens,
+        )
 
 
 class Outbox(Protocol):
@@ -89,7 +111,7 @@ class Permit:
         if limits.max_concurrent_requests:
             self._is_leased = True
             claim.slots = b"".join(self._slot_ids())
-            claim.ended_slots = self.limiter.ended_slots(_ENDED_SLOTS_IN_A_CLAIM)
+            claim.ended_slots = b"".join(self.limiter.ended_slots(_ENDED_SLOTS_IN_A_CLAIM))
 
     def accept(self, verdict: pb.Verdict, given: Input) -> None:
         """Admits the request as Redis has, or raises the Refusal that it gave."""
@@ -196,35 +218,35 @@ class Permit:
             self.limiter.num_unshared_slots -= 0 if self._is_shared else len(self._slots)
         self._report_soon()
 
-    def report(self) -> pb.Report:
-        """Returns what Redis has yet to hear. Pass its answer to `reported`."""
-        tokens, self._unreported = self._unreported, 0
-        report = pb.Report(limits=self._terms.message, tokens=tokens, wanted_tokens=self._wanted)
-        if self._is_leased and self._has_ended:
-            report.ended_slots = b"".join(self._slots)
-        elif self._is_leased:
-            report.held_slots = b"".join(self._slots)
-        return report
+    def add_use(self, batch: "dict[Permit | int, Use]") -> None:
+        """Adds what Redis has yet to hear to a batch.
+
+        A request that wants tokens is the key of its own use, whose answer goes to `answer_ask`.
+        """
+        limits = self._terms.message
+        key = self if self._wanted else id(limits)
+        if not (use := batch.get(key)):
+            use = batch[key] = Use(self.limiter, limits, self._wanted)
+        use.tokens += self._unreported
+        self._unreported = 0
+        if self._is_leased:
+            (use.ended_slots if self._has_ended else use.held_slots).extend(self._slots)
 
     def drop_unreported(self) -> None:
         """Notes that a resync tells Redis of the tokens that this permit has yet to report."""
         self._unreported = 0
 
-    def reported(self, report: pb.Report, wait_seconds: float) -> None:
-        """Takes Redis's answer to a report. A negative wait means that there was none."""
-        if wait_seconds >= 0:
-            self.limiter.confirm(report)
-        if not (granted := report.wanted_tokens):
-            return
+    def answer_ask(self, asked: int, wait_seconds: float) -> None:
+        """Takes Redis's answer to an ask for tokens. A negative wait means that there was none."""
         self._wanted = 0
         if wait_seconds > 0:
             self._ask_at = time.monotonic() + min(wait_seconds, _ASK_AGAIN_SECONDS)
             return
         if wait_seconds == 0 and self._has_ended:
-            self._unreported -= granted
+            self._unreported -= asked
             self._outbox.put(self, is_urgent=False)
         elif wait_seconds == 0:
-            self._grant(granted)
+            self._grant(asked)
         if self._answered:
             self._answered.set()
 
