@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from enum import Enum, auto
 
@@ -27,7 +28,10 @@ class State(Enum):
 
 
 class Request:
-    def __init__(self, spec: RunRequest, block_size: int) -> None:
+    def __init__(
+        self, spec: RunRequest, block_size: int, known_hashes: Sequence[bytes] = ()
+    ) -> None:
+        """`known_hashes` are the input's first, if the worker has computed them before."""
         self.spec = spec
         self.state = State.NEW
         self.arrived_at = time.monotonic()
@@ -60,7 +64,7 @@ class Request:
         self._spans = hashing.request_spans(spec.namespace_key, self.num_public)
         self.hashes: list[bytes] = []
         if self.caches:
-            self.hashes = hashing.chain_spans(self._spans, packed, block_size)
+            self.hashes = hashing.chain_spans(self._spans, packed, block_size, known_hashes)
 
         self.blocks: list[int] = []  # its block table
         self.num_computed = 0  # tokens whose KV is in `blocks`

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from prefixgate.internal.cache.hashing import pack_tokens
+from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
 from prefixgate.internal.rpc import refusals
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime import tracing
@@ -24,6 +24,7 @@ from prefixgate_gateway.tenants.caller import Caller
 
 _MAX_FAILURES = 4  # A request that crashes workers must not go on to crash them all.
 _REPLACEMENT_WAIT_SECONDS = 5.0
+_MIN_OMITTED_BLOCKS = 64  # Leaving fewer out would save too little to risk sending twice.
 _NO_ROOM = (Kind.WORKER_FULL, Kind.DOES_NOT_FIT)  # Another worker may have room.
 
 log = structlog.get_logger()
@@ -125,11 +126,7 @@ class Dispatcher:
                 return route
             route.set_load(0)
             self._router.release(job.tenant, route)
-            if job.may_have_missed_a_purge:
-                problem = "the gateway lost contact with the workers while the request waited"
-                raise Refusal(Kind.UNAVAILABLE, problem)
-            if job.purged:
-                raise refusals.purged()
+            _check_not_purged(job)
 
     def _needs(self, caller: Caller, answer: Answer, work: Work) -> set[Capability]:
         pins, resumes = bool(work.pin_seconds), bool(answer.generated)
@@ -158,17 +155,25 @@ class Dispatcher:
             await asyncio.sleep(0.25)  # By then the fleet knows whether those workers are gone.
             avoided.clear()
 
-    def _run_request(self, job: Job, answer: Answer, work: Work, route: Route) -> pb.RunRequest:
-        prompt = work.prompt
-        return pb.RunRequest(
+    def _run_request(
+        self, job: Job, answer: Answer, work: Work, route: Route, allowed: int, num_omitted: int
+    ) -> pb.RunRequest:
+        """Returns the worker's request, without the first `num_omitted` of its private blocks."""
+        prompt, tokens = work.prompt, work.prompt.tokens
+        first, end = route.num_public_blocks, route.num_public_blocks + num_omitted
+        if num_omitted:
+            stride = self._block_size * TOKEN_BYTES
+            tokens = tokens[: first * stride] + tokens[end * stride :]
+        # A resumed request's input ends with the tokens sent so far, so none is repeated.
+        tokens += pack_tokens(answer.generated)
+        spec = pb.RunRequest(
             request_id=job.request_id,
             gateway_id=self._gateway_id,
             worker_id=route.worker_id,
             tenant=job.tenant,
             scope_id=prompt.scope_id,
             namespace_key=prompt.namespace_key,
-            # A resumed request's input ends with the tokens sent so far, so none is repeated.
-            token_ids=prompt.tokens + pack_tokens(answer.generated),
+            token_ids=tokens,
             num_prompt_tokens=prompt.num_tokens,
             num_public_blocks=route.num_public_blocks,
             lease_id=route.lease_id,
@@ -182,7 +187,12 @@ class Dispatcher:
             resumed=bool(answer.worker_id or answer.leader),
             elsewhere=route.elsewhere,
             trace=tracing.carrier(),
+            allowed_tokens=allowed,
         )
+        spec.elsewhere.num_workers = self._fleet.num_serving
+        if num_omitted:
+            spec.omitted.num_blocks, spec.omitted.last_hash = num_omitted, prompt.hashes[end - 1]
+        return spec
 
     async def _attempt(
         self,
@@ -195,19 +205,38 @@ class Dispatcher:
     ) -> None:
         """Sends the answer to the route's worker, and gives each of its messages to `receive`.
 
-        The worker may generate `allowed` tokens before it waits to be allowed more.
+        The worker may generate `allowed` tokens before it waits to be allowed more. The blocks of
+        the route's plan are left out of the request, unless the worker turns out to lack them.
         """
-        job = caller.job
+        job, load, attempt = caller.job, route.load, None
         answer.lease_id = route.lease_id
-        spec = self._run_request(job, answer, work, route)
-        spec.allowed_tokens = allowed
-        spec.elsewhere.num_workers = self._fleet.num_serving
-        attempt = Attempt(caller, answer, route, spec)
+        num_omitted = route.plan.num_blocks if route.plan.num_blocks >= _MIN_OMITTED_BLOCKS else 0
         try:
-            await attempt.run(receive)
+            while True:
+                spec = self._run_request(job, answer, work, route, allowed, num_omitted)
+                attempt = Attempt(caller, answer, route, spec)
+                try:
+                    return await attempt.run(receive)
+                except Refusal as refusal:
+                    if not num_omitted or refusal.field != refusals.OMITTED:
+                        raise
+                # The refused attempt has given back its window and its load, but not its lease.
+                allowed = await first_window(caller, spec.max_tokens)
+                _check_not_purged(job)
+                route.set_load(load)
+                num_omitted = 0
         finally:
-            if not attempt.has_finished:
+            if not (attempt and attempt.has_finished):
                 self._router.release(job.tenant, route)
+
+
+def _check_not_purged(job: Job) -> None:
+    """Raises Refusal if a purge has come, or may have come, since the request arrived."""
+    if job.may_have_missed_a_purge:
+        problem = "the gateway lost contact with the workers while the request waited"
+        raise Refusal(Kind.UNAVAILABLE, problem)
+    if job.purged:
+        raise refusals.purged()
 
 
 def _log_failure(job: Job, route: Route, failure: WorkerFailed) -> None:

@@ -214,12 +214,14 @@ class IndexClient:
         self, address: str, request: pb.AcquireRequest, seconds: float
     ) -> pb.AcquireResponse:
         call = self._replicas[address].acquires.call(request, seconds)
+        started = time.perf_counter()
         try:
-            with self._metrics.acquire_seconds.time():
-                return await _reply(call)
+            return await _reply(call)
         except asyncio.CancelledError:
             self._tasks.start(self._release_when_made(request, call))  # It may yet make a lease.
             raise
+        finally:
+            self._metrics.acquire_seconds.observe(time.perf_counter() - started)
 
     async def _release_when_made(self, request: pb.AcquireRequest, call: Call) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):

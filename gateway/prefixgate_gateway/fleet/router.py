@@ -13,6 +13,7 @@ from prefixgate.internal.runtime import tracing
 from prefixgate.internal.v1 import cache_pb2 as pb
 from prefixgate.internal.v1.limits_pb2 import LIMIT_CONCURRENCY
 from prefixgate.internal.v1.worker_pb2 import Elsewhere
+from prefixgate_gateway.fleet.gaps import NO_GAPS, Gaps
 from prefixgate_gateway.fleet.index_client import IndexClient
 from prefixgate_gateway.fleet.stored_prefix import RunChains
 from prefixgate_gateway.fleet.worker import Worker
@@ -22,6 +23,9 @@ from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 
 # A caller may have seen an answer end before its gateway has reported the free slot.
 _RECHECK_SECONDS = (0.01, 0.06, 0.2)
+# A shorter repeat is sent whole. Gaps in it would save too little to risk a second lookup.
+_MIN_THINNED_BLOCKS = 256
+_NO_PLAN = pb.Plan()
 
 log = structlog.get_logger()
 
@@ -37,12 +41,12 @@ class Route:
     plan: pb.Plan
     stored_runs: int | None  # None keeps the worker from using the store
     elsewhere: Elsewhere
-    _load: int = 0
+    load: int = 0  # Change it with `set_load`.
 
     def set_load(self, load: int) -> None:
         """Sets the attempt's part of its worker's load."""
-        self.worker.own_load += load - self._load
-        self._load = load
+        self.worker.own_load += load - self.load
+        self.load = load
 
 
 class Router:
@@ -73,10 +77,16 @@ class Router:
         if permit and not permit.is_admitted:
             reply = await self._admit(lookup, permit)
         else:
-            reply = await self._acquire(lookup.request)
+            reply = await self._acquire(lookup)
 
-        # No await from here on, so each request of a burst sees the load of those before it.
+        # No await follows a final choice, so each request of a burst sees the load of those before.
         route, num_reused = lookup.choose(reply)
+        if lookup.gaps.hide(route.plan.num_blocks):
+            # This worker's match is only an upper bound. The others lost with their bounds.
+            lookup.fill_gaps()
+            lookup.request.ClearField("claim")
+            reply = await self._acquire(lookup)
+            route, num_reused = lookup.choose(reply)
         route.set_load(load_tokens(prompt.num_tokens + num_generated - num_reused, num_to_generate))
         if route.elsewhere.index_unavailable:
             self._metrics.unplanned.inc()
@@ -96,12 +106,12 @@ class Router:
         if makes_claim := permit.limiter.is_shared:
             permit.fill_claim(request.claim, given)
         try:
-            reply = await self._acquire(request)
+            reply = await self._acquire(lookup)
             for seconds in _RECHECK_SECONDS:
                 if not reply or reply.verdict.exceeded != LIMIT_CONCURRENCY:
                     break
                 await asyncio.sleep(seconds)
-                reply = await self._acquire(request)
+                reply = await self._acquire(lookup)
         except asyncio.CancelledError:
             permit.abandon_claim()
             raise
@@ -116,8 +126,9 @@ class Router:
             raise
         return reply if reply and reply.plans else None
 
-    async def _acquire(self, request: pb.AcquireRequest) -> pb.AcquireResponse | None:
+    async def _acquire(self, lookup: "_Lookup") -> pb.AcquireResponse | None:
         """Asks the index for each worker's longest match. Returns None if there is no answer."""
+        request = lookup.request
         # Even an empty chain is worth asking about: the answer may fill a run.
         if not (request.hashes or request.run_chains or request.HasField("claim")):
             return None
@@ -125,10 +136,13 @@ class Router:
             if trace := tracing.carrier():
                 request.trace.update(trace)
             reply = await self._index.acquire(request, self._timeout_seconds)
+            if reply and reply.needs_whole_chains:
+                lookup.fill_gaps()
+                reply = await self._index.acquire(request, self._timeout_seconds)
         if (
             reply
-            and reply.plans
             and request.run_chains
+            and reply.plans
             and not (reply.stored_runs or self._has_warned)
         ):
             self._has_warned = True
@@ -146,56 +160,71 @@ class _Lookup:
         self._prompt = prompt
         self._block_size = block_size
         self._workers = workers
-        self._hashes = hashes = prompt.private_hashes
+        self._num_public = num_public = prompt.num_public_blocks
+        self._num_private = max(0, len(prompt.hashes) - num_public)
+        self._public = {i: worker.public_blocks(num_public) for i, worker in workers.items()}
         self._chains = RunChains(prompt, block_size, workers)
-        lease_id = os.urandom(16)
-        # Between equals, a prefix always goes to the same worker, where it may be under way.
-        self._order = list(workers)
+        self._lease_id = os.urandom(16)
+        self._order = self._by_load = [*workers]
         if len(workers) > 1:
-            self._order = rendezvous(hashes[0] if hashes else lease_id, self._order)
-        # Of equal matches the first gets the lease, and the least loaded is likeliest to be chosen.
-        self._by_load = sorted(self._order, key=lambda i: workers[i].load)
-        self.request = pb.AcquireRequest(
-            tenant=tenant,
-            lease_id=lease_id,
-            hashes=b"".join(hashes),
-            candidates=[pb.Candidate(pool_id=i) for i in self._by_load],
-            run_chains=self._chains.packed(),
-        )
+            # Between equals, a prefix always goes to the same worker, where it may be under way.
+            affinity = prompt.hashes[num_public] if self._num_private else self._lease_id
+            self._order = rendezvous(affinity, workers)
+            # Of equal matches the first gets the lease. The least loaded is likeliest to be chosen.
+            self._by_load = sorted(self._order, key=lambda i: workers[i].load)
+        self.request = pb.AcquireRequest(tenant=tenant, lease_id=self._lease_id)
+        for pool_id in self._by_load:
+            self.request.candidates.add(pool_id=pool_id)
+        self.gaps = NO_GAPS
+        num_repeated = min(prompt.num_repeated_blocks, len(prompt.hashes))
+        self._set_chains(num_repeated if num_repeated - num_public >= _MIN_THINNED_BLOCKS else 0)
+
+    def fill_gaps(self) -> None:
+        """Gives the request its whole chains."""
+        self.request.ClearField("gaps")
+        self._set_chains(0)
 
     def input_of_claim(self) -> Input:
-        prompt = self._prompt
-        public = max(w.public_blocks(prompt.num_public_blocks) for w in self._workers.values())
-        return Input(prompt.hashes, public, self._block_size)
+        return Input(self._prompt.hashes, max(self._public.values()), self._block_size)
 
     def choose(self, reply: pb.AcquireResponse | None) -> tuple[Route, int]:
         """Returns the route to the cheapest worker, and the tokens that it will not compute."""
-        workers, order, size = self._workers, self._order, self._block_size
-        plans = dict.fromkeys(order, pb.Plan())
+        workers, order, public, size = self._workers, self._order, self._public, self._block_size
         if reply:
-            plans.update(zip(self._by_load, reply.plans, strict=True))
-        public = {i: workers[i].public_blocks(self._prompt.num_public_blocks) for i in order}
+            plans = dict(zip(self._by_load, reply.plans, strict=True))
+            stored = self._chains.stored(reply.stored_runs)
+        else:
+            plans, stored = dict.fromkeys(order, _NO_PLAN), {}
         cached = {i: (public[i] + plans[i].num_blocks) * size for i in order}
-        stored = self._chains.stored(reply.stored_runs) if reply else {}
         loadable = {i: s.num_tokens for i, s in stored.items() if not workers[i].store_is_slow}
 
-        expected = cached
-        if index_unavailable := bool(self._hashes) and not reply:
+        expected, best = cached, order[0]
+        if index_unavailable := bool(self._num_private) and not reply:
             # Assume that the first in order has the prefix, since that is where it would have gone.
-            expected = cached | {order[0]: cached[order[0]] + len(self._hashes) * size}
-        best = cheapest({i: workers[i].load for i in order}, expected, loadable)
+            expected = cached | {best: cached[best] + self._num_private * size}
+        if len(order) > 1:
+            best = cheapest({i: workers[i].load for i in order}, expected, loadable)
 
-        longest, own = reply.plan.num_blocks if reply else 0, stored.get(best)
-        is_cached_elsewhere = longest > plans[best].num_blocks
-        most_stored = max((each.num_tokens for each in stored.values()), default=0)
-        elsewhere = Elsewhere(
-            cached_tokens=(public[best] + longest) * size if is_cached_elsewhere else 0,
-            stored_tokens=most_stored if not own or own.num_tokens < most_stored else 0,
-            unasked_tokens=0 if stored else self._chains.storable_tokens,
-            index_unavailable=index_unavailable,
-        )
-        lease_id, stored_runs = self.request.lease_id, own.num_runs if own else None
+        elsewhere, own = Elsewhere(index_unavailable=index_unavailable), stored.get(best)
+        if reply and (longest := reply.plan.num_blocks) > plans[best].num_blocks:
+            elsewhere.cached_tokens = (public[best] + longest) * size
+        if stored:
+            most_stored = max(each.num_tokens for each in stored.values())
+            if not own or own.num_tokens < most_stored:
+                elsewhere.stored_tokens = most_stored
+        else:
+            elsewhere.unasked_tokens = self._chains.storable_tokens
+        stored_runs = own.num_runs if own else None
         route = Route(
-            workers[best], best, lease_id, public[best], plans[best], stored_runs, elsewhere
+            workers[best], best, self._lease_id, public[best], plans[best], stored_runs, elsewhere
         )
         return route, max(cached[best], loadable.get(best, 0))
+
+    def _set_chains(self, num_repeated: int) -> None:
+        """Sets the request's chains, with gaps among the prompt's first `num_repeated` blocks."""
+        request, self.gaps = self.request, NO_GAPS
+        if num_repeated:
+            self.gaps = Gaps.within(num_repeated - self._num_public)
+            request.gaps.count, request.gaps.stride = self.gaps
+        request.hashes = b"".join(self.gaps.thin(self._prompt.hashes, self._num_public))
+        self._chains.add_to(request, num_repeated)

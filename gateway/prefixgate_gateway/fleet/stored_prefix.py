@@ -1,9 +1,12 @@
 """Works out how much of a prompt each worker could load from the store."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from prefixgate.internal.cache.runs import Run, runs_of
+from prefixgate.internal.cache.runs import run_ends, run_name
+from prefixgate.internal.v1 import cache_pb2 as pb
+from prefixgate_gateway.fleet.gaps import Gaps
 from prefixgate_gateway.fleet.worker import Worker
 from prefixgate_gateway.prompt.prompt import Prompt
 
@@ -19,40 +22,53 @@ class RunChains:
     """A prompt's runs, under each fingerprint of the workers that have a store."""
 
     def __init__(self, prompt: Prompt, block_size: int, workers: Mapping[str, Worker]) -> None:
+        self._prompt = prompt
         self._block_size = block_size
-        self._num_reusable = max(prompt.num_public_blocks, len(prompt.hashes))
+        num_public = prompt.num_public_blocks
         self._fingerprints = {
             i: fingerprint
             for i, worker in workers.items()
             if (fingerprint := worker.status.store.fingerprint)
             and prompt.uses_cache
             # A worker without public prefixes hashes the prompt differently.
-            and worker.public_blocks(prompt.num_public_blocks) == prompt.num_public_blocks
+            and worker.public_blocks(num_public) == num_public
         }
-        hashes = prompt.all_private_hashes(block_size) if self._fingerprints else []
-        self._runs = {
-            fingerprint: runs_of(hashes, prompt.num_public_blocks, block_size, fingerprint)
-            for fingerprint in set(self._fingerprints.values())
-        }
+        self._chains = [*{*self._fingerprints.values()}]  # the fingerprint of each
+        self._ends = run_ends(num_public, prompt.num_tokens // block_size, block_size)
 
-    def packed(self) -> list[bytes]:
-        """Returns each chain's names, as `Acquire` takes them."""
-        return [b"".join(run.name for run in runs) for runs in self._runs.values()]
+    def add_to(self, request: pb.AcquireRequest, num_repeated_blocks: int) -> None:
+        """Sets the request's chains of runs, with gaps among the repeated blocks."""
+        if not self._chains:
+            return
+        gaps = Gaps.within(bisect_right(self._ends, num_repeated_blocks))
+        hashes = [*map(self._hash_before, gaps.thin(self._ends))]
+        request.run_gaps.count, request.run_gaps.stride = gaps
+        request.run_chains[:] = [
+            b"".join([run_name(each, fingerprint) for each in hashes])
+            for fingerprint in self._chains
+        ]
 
     def stored(self, stored_runs: Sequence[int]) -> dict[str, Stored]:
-        """Returns each worker's stored prefix, given the index's answer to `packed`, if any."""
-        if len(stored_runs) != len(self._runs):
+        """Returns each worker's stored prefix, given the index's answer, if it gave any."""
+        if not self._chains or len(stored_runs) != len(self._chains):
             return {}
         found = {
-            fingerprint: Stored(count, self._num_tokens(runs[:count]))
-            for (fingerprint, runs), count in zip(self._runs.items(), stored_runs, strict=True)
+            fingerprint: Stored(count, self._num_tokens(count))
+            for fingerprint, count in zip(self._chains, stored_runs, strict=True)
         }
         return {i: found[fingerprint] for i, fingerprint in self._fingerprints.items()}
 
     @property
     def storable_tokens(self) -> int:
         """The most that the store could have."""
-        return max(map(self._num_tokens, self._runs.values()), default=0)
+        return self._num_tokens(len(self._ends)) if self._chains else 0
 
-    def _num_tokens(self, runs: Sequence[Run]) -> int:
-        return min(runs[-1].end, self._num_reusable) * self._block_size if runs else 0
+    def _hash_before(self, end: int) -> bytes:
+        if end <= len(self._prompt.hashes):
+            return self._prompt.hashes[end - 1]
+        return self._prompt.all_private_hashes(self._block_size)[-1]
+
+    def _num_tokens(self, num_runs: int) -> int:
+        if not (ends := self._ends[:num_runs]):
+            return 0
+        return min(ends[-1], len(self._prompt.hashes)) * self._block_size

@@ -16,7 +16,10 @@ import jsonschema
 import pytest
 
 from prefixgate import Error
+from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate.internal.v1 import worker_pb2 as pb
+from prefixgate_gateway.fleet import dispatch
+from prefixgate_worker.api import service
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.system import System, eventually, key_of, write_tenants
 from tests.support.templates import CALLS_IN_TAGS
@@ -181,6 +184,23 @@ async def test_a_chats_next_turn_reuses_the_answer_by_the_indexs_plan(system):
     before = planned["planned"]
     assert await cached(client, [*prompt, *first.token_ids, 30]) == 2 * BLOCK
     assert planned["planned"] - before == 2
+
+
+async def test_a_worker_restores_the_tokens_of_its_cached_blocks(system, monkeypatch):
+    monkeypatch.setattr(dispatch, "_MIN_OMITTED_BLOCKS", 1)
+    restore, restored = service.restore_omitted, []
+
+    def recorded(engine, spec, unfinished):
+        hashes = restore(engine, spec, unfinished)
+        restored.append((len(hashes), [*unpack_tokens(spec.token_ids)]))
+        return hashes
+
+    monkeypatch.setattr(service, "restore_omitted", recorded)
+    client, prompt = system.client(), ids(BLOCK + 20, 11)
+    first = await client.generate(token_ids=prompt, max_tokens=16, temperature=0, ignore_eos=True)
+    turn = [*prompt, *first.token_ids, 30]
+    assert await cached(client, turn) == 2 * BLOCK
+    assert restored == [(2, turn)]
 
 
 async def test_scopes_share_nothing(system):

@@ -20,6 +20,7 @@ from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate.internal.v1 import worker_pb2_grpc
 from prefixgate_worker.api import reports, spans
+from prefixgate_worker.api.block_tokens import keep_tokens, restore_omitted
 from prefixgate_worker.api.purge_relay import PurgeRelay
 from prefixgate_worker.api.stream import ResponseStream, apply_update
 from prefixgate_worker.index_sync.link import Link
@@ -54,7 +55,6 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self, loading_status: pb.WatchResponse, link: Link, loading: asyncio.Future[Loaded]
     ) -> None:
         """Creates the service, which tells gateways `loading_status` until `loading` is done."""
-        self.num_streams = 0
         self.quotas = QuotaService(self._update_tenants)
         self.purges = PurgeRelay(loading_status.worker_id)
         self._loading_status = loading_status
@@ -62,9 +62,14 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         self._link = link
         self._loading = loading
         self._draining = False
+        self._requests: set[Request] = set()  # one for each Run call
         self._purged_leases: OrderedDict[bytes, None] = OrderedDict()
         self._watchers: list[str] = []  # the gateways' ids, once for each Watch call
         self._known_tenants: set[str] = set()  # those that the engine has heard of
+
+    @property
+    def num_streams(self) -> int:
+        return len(self._requests)
 
     @property
     def problem(self) -> str:
@@ -163,16 +168,18 @@ class WorkerService(worker_pb2_grpc.WorkerServiceServicer):
         """
         engine, outbox = self._loading.result()
         self._known_tenants.add(spec.tenant)
-        request = Request(spec, engine.block_size)
-        self.num_streams += 1
+        known = restore_omitted(engine, spec, self._requests) if spec.HasField("omitted") else ()
+        request = Request(spec, engine.block_size, known)
+        self._requests.add(request)
         try:
             engine.submit(request)
             if isinstance(context, MultiplexedContext):
                 context.on_update(partial(apply_update, engine, request))
             await ResponseStream(request, outbox, context).send_all()
         finally:
-            self.num_streams -= 1
+            self._requests.remove(request)
             engine.end(request)
+            keep_tokens(engine, request)
             self._trace_and_log(request)
 
     def _trace_and_log(self, request: Request) -> None:

@@ -28,6 +28,7 @@ class Block:
     # Whether the engine can reuse a prefix that ends here. A model with sliding windows or
     # recurrent layers also needs their state at that point, which only some blocks have.
     resumable: bool = True
+    tokens: bytes = b""  # the packed ids of a cached block, if its worker has kept them
 
     def cached_event(self) -> Cached:
         parent = self.parent.hash if self.parent else b""
@@ -218,7 +219,7 @@ class BlockPool:
             parent.children.remove(block)
             if parent.last_used < block.last_used:
                 parent.last_used = block.last_used
-        block.hash, block.parent = b"", None
+        block.hash, block.parent, block.tokens = b"", None, b""
         if not block.ref_count:
             self._reclaim(block)
         return parent if parent and not (parent.children or parent.ref_count) else None

@@ -23,19 +23,27 @@ def run_blocks(block_size: int) -> int:
     return max(1, RUN_TOKENS // block_size)
 
 
-def runs_of(
-    private_hashes: Sequence[bytes], num_public: int, block_size: int, fingerprint: str
-) -> list[Run]:
-    """Returns the whole runs of a chain whose first `num_public` blocks are left out.
+def run_ends(num_public: int, num_blocks: int, block_size: int) -> range:
+    """Returns where the whole runs of a chain end. Its first `num_public` blocks are in none.
 
     Runs end at fixed positions, so equal prefixes have equal runs. The first may be short.
     """
-    size, runs = run_blocks(block_size), []
-    start, parent = num_public, b""
-    for end in range((start // size + 1) * size, num_public + len(private_hashes) + 1, size):
-        # A block's hash covers its tokens, but not what computed them.
-        named = private_hashes[end - num_public - 1] + fingerprint.encode()
-        name = blake2b(named, digest_size=HASH_BYTES, person=b"run").digest()
+    size = run_blocks(block_size)
+    return range((num_public // size + 1) * size, num_blocks + 1, size)
+
+
+def run_name(last_hash: bytes, fingerprint: str) -> bytes:
+    """Names a run by its last block, whose hash covers the tokens but not what computed them."""
+    return blake2b(last_hash + fingerprint.encode(), digest_size=HASH_BYTES, person=b"run").digest()
+
+
+def runs_of(
+    private_hashes: Sequence[bytes], num_public: int, block_size: int, fingerprint: str
+) -> list[Run]:
+    """Returns the whole runs of a chain whose first `num_public` blocks are left out."""
+    runs, start, parent = [], num_public, b""
+    for end in run_ends(num_public, num_public + len(private_hashes), block_size):
+        name = run_name(private_hashes[end - num_public - 1], fingerprint)
         runs.append(Run(name, parent, start, end))
         start, parent = end, name
     return runs

@@ -14,6 +14,8 @@ import grpc
 # A place in a request. ("messages", 2, "role") is written as messages[2].role.
 FieldPath = tuple[str | int, ...]
 
+OMITTED: FieldPath = ("omitted",)  # of a RunRequest
+
 _NO_NAME = '""'
 _MAX_PATH_CHARS = 100  # An unknown field's name is the caller's text, and can be of any length.
 
@@ -139,6 +141,11 @@ def store_unavailable(cause: object) -> Refusal:
 def does_not_fit(num_tokens: int) -> Refusal:
     problem = f"{num_tokens} tokens do not fit beside other tenants' reservations"
     return Refusal(Kind.DOES_NOT_FIT, problem, retry_seconds=60)
+
+
+def omitted_blocks_missing() -> Refusal:
+    """Returns a worker's refusal of a request that its gateway must send again, in full."""
+    return Refusal(Kind.INVALID, "names blocks that the worker does not have", field=OMITTED)
 
 
 def purged() -> Refusal:
