@@ -3,16 +3,16 @@
 import contextlib
 import json
 import math
-import secrets
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
-from prefixgate import Error
 from prefixgate.internal.cache.runs import RUN_TOKENS
-from prefixgate_cli.audit.probing import ARMS, Probe, Prober
+from prefixgate_cli.audit import inputs
+from prefixgate_cli.audit.probing import ARMS, Prober
+from prefixgate_cli.audit.senders import GrpcSender, HttpSender, Probe, Sender
 from prefixgate_cli.common.output import print_table, stdout
 from prefixgate_cli.remote.options import ApiKey, RemoteModelOptions
 
@@ -20,9 +20,12 @@ CONFIDENCE = 0.999  # High, so that an audit run every night does not cry wolf.
 EXIT_CODES = {"pass": 0, "leak": 3, "inconclusive": 4}
 _BARS = " ▁▂▃▄▅▆▇█"
 _NUM_BINS = 24
+_DEFAULT_WORDS = {"text": 256, "chat": 2048}
+_FOREIGN = {"other": "the other tenant's prefix", "scope": "another scope's prefix"}
 _VERDICTS = {
-    "pass": "the tenant's own prefix is faster, and the other tenant's cannot be told from cold.",
-    "leak": "the other tenant's prefix can be told from a cold one.",
+    "pass": "the tenant's own prefix is faster. The other tenant's and another scope's cannot be "
+    "told from cold.",
+    "leak": "{leaks} can be told from a cold one.",
     "inconclusive": "even the tenant's own prefix is no faster. Raise --words or --rounds.",
 }
 _NONE_KEPT = (
@@ -31,10 +34,25 @@ _NONE_KEPT = (
 )
 
 
+HttpUrl = Annotated[str, StringConstraints(pattern=r"^https?://[!-~]+$")]
+
+
 class AuditOptions(RemoteModelOptions):
     other_api_key: ApiKey = Field(repr=False, description="A key of another tenant.")
     rounds: int = Field(40, ge=10, description="Samples in each arm.")
-    words: int = Field(256, ge=1, description="Length of each prefix, about a token a word.")
+    probe: Literal["text", "chat"] = Field(
+        "text",
+        description="`chat` sends long chats with tools, to test what the gateway remembers too.",
+    )
+    words: int | None = Field(
+        None,
+        ge=1,
+        description="Length of each prefix, about a token a word. By default, 256 for a text and "
+        "2,048 for a chat.",
+    )
+    http_url: HttpUrl | None = Field(
+        None, description="Call OpenAI's API at this base URL, which ends in /v1, in place of gRPC."
+    )
     displace_words: int = Field(
         0,
         ge=0,
@@ -45,19 +63,24 @@ class AuditOptions(RemoteModelOptions):
 
 
 def audit(options: AuditOptions) -> None:
-    """Test the timing isolation of two tenants, on a deployment that you own.
+    """Test the timing isolation of tenants and scopes, on a deployment that you own.
 
     Exits with 0 for a pass, 3 for a leak and 4 if inconclusive.
     """
-    scope = f"audit-{secrets.token_hex(8)}"  # So that cleaning up erases nothing else.
-    with options.client() as own, options.client(options.other_api_key) as other:
-        prober = Prober(own, other, scope, options.model, options.words, options.displace_words)
-        try:
-            probes = prober.measure(options.rounds)
-        finally:
-            for client in (own, other):
-                with contextlib.suppress(Error):
-                    client.purge(scope, timeout=10)
+    with contextlib.ExitStack() as stack:
+
+        def sender(api_key: str) -> Sender:
+            if options.http_url:
+                return HttpSender(options.http_url, api_key, options.ca_file)
+            return GrpcSender(stack.enter_context(options.client(api_key)))
+
+        own, other = sender(options.api_key), sender(options.other_api_key)
+        prober = Prober(own, other, options.model, options.displace_words)
+        stack.callback(prober.clean_up)
+        make = prober.choose_chat() if options.probe == "chat" else inputs.text
+        probes = prober.measure(
+            make, options.words or _DEFAULT_WORDS[options.probe], options.rounds
+        )
     report = judge(probes)
     if options.json_:
         print(json.dumps(report, indent=2))
@@ -84,12 +107,14 @@ def judge(probes: dict[str, list[Probe]]) -> dict[str, Any]:
     times = {arm: [probe.seconds for probe in probes[arm]] for arm in ARMS}
     every = [seconds for arm in ARMS for seconds in times[arm]]
     low, span = min(every), math.log(max(every) / min(every)) or 1
+    # Every chat starts with its template's own text, and finding only that is no hit.
+    common_tokens = max(probe.cached_tokens for probe in probes["cold"])
     arms: dict[str, dict[str, Any]] = {}
     for arm in ARMS:
         bins = [int(math.log(seconds / low) / span * (_NUM_BINS - 1)) for seconds in times[arm]]
         arms[arm] = {
             "median_ms": statistics.median(times[arm]) * 1000,
-            "hits": sum(probe.cached_tokens > 0 for probe in probes[arm]),
+            "hits": sum(probe.cached_tokens > common_tokens for probe in probes[arm]),
             "loaded": sum(probe.loaded_tokens > 0 for probe in probes[arm]),
             "histogram": [bins.count(i) for i in range(_NUM_BINS)],
         }
@@ -97,14 +122,17 @@ def judge(probes: dict[str, list[Probe]]) -> dict[str, Any]:
             value, *interval = auc(times[arm], times["cold"])
             arms[arm] |= {"auc": value, "interval": interval}
 
-    other_low, other_high = arms["other"]["interval"]
-    reported_hit = arms["other"]["hits"] > len(probes["other"]) / 2 > arms["cold"]["hits"]
-    if reported_hit or not other_low <= 0.5 <= other_high:
+    def is_leak(arm: str) -> bool:
+        low, high = arms[arm]["interval"]
+        return bool(arms[arm]["hits"] > len(probes[arm]) / 2 or not low <= 0.5 <= high)
+
+    if leaks := [*filter(is_leak, _FOREIGN)]:
         result = "leak"
     else:
         result = "pass" if arms["own"]["interval"][0] > 0.5 else "inconclusive"
     return {
         "result": result,
+        "leaks": leaks,
         "confidence": CONFIDENCE,
         "histogram_range_ms": [low * 1000, max(every) * 1000],
         "arms": arms,
@@ -133,7 +161,8 @@ def _print(report: dict[str, Any], *, displaced: bool) -> None:
             for name, arm in report["arms"].items()
         ],
     )
-    verdict = _VERDICTS[report["result"]]
+    leaks = " and ".join(_FOREIGN[arm] for arm in report["leaks"])
+    verdict = _VERDICTS[report["result"]].format(leaks=leaks)
     if displaced:
         for count, label in (("hits", "hit the cache"), ("loaded", "were loaded from the store")):
             counts = ", ".join(f"{name} {arm[count]}" for name, arm in report["arms"].items())

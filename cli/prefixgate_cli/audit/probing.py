@@ -1,92 +1,89 @@
-"""The requests of `prefixgate audit`, and their times."""
+"""The rounds of `prefixgate audit`: who sends which prefix, and when each is timed."""
 
+import contextlib
 import random
+import secrets
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
+import grpc
 from rich.progress import track
 
-from prefixgate import Client, Error
+from prefixgate import Error
+from prefixgate_cli.audit.inputs import Json, Prefix, agent_chat, plain_chat
+from prefixgate_cli.audit.senders import TIMEOUT_SECONDS, Probe, Sender
 from prefixgate_cli.common.output import stderr
 
-ARMS = ("own", "other", "cold")
-_WORDS = "the of and to in is on at it as be we or an by".split()  # noqa: SIM905
-_TIMEOUT_SECONDS = 300
-
-
-class Probe(NamedTuple):
-    seconds: float
-    cached_tokens: int
-    loaded_tokens: int = 0
+# Who has sent a prefix before it is timed: the tenant in the same scope, the other tenant, the
+# tenant in another scope, or nobody.
+ARMS = ("own", "other", "scope", "cold")
 
 
 class Prober:
-    """Sends texts of one length as two tenants. The first, `own`, is the one that is timed."""
+    """Sends inputs of one length as two tenants. The first, `own`, is the one that is timed."""
 
-    def __init__(
-        self,
-        own: Client,
-        other: Client,
-        scope: str,
-        model: str | None,
-        words: int,
-        displace_words: int,
-    ) -> None:
-        self._clients = {"own": own, "other": other}
-        self._scope = scope
-        self._model = model
-        self._words = words
+    def __init__(self, own: Sender, other: Sender, model: str | None, displace_words: int) -> None:
+        scope = f"audit-{secrets.token_hex(8)}"  # So that cleaning up erases nothing else.
+        self._planters = {
+            "own": (own, scope),
+            "other": (other, scope),
+            "scope": (own, f"{scope}-2"),
+        }
+        self._fields: Json = {"max_tokens": 1} | ({"model": model} if model else {})
         self._displace_words = displace_words
-        self._rng = random.SystemRandom()
 
-    def measure(self, rounds: int) -> dict[str, list[Probe]]:
+    def choose_chat(self) -> Callable[[int], Prefix]:
+        """Returns `agent_chat`, or `plain_chat` if the model refuses one."""
+        try:
+            self._send("own", agent_chat(1))
+        except Error as error:
+            if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+            stderr.print(f"The chats will have no tools. {error.message}", soft_wrap=True)
+            return plain_chat
+        return agent_chat
+
+    def measure(
+        self, make: Callable[[int], Prefix], words: int, rounds: int
+    ) -> dict[str, list[Probe]]:
         """Times `rounds` probes in each arm. Each has a new prefix, since probing caches it."""
         displace_words = self._displace_words
-        prefixes = [{arm: self._text(self._words) for arm in ARMS} for _ in range(rounds)]
+        prefixes = [{arm: make(words) for arm in ARMS} for _ in range(rounds)]
         if displace_words:
             for i in _with_progress(range(rounds), "sending"):
                 self._plant(prefixes[i])
-            for start in _with_progress(range(0, displace_words, self._words), "displacing"):
-                num_words = min(self._words, displace_words - start)
-                self._plant({arm: self._text(num_words) for arm in self._clients})
+            for start in _with_progress(range(0, displace_words, words), "displacing"):
+                for arm in ("own", "other"):
+                    self._send(arm, make(min(words, displace_words - start)))
         probes: dict[str, list[Probe]] = {arm: [] for arm in ARMS}
         for i in _with_progress(range(rounds), "probing"):
             if not displace_words:
                 self._plant(prefixes[i])
-            for arm in self._rng.sample(ARMS, len(ARMS)):  # Drift and order then favour no arm.
-                probes[arm].append(self._send(self._clients["own"], prefixes[i][arm]))
+            for arm in random.sample(ARMS, len(ARMS)):  # Drift and order then favour no arm.
+                probes[arm].append(self._send("own", prefixes[i][arm]))
         return probes
 
-    def _text(self, num_words: int) -> str:
-        return " ".join(self._rng.choices(_WORDS, k=num_words))
+    def clean_up(self) -> None:
+        for sender, scope in self._planters.values():
+            with contextlib.suppress(Error):
+                sender.purge(scope)
 
-    def _plant(self, texts: dict[str, str]) -> None:
-        for arm, client in self._clients.items():
-            self._send(client, texts[arm])
+    def _plant(self, prefixes: dict[str, Prefix]) -> None:
+        for arm in self._planters:
+            self._send(arm, prefixes[arm])
 
-    def _send(self, client: Client, text: str) -> Probe:
+    def _send(self, arm: str, prefix: Prefix) -> Probe:
         """Times one request. When displacing, it waits out the tenant's rate limit and retries."""
-        deadline = time.monotonic() + (_TIMEOUT_SECONDS if self._displace_words else 0)
+        sender, scope = self._planters[arm]
+        fields = self._fields | prefix() | {"cache_scope": scope}
+        deadline = time.monotonic() + (TIMEOUT_SECONDS if self._displace_words else 0)
         while True:
             try:
-                return self._time(client, text)
+                return sender.generate(fields)
             except Error as error:
                 if error.retry_after is None or time.monotonic() + error.retry_after > deadline:
                     raise
                 time.sleep(error.retry_after)
-
-    def _time(self, client: Client, text: str) -> Probe:
-        started = time.perf_counter()
-        stream = client.stream(
-            text, model=self._model, max_tokens=1, cache_scope=self._scope, timeout=_TIMEOUT_SECONDS
-        )
-        first = next(stream)
-        seconds = time.perf_counter() - started
-        usage = [first, *stream][-1].usage
-        return (
-            Probe(seconds, usage.cached_tokens, usage.loaded_tokens) if usage else Probe(seconds, 0)
-        )
 
 
 def _with_progress(steps: Sequence[int], stage: str) -> Iterable[int]:

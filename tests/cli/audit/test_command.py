@@ -4,15 +4,18 @@ import random
 
 import pytest
 
-from prefixgate_cli.audit.command import Probe, auc, judge
+from prefixgate.internal.cache import hashing
+from prefixgate_cli.audit.command import auc, judge
+from prefixgate_cli.audit.senders import Probe
 from prefixgate_cli.tenants import editor
+from tests.support import templates
 from tests.support.cli import run_against
 from tests.support.system import eventually, key_of
 
 
-def arms(own, other, cold, hits=0):
+def arms(own, other, cold, hits=0, scope=None):
     rng = random.Random(0)
-    means = {"own": own, "other": other, "cold": cold}
+    means = {"own": own, "other": other, "scope": scope or cold, "cold": cold}
     return {
         arm: [Probe(rng.gauss(mean, 1), hits if arm == "other" else 0) for _ in range(40)]
         for arm, mean in means.items()
@@ -25,6 +28,7 @@ def arms(own, other, cold, hits=0):
         (arms(10, 20, 20), "pass"),
         (arms(10, 18, 20), "leak"),
         (arms(10, 22, 20), "leak"),
+        (arms(10, 20, 20, scope=18), "leak"),
         (arms(20, 20, 20), "inconclusive"),
         (arms(20, 20, 20, hits=16), "leak"),
     ],
@@ -49,7 +53,7 @@ async def test_two_tenants_pass_and_two_keys_of_one_tenant_leak(start):
     passed = await run_against(system, key_of("a"), *options, key_of("b"), "--json")
     report = json.loads(passed.stdout)
     assert (passed.returncode, report["result"]) == (0, "pass")
-    assert [arm["hits"] for arm in report["arms"].values()] == [16, 0, 0]
+    assert [arm["hits"] for arm in report["arms"].values()] == [16, 0, 0, 0]
     assert not system.engine.kv.pool.holdings, "it should clean up"
 
     second_key = editor.rotate_key(system.tenants_file, "a", keep_old=True)
@@ -57,6 +61,53 @@ async def test_two_tenants_pass_and_two_keys_of_one_tenant_leak(start):
     leaked = await run_against(system, key_of("a"), *options, second_key)
     assert leaked.returncode == 3
     assert "leak: " in leaked.stdout and "█" in leaked.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("api", "has_tools"), [("grpc", True), ("http", True), ("http", False)])
+async def test_chats_show_nothing_across_tenants_or_scopes(
+    start, tiny_model, tmp_path, api, has_tools
+):
+    template = templates.CALLS_IN_TAGS if has_tools else templates.PLAIN
+    model = templates.copy_with(tiny_model, tmp_path / "model", template)
+    # A cold chat takes eight or more slow steps, and a warm one takes one.
+    system = await start(
+        model=model, kv_blocks=4096, step_tokens=128, model_free_step_seconds=0.004
+    )
+    options = ["audit", "--probe", "chat", "--words", 256, "--rounds", 16]
+    if api == "http":
+        options += ["--http-url", f"{system.http_url}/v1"]
+    passed = await run_against(
+        system, key_of("a"), *options, "--other-api-key", key_of("b"), "--json"
+    )
+    report = json.loads(passed.stdout)
+    assert (passed.returncode, report["result"]) == (0, "pass"), report
+    assert report["arms"]["own"]["hits"] == 16
+    assert ("will have no tools" in passed.stderr) != has_tools
+    assert not system.engine.kv.pool.holdings, "it should clean up"
+
+
+@pytest.mark.slow
+async def test_a_gateway_that_ignores_scopes_is_found_out(start, monkeypatch):
+    system = await start(step_tokens=16, model_free_step_seconds=0.002)
+    namespace_key = hashing.namespace_key
+    monkeypatch.setattr(
+        hashing,
+        "namespace_key",
+        lambda secret, tenant, _, *rest: namespace_key(secret, tenant, "", *rest),
+    )
+    options = ("--probe", "chat", "--words", 1, "--rounds", 10, "--other-api-key", key_of("b"))
+    leaked = await run_against(system, key_of("a"), "audit", *options)
+    assert leaked.returncode == 3
+    assert "leak: another scope's prefix can be told" in leaked.stdout
+
+
+@pytest.mark.slow
+async def test_an_http_refusal_is_reported_as_one(start):
+    system = await start()
+    options = ("--http-url", f"{system.http_url}/v1", "--other-api-key", "wrong")
+    refused = await run_against(system, key_of("a"), "audit", *options)
+    assert (refused.returncode, "UNAUTHENTICATED" in refused.stderr) == (1, True)
 
 
 @pytest.mark.slow
@@ -73,7 +124,7 @@ async def test_prefixes_that_lie_only_in_a_lower_tier_are_audited(start, folder_
     assert (passed.returncode, report["result"]) == (0, "pass")
     loaded = 14 if tier == "store" else 0
     counts = [(arm["hits"], arm["loaded"]) for arm in report["arms"].values()]
-    assert counts == [(14, loaded), (0, 0), (0, 0)]
+    assert counts == [(14, loaded), (0, 0), (0, 0), (0, 0)]
     reused = functools.partial(system.workers[0].metric, "prefixgate_reused_tokens_total")
     assert await reused(tier=tier, tenant="a") == await reused() >= 14 * 256
     assert not folder_store.objects(), "it should clean up"
@@ -82,7 +133,7 @@ async def test_prefixes_that_lie_only_in_a_lower_tier_are_audited(start, folder_
     await eventually(lambda: len(system.gateway.inner.access.accounts["a"].quota.keys) == 2)
     leaked = await run_against(system, key_of("a"), *options, second_key)
     assert leaked.returncode == 3
-    assert f"from the store: own {loaded}, other {loaded}, cold 0" in leaked.stdout
+    assert f"from the store: own {loaded}, other {loaded}, scope 0, cold 0" in leaked.stdout
 
 
 @pytest.mark.slow

@@ -230,7 +230,7 @@ async def test_the_audit_finds_no_signal_across_tenants(start_vllm, start):
     report = json.loads(result.stdout)
     print(report)
     assert (result.returncode, report["result"]) == (0, "pass")
-    assert [arm["hits"] for arm in report["arms"].values()] == [40, 0, 0]
+    assert [arm["hits"] for arm in report["arms"].values()] == [40, 0, 0, 0]
 
 
 async def test_a_paused_answer_leaves_vllm_and_comes_back_when_its_caller_reads(

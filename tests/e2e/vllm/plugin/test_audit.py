@@ -18,7 +18,7 @@ async def check_audit(system, rounds, words):
     result = await run_against(system, key_of("a"), "audit", *options)
     report = json.loads(result.stdout)
     assert (result.returncode, report["result"]) == (0, "pass"), report
-    assert [arm["hits"] for arm in report["arms"].values()] == [rounds, 0, 0]
+    assert [arm["hits"] for arm in report["arms"].values()] == [rounds, 0, 0, 0]
 
 
 @on("plain", also=VARIANTS)
