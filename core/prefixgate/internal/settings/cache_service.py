@@ -20,7 +20,7 @@ class CacheSettings(StoreLimitOptions, ServiceSettings):
         repr=False,
         description="redis://, redis+sentinel:// or redis+cluster://; rediss for TLS.",
     )
-    redis_connections: Positive = Field(32, description="Most Redis commands in flight.")
+    redis_connections: Positive = Field(32, description="Most round trips to Redis in flight.")
     lease_seconds: float = Field(
         10, ge=5, description="How long a lease lasts when no worker renews it."
     )
