@@ -26,7 +26,7 @@ install: .venv/.installed  ## Create .venv with everything in it
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --no-deps --constraint constraints.txt torch uv
 	$(BIN)/uv pip install --python $(BIN)/python $(PROJECT) || $(BIN)/pip install --no-compile $(PROJECT)
-	$(BIN)/python -c 'import grpc, openai, redis, typer, uvicorn; from transformers import AutoTokenizer, LlamaForCausalLM'
+	$(BIN)/python -c 'import grpc, httptools, openai, redis, typer; from transformers import AutoTokenizer, LlamaForCausalLM'
 	touch $@
 
 install-vllm:  ## Put the vLLM releases that the slow tests run in .tools/vllm (3 GB)

@@ -26,7 +26,6 @@ pytestmark = [pytest.mark.timeout(1800), PICKS_OWN_PORTS]
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECIDE_ANSWERS = ["jinja2", "tokenizers", "torch", "transformers"]
-PRIVATE_NAMES_USED = ["h11", "uvicorn"]
 # What each release's CUDA build requires. The CPU build, which CI runs, does not say.
 TRITON_OF_TORCH = {"2.13.0": "3.7.1"}
 
@@ -44,12 +43,6 @@ def specifiers(name):
 @pytest.mark.parametrize("name", DECIDE_ANSWERS)
 def test_a_floor_is_the_version_that_ci_installs(name):
     assert specifiers(name) == {SpecifierSet(f">={pins()[name]}")}
-
-
-@pytest.mark.parametrize("name", PRIVATE_NAMES_USED)
-def test_a_library_whose_private_names_are_used_is_held_to_the_tested_series(name):
-    pin = Version(pins()[name])
-    assert specifiers(name) == {SpecifierSet(f">={pin},<{pin.major}.{pin.minor + 1}")}
 
 
 def test_the_tests_have_the_triton_that_a_gpu_worker_gets_with_torch():

@@ -17,7 +17,7 @@ from prefixgate.internal.settings.gateway import GatewaySettings
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.grpc_api.service import SERVICES, add_services
 from prefixgate_gateway.http.cors import with_cors
-from prefixgate_gateway.http.routing import http_app
+from prefixgate_gateway.http.routing import Router
 from prefixgate_gateway.openai.routes import OPENAI
 from prefixgate_gateway.serving.served_model import load_model
 
@@ -57,9 +57,9 @@ async def run_gateway(settings: GatewaySettings) -> AsyncIterator[Gateway]:
         await stack.enter_async_context(
             metrics_listener(gateway.metrics.registry, is_ready, settings)
         )
-        app = with_cors(http_app(gateway, DIALECTS), settings.cors_origin)
+        handler = with_cors(Router(gateway, DIALECTS).serve, settings.cors_origin)
         drain_http = await stack.enter_async_context(
-            http_listener(app, settings, settings.http_port, "--http-port")
+            http_listener(handler, settings, settings.http_port, "--http-port")
         )
         ready = True
         async with background(_report_health(gateway, health), connections.keep_capacity()):

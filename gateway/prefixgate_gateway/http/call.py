@@ -5,15 +5,12 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TypeVar
-
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
-from starlette.types import Send
+from urllib.parse import parse_qsl
 
 from prefixgate.internal.rpc.refusals import Kind, Refusal
-from prefixgate.internal.runtime.http_server import connection_in_use
-from prefixgate.internal.runtime.lingering import discard_at
+from prefixgate.internal.runtime.http_exchange import Disconnected, Exchange
 from prefixgate_gateway.gateway import Gateway
+from prefixgate_gateway.http.encoding import encode_compactly
 from prefixgate_gateway.http.fields import Json, parse_json
 from prefixgate_gateway.http.reply import Reply
 from prefixgate_gateway.tenants.admission import request_id
@@ -28,34 +25,39 @@ _NOT_ENCODED = ("", "identity", "utf-8", "utf8")  # Some clients put their chars
 class HttpCall:
     """What a route's handler is given. Its methods raise Refusal."""
 
-    def __init__(self, gateway: Gateway, request: Request, send: Send, api_key: str) -> None:
+    def __init__(
+        self, gateway: Gateway, exchange: Exchange, api_key: str, rest_of_path: str = ""
+    ) -> None:
         self.gateway = gateway
-        self.request = request
-        self.request_id = request_id(request.headers)
-        self.reply = Reply(send, self.request_id)
-        self._send = send
+        self.exchange = exchange
+        self.rest_of_path = rest_of_path  # what the {name} at the end of its route stands for
+        self.request_id = request_id(exchange.headers)
+        self.reply = Reply(exchange, self.request_id)
         self._api_key = api_key
+
+    def query_parameters(self) -> list[tuple[str, str]]:
+        return parse_qsl(self.exchange.query.decode("latin-1"), keep_blank_values=True)
 
     @contextlib.asynccontextmanager
     async def admitted(self, kind: CallKind) -> AsyncIterator[Caller]:
         """Checks the API key, and holds one of the tenant's slots during the block."""
-        admission, request = self.gateway.admission, self.request
+        admission, exchange = self.gateway.admission, self.exchange
         credential = await admission.identify(kind, self._api_key, self.request_id)
         if kind in (CallKind.GENERATE, CallKind.WARM):
             self.reply.rates = partial(admission.rates_of, credential)
-        discard_at(request.scope, credential.account.throttle.reading)
-        async with admission.admit(kind, credential, self.request_id, request.headers) as caller:
-            with connection_in_use(request.scope, caller.job.tenant):
+        exchange.discard_pace = credential.account.throttle.reading
+        async with admission.admit(kind, credential, self.request_id, exchange.headers) as caller:
+            with exchange.in_use(caller.job.tenant):
                 yield caller
 
     async def read_body(self, caller: Caller) -> list[bytes]:
         """Returns the body in pieces, since even joining them is work for a thread."""
         self._check_encoding()
-        self._check_size(int(self.request.headers.get("content-length", 0)))
+        self._check_size(self.exchange.content_length)
         pieces, size, body_seconds = [], 0, self.gateway.settings.body_seconds
         try:
             async with asyncio.timeout(body_seconds):
-                async for piece in self.request.stream():
+                while piece := await self.exchange.read():
                     pieces.append(piece)
                     self._check_size(size := size + len(piece))
                     if seconds := caller.account.throttle.reading.spend(len(piece)):
@@ -63,7 +65,7 @@ class HttpCall:
         except TimeoutError:
             problem = f"the body took over {body_seconds:g} s to arrive"
             raise Refusal(Kind.BODY_TOO_SLOW, problem) from None
-        except ClientDisconnect:
+        except Disconnected:
             raise _disconnected() from None
         return pieces
 
@@ -85,37 +87,31 @@ class HttpCall:
 
     @contextlib.asynccontextmanager
     async def unless_disconnected(self) -> AsyncIterator[None]:
-        """Ends the block if the caller closes its connection. Read the body first."""
-
-        async def watch() -> None:
-            await self.request.receive()  # After the body, only a disconnect can come.
-            connected.reschedule(0)
-
+        """Ends the block if the caller closes its connection. Read any large body first."""
+        if self.exchange.is_disconnected:
+            raise _disconnected()
         try:
             async with asyncio.timeout(None) as connected:
-                watching = asyncio.create_task(watch())
+                self.exchange.on_disconnect = partial(connected.reschedule, 0)
                 try:
                     yield
                 finally:
-                    watching.cancel()
+                    self.exchange.on_disconnect = None
         except TimeoutError:
             if not connected.expired():
                 raise
             raise _disconnected() from None
 
-    async def respond(self, response: Response | Json) -> None:
-        """Sends a whole response, or a JSON body with the status 200."""
-        if not isinstance(response, Response):
-            response = JSONResponse(response)
-        response.headers.update(self.reply.own_headers())
-        await response(self.request.scope, self.request.receive, self._send)
+    def respond(self, body: Json) -> None:
+        """Sends a whole JSON reply, with the status 200."""
+        self.reply.end(encode_compactly(body))
 
     def _check_encoding(self) -> None:
-        for encoding in self.request.headers.getlist("content-encoding"):
-            if encoding.lower() not in _NOT_ENCODED:
+        for encoding in self.exchange.headers.get("content-encoding", "").split(","):
+            if encoding.strip().lower() not in _NOT_ENCODED:
                 raise Refusal(
                     Kind.BODY_ENCODED,
-                    f"Content-Encoding {encoding[:40]!r} is not supported; "
+                    f"Content-Encoding {encoding.strip()[:40]!r} is not supported; "
                     "send the body uncompressed, without that header",
                 )
 

@@ -15,7 +15,7 @@ from prefixgate_gateway.http.fields import Json
 
 class Route(NamedTuple):
     method: str
-    path: str  # in Starlette's syntax
+    path: str  # It may end in a {name}, which stands for all the rest of a path.
     serve: Callable[[HttpCall], Awaitable[None]]  # sends the response, or raises Refusal
 
 

@@ -7,11 +7,17 @@ PIECE_CHARS = 2**20
 COMMENT = b": generating\n\n"  # Clients skip it.
 
 _dumps = json.JSONEncoder(default=list).encode
+_dumps_compactly = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def encode(value: object) -> bytes:
     """Returns the value as JSON in ASCII, since some clients would end an event at U+2028."""
     return _dumps(value).encode()
+
+
+def encode_compactly(value: object) -> bytes:
+    """Returns the value as JSON in ASCII, without spaces."""
+    return _dumps_compactly(value).encode()
 
 
 def encode_in_pieces(value: object) -> Iterator[bytes]:

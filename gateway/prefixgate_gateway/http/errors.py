@@ -2,10 +2,7 @@
 
 import math
 
-from starlette.responses import JSONResponse
-
 from prefixgate.internal.rpc.refusals import Kind, Refusal
-from prefixgate_gateway.http.fields import Json
 
 STATUSES = {
     Kind.INVALID: 400,
@@ -44,7 +41,6 @@ _HEADERS = {
     Kind.NO_DATABASE: _NO_RETRY,
     Kind.NO_PRICE: _NO_RETRY,
     Kind.BODY_ENCODED: {"accept-encoding": "identity"},
-    Kind.GATEWAY_FAILED: {"connection": "close"},  # The server closes it after an exception.
 }
 
 
@@ -53,10 +49,10 @@ def gateway_failed() -> Refusal:
     return Refusal(Kind.GATEWAY_FAILED, "the gateway failed; see its log")
 
 
-def error_response(refusal: Refusal, body: Json) -> JSONResponse:
-    """Returns the response to a refusal, with the body that a dialect wrote for it."""
+def error_headers(refusal: Refusal) -> dict[str, str]:
+    """Returns the headers that tell a client what to do about a refusal."""
     headers = {**_HEADERS.get(refusal.kind, {})}
     if refusal.retry_seconds is not None:
         headers["retry-after"] = str(math.ceil(refusal.retry_seconds))
         headers["retry-after-ms"] = str(math.ceil(refusal.retry_seconds * 1000))
-    return JSONResponse(body, STATUSES[refusal.kind], headers)
+    return headers

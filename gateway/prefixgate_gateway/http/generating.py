@@ -72,11 +72,11 @@ class Generating(Generic[Body]):
                     last = await serve(parsed.request)
         except Exception as error:
             if writer and call.reply.is_streaming:
-                await call.reply.end(
+                call.reply.end(
                     writer.failure_events(error if isinstance(error, Refusal) else gateway_failed())
                 )
             raise
-        await call.reply.end(last)
+        call.reply.end(last)
 
 
 class _Exchange:
@@ -109,12 +109,13 @@ class _Exchange:
         async def send(delta: pb.GenerateResponse) -> None:
             is_long = _num_logprobs(delta) > _INLINE_LOGPROBS
             events = await self._write(lambda: self._writer.events(delta), is_long)
-            await self._reply.send_events(events)
+            if not self._reply.send_events(events):
+                await self._reply.drain()
 
         last = await self._generate(request, send)
         is_long = _num_logprobs(last) > _INLINE_LOGPROBS or _is_long(last.usage)
         events = await self._write(lambda: self._writer.last_events(last), is_long)
-        await self._reply.send_events(b"")  # The stream may not have begun.
+        self._reply.begin_events()  # The stream may not have begun.
         return events
 
     async def _generate(self, request: pb.GenerateRequest, send: Send) -> pb.GenerateResponse:

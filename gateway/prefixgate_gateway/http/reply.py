@@ -1,50 +1,66 @@
-"""A successful reply, sent whole, in pieces, or as server-sent events."""
+"""The reply to a call: whole, in pieces, as server-sent events, or a refusal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
-from starlette.types import Send
-
+from prefixgate.internal.rpc.refusals import Refusal
+from prefixgate.internal.runtime.http_exchange import Exchange
+from prefixgate_gateway.http.encoding import encode_compactly
+from prefixgate_gateway.http.errors import STATUSES, error_headers
+from prefixgate_gateway.http.fields import Json
 from prefixgate_gateway.http.rate_headers import rate_headers
 from prefixgate_gateway.limits.rate import Rate
 
-_JSON = (b"content-type", b"application/json")
-_EVENTS = (b"content-type", b"text/event-stream; charset=utf-8")
-_UNBUFFERED = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+_JSON = {"content-type": "application/json"}
+_EVENTS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class Reply:
-    """A 200. Its status is sent with the first of its body, so until then a call can be refused."""
+    """Its status is sent with the first of its body, so until then a call can be refused."""
 
-    def __init__(self, send: Send, request_id: str) -> None:
+    def __init__(self, exchange: Exchange, request_id: str) -> None:
         self.is_streaming = False
-        self.has_begun = False
         self.rates: Callable[[], Sequence[Rate]] = tuple  # gives the caller's
-        self._send = send
+        self._exchange = exchange
         self._request_id = request_id
 
-    def own_headers(self) -> dict[str, str]:
-        """Returns the headers that any reply to the call carries, also a refusal."""
-        return {"x-request-id": self._request_id} | rate_headers(self.rates())
+    def begin_events(self) -> None:
+        if not self.is_streaming:
+            self.is_streaming = True
+            self._exchange.begin(200, self._with_own(_EVENTS))
 
-    async def send_events(self, events: bytes) -> None:
-        self.is_streaming = True
-        await self._begin(_EVENTS, *_UNBUFFERED)
-        if events:
-            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+    def send_events(self, events: bytes) -> bool:
+        """Sends events. If it returns False, await `drain` before sending more."""
+        if not self.is_streaming:
+            self.begin_events()
+        return self._exchange.write(events)
+
+    def drain(self) -> Awaitable[None]:
+        return self._exchange.drain()
 
     async def send_piece(self, piece: bytes) -> None:
         """Sends a piece of a JSON body that is too large to hold."""
-        await self._begin(_JSON)
-        await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+        if not self._exchange.has_begun:
+            self._exchange.begin(200, self._with_own(_JSON))
+        if not self._exchange.write(piece):
+            await self._exchange.drain()
 
-    async def end(self, body: bytes) -> None:
-        await self._begin(_JSON, (b"content-length", b"%d" % len(body)))
-        await self._send({"type": "http.response.body", "body": body})
+    def end(self, body: bytes) -> None:
+        """Sends the end of the body, or the whole of a JSON body."""
+        if self._exchange.has_begun:
+            self._exchange.end(body)
+        else:
+            self._exchange.respond(200, self._with_own(_JSON), body)
 
-    async def _begin(self, *headers: tuple[bytes, bytes]) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            headers += tuple(
-                (k.encode(), value.encode()) for k, value in self.own_headers().items()
-            )
-            await self._send({"type": "http.response.start", "status": 200, "headers": [*headers]})
+    def refuse(self, refusal: Refusal, body: Json) -> None:
+        """Sends a refusal, with the body that a dialect wrote for it, unless it is too late."""
+        if not self._exchange.has_begun:
+            headers = self._with_own(_JSON | error_headers(refusal))
+            self._exchange.respond(STATUSES[refusal.kind], headers, encode_compactly(body))
+
+    def _with_own(self, headers: dict[str, str]) -> dict[str, str]:
+        """Adds the headers that every reply to the call carries."""
+        return {**headers, "x-request-id": self._request_id, **rate_headers(self.rates())}

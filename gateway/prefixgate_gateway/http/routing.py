@@ -1,83 +1,79 @@
-"""Makes one ASGI app of the dialects' routes, and answers calls that match none."""
+"""Finds each call's route among the dialects', and answers calls that match none."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-
-from starlette import routing
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.types import Receive, Scope, Send
+from typing import NamedTuple, NoReturn
 
 from prefixgate.internal.rpc.refusals import Kind, Refusal
+from prefixgate.internal.runtime.http_exchange import PLAIN_TEXT, Exchange
 from prefixgate_gateway.gateway import Gateway
 from prefixgate_gateway.http.call import HttpCall
 from prefixgate_gateway.http.dialect import Dialect, Route
-from prefixgate_gateway.http.errors import error_response, gateway_failed
-from prefixgate_gateway.tenants.admission import request_id
+from prefixgate_gateway.http.errors import gateway_failed
 
 
-def http_app(gateway: Gateway, dialects: Sequence[Dialect]) -> Starlette:
-    """Serves every dialect's routes, and /health. The first dialect answers unknown paths."""
-    routes = [
-        routing.Route(route.path, _Endpoint(gateway, dialect, route), methods=[route.method])
-        for dialect in dialects
-        for route in dialect.routes
-    ]
-    return Starlette(
-        routes=[*routes, routing.Route("/health", partial(_health, gateway))],
-        exception_handlers={HTTPException: partial(_no_such_route, gateway, dialects)},
-    )
-
-
-@dataclass(frozen=True)
-class _Endpoint:
-    """Serves one route, and sends its refusals in its dialect."""
-
-    gateway: Gateway
+class _Endpoint(NamedTuple):
     dialect: Dialect
     route: Route
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        call = HttpCall(self.gateway, request, send, self.dialect.api_key(request.headers))
+
+class Router:
+    """Serves every dialect's routes, and /health. The first dialect answers unknown paths."""
+
+    def __init__(self, gateway: Gateway, dialects: Sequence[Dialect]) -> None:
+        self.endpoints: dict[str, dict[str, _Endpoint]] = {}  # by path, and then by method
+        self._gateway = gateway
+        self._dialects = dialects
+        endpoints = [_Endpoint(dialect, route) for dialect in dialects for route in dialect.routes]
+        for endpoint in (*endpoints, _Endpoint(dialects[0], Route("GET", "/health", _health))):
+            by_method = self.endpoints.setdefault(endpoint.route.path, {})
+            by_method.setdefault(endpoint.route.method, endpoint)
+            if endpoint.route.method == "GET":
+                by_method.setdefault("HEAD", endpoint)
+        self._fixed = {path: each for path, each in self.endpoints.items() if "{" not in path}
+        self._by_prefix = {
+            path.partition("{")[0]: each for path, each in self.endpoints.items() if "{" in path
+        }
+
+    async def serve(self, exchange: Exchange) -> None:
+        """Serves one call, and sends its refusal in its route's dialect."""
+        by_method, rest_of_path = self._match(exchange.path)
+        endpoint = by_method.get(exchange.method)
+        nearest = endpoint or next(iter(by_method.values()), None)
+        dialect = nearest.dialect if nearest else self._dialects[0]
+        call = HttpCall(self._gateway, exchange, dialect.api_key(exchange.headers), rest_of_path)
         try:
-            await self.route.serve(call)
+            await (endpoint.route.serve(call) if endpoint else self._refuse(call, [*by_method]))
         except Refusal as refusal:
-            await self._refuse(call, refusal)
+            call.reply.refuse(refusal, dialect.error_body(refusal))
         except Exception:
-            await self._refuse(call, gateway_failed())
+            exchange.keeps_alive = False
+            call.reply.refuse(failure := gateway_failed(), dialect.error_body(failure))
             raise  # The server logs it.
 
-    async def _refuse(self, call: HttpCall, refusal: Refusal) -> None:
-        if not call.reply.has_begun:
-            await call.respond(error_response(refusal, self.dialect.error_body(refusal)))
+    def _match(self, path: str) -> tuple[dict[str, _Endpoint], str]:
+        """Returns a path's endpoints by method, and the part of it that a {name} stands for."""
+        if by_method := self._fixed.get(path.rstrip("/")):
+            return by_method, ""
+        for prefix, by_method in self._by_prefix.items():
+            if path.startswith(prefix):
+                return by_method, path.removeprefix(prefix)
+        return {}, ""
+
+    async def _refuse(self, call: HttpCall, methods: list[str]) -> NoReturn:
+        """Refuses a path that no route has, or a method that is not among its route's `methods`."""
+        kind = Kind.WRONG_METHOD if methods else Kind.UNKNOWN_ROUTE
+        await self._gateway.admission.refuse_keyless("no route", call.request_id, kind.code)
+        if not methods:
+            raise _unknown_route(self._dialects)
+        allowed = call.exchange.reply_headers["allow"] = ", ".join(methods)
+        raise _wrong_method(call.exchange.method, allowed)
 
 
-async def _health(gateway: Gateway, request: Request) -> Response:
-    if gateway.registry.num_serving:
-        return PlainTextResponse("ok\n")
-    return PlainTextResponse("no worker\n", 503)
-
-
-async def _no_such_route(
-    gateway: Gateway, dialects: Sequence[Dialect], request: Request, error: Exception
-) -> Response:
-    """Refuses a path that no route has, or a method that its route does not take."""
-    assert isinstance(error, HTTPException)
-    headers = {**(error.headers or {}), "x-request-id": request_id(request.headers)}
-    if allowed := headers.get("Allow"):
-        refusal = _wrong_method(request.method, allowed)
+async def _health(call: HttpCall) -> None:
+    if call.gateway.registry.num_serving:
+        call.exchange.respond(200, PLAIN_TEXT, b"ok\n")
     else:
-        refusal = _unknown_route(dialects)
-    await gateway.admission.refuse_keyless("no route", headers["x-request-id"], refusal.code)
-    endpoint = request.scope.get("endpoint")
-    dialect = endpoint.dialect if isinstance(endpoint, _Endpoint) else dialects[0]
-    response = error_response(refusal, dialect.error_body(refusal))
-    response.headers.update(headers)
-    return response
+        call.exchange.respond(503, PLAIN_TEXT, b"no worker\n")
 
 
 def _wrong_method(method: str, allowed: str) -> Refusal:

@@ -39,34 +39,33 @@ async def _warm(call: HttpCall) -> None:
             except Refusal as refusal:
                 refusal.rename_fields(field_names.in_chat)
                 raise
-    await call.respond(cache.as_json(warmed))
+    call.respond(cache.as_json(warmed))
 
 
 async def _purge(call: HttpCall) -> None:
     async with call.admitted(CallKind.PURGE) as caller:
-        cache.check_no_query(call.request.scope["query_string"])
+        cache.check_no_query(call.exchange.query)
         body = await call.read_body(caller)
         scope = await call.parse_body(caller, body, cache.parse_purge) if any(body) else ""
         caller.release_thread()
         num_tokens = await call.gateway.purger.purge_own(caller.job, scope)
-    await call.respond({"purged_tokens": num_tokens})
+    call.respond({"purged_tokens": num_tokens})
 
 
 async def _cache_status(call: HttpCall) -> None:
     async with call.admitted(CallKind.STATUS) as caller:
         own = await status.own_cache_status(call.gateway.registry, caller)
-    await call.respond(cache.as_json(own))
+    call.respond(cache.as_json(own))
 
 
 async def _usage(call: HttpCall) -> None:
     async with call.admitted(CallKind.USAGE) as caller:
-        query = usage.parse_query(call.request.query_params.multi_items())
+        query = usage.parse_query(call.query_parameters())
         database = call.gateway.tenants.database
-        await call.read_body(caller)  # A disconnect shows only after the body, even an empty one.
         async with call.unless_disconnected():
             body = await usage_pages.read_own(database.ledger, caller, query, usage.page_body)
         body["this_month"] = usage.month_body(caller, database.spending)
-    await call.respond(body)
+    call.respond(body)
 
 
 async def _models(call: HttpCall) -> None:
@@ -77,11 +76,11 @@ async def _models(call: HttpCall) -> None:
 
     async with call.admitted(CallKind.MODELS) as caller:
         models = call.gateway.models.of(caller)
-        if name := call.request.path_params.get("name", ""):
+        if name := call.rest_of_path:
             body = describe(name)
         else:
             body = {"object": "list", "data": [*map(describe, models.by_id)]}
-    await call.respond(body)
+    call.respond(body)
 
 
 OPENAI = Dialect(
@@ -94,7 +93,7 @@ OPENAI = Dialect(
         Route("GET", "/v1/cache", _cache_status),
         Route("GET", "/v1/usage", _usage),
         Route("GET", "/v1/models", _models),
-        Route("GET", "/v1/models/{name:path}", _models),
+        Route("GET", "/v1/models/{name}", _models),
     ],
     api_key=bearer_key,
     error_body=error_body,

@@ -155,7 +155,7 @@ def test_bad_template_options_are_refused_as_by_the_gateway(tmp_path):
 
 
 def test_the_light_install_is_told_what_to_install():
-    absent = "numpy", "transformers", "structlog", "starlette", "prefixgate_gateway"
+    absent = "numpy", "transformers", "structlog", "httptools", "prefixgate_gateway"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
     script += "from prefixgate_cli.main import main; main()"
     done = run("explain", "log.jsonl", command=(sys.executable, "-c", script))

@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 import uvloop
-from starlette.responses import PlainTextResponse
 
 from prefixgate.internal.runtime import http_server
-from prefixgate.internal.runtime.http_protocol import (
+from prefixgate.internal.runtime.http_parser import (
     FREE_CHUNKS,
     MAX_HEADER_BYTES,
     MAX_HEADERS,
-    LimitedProtocol,
+    RequestParser,
 )
+from prefixgate.internal.runtime.http_protocol import HttpProtocol
 from prefixgate.internal.settings.cache_service import CacheSettings
 from prefixgate.internal.settings.service import ConnectionOptions
 from prefixgate_cli.local.processes import ProcessGroup
@@ -227,13 +227,13 @@ async def test_a_caller_that_reads_only_after_sending_and_closes_still_gets_its_
 
 
 async def test_requests_sent_ahead_are_read_only_as_they_are_answered(port, connect, monkeypatch):
-    buffered, handle_events = [], LimitedProtocol.handle_events
+    buffered, take_head = [], RequestParser.take_head
 
     def watched(self):
-        buffered.append(len(self.conn.trailing_data[0]))
-        handle_events(self)
+        buffered.append(len(self.unparsed))
+        return take_head(self)
 
-    monkeypatch.setattr(LimitedProtocol, "handle_events", watched)
+    monkeypatch.setattr(RequestParser, "take_head", watched)
     connection = await connect(port, wire.post({**HELLO, "user": "x" * 30_000}) * 100)
     assert [(await connection.reply())[0] for _ in range(100)] == [200] * 100
     assert max(buffered) < 400_000
@@ -263,7 +263,7 @@ async def test_a_malformed_head_request_is_closed_without_a_traceback(port, conn
 def test_under_uvloop_nothing_is_kept_of_connections_that_were_shed_or_malformed(monkeypatch):
     made, alive = [], weakref.WeakSet()
 
-    class Watched(LimitedProtocol):
+    class Watched(HttpProtocol):
         def connection_made(self, transport):
             super().connection_made(transport)
             made.append(None)
@@ -271,13 +271,13 @@ def test_under_uvloop_nothing_is_kept_of_connections_that_were_shed_or_malformed
 
     async def flood():
         port, settings = free_port(), CacheSettings(internal_token="x" * 16, max_connections=16)
-        async with http_server.http_listener(PlainTextResponse(""), settings, port, ""):
+        async with http_server.http_listener(None, settings, port, ""):
             for _ in range(400):
                 with socket.create_connection(("127.0.0.1", port)) as connection:
                     connection.sendall(b"GET / HTTP/1.1\r\n" + b"x:\r\n" * 999)
             await eventually(lambda: len(made) > 100 and gc.collect() >= 0 and not alive)
 
-    monkeypatch.setattr(http_server, "LimitedProtocol", Watched)
+    monkeypatch.setattr(http_server, "HttpProtocol", Watched)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(uvloop.run, flood()).result()
 

@@ -7,13 +7,12 @@ import re
 
 import httpx
 import pytest
-from starlette.routing import compile_path
 from structlog.testing import capture_logs
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.app import DIALECTS
 from prefixgate_gateway.http.fields import MAX_DEPTH
-from prefixgate_gateway.http.routing import http_app
+from prefixgate_gateway.http.routing import Router
 from tests.support.system import eventually, key_of
 
 OPEN_ROUTES = {"/health"}  # For load balancers. It tells only whether there is a worker.
@@ -23,9 +22,9 @@ UNIQUE = itertools.count()
 def routes(system):
     """(method, path) of everything that the app serves."""
     return [
-        (method, compile_path(route.path)[1].format(name="tiny"))
-        for route in http_app(system.gateway.inner, DIALECTS).routes
-        for method in route.methods
+        (method, path.format(name="tiny"))
+        for path, by_method in Router(system.gateway.inner, DIALECTS).endpoints.items()
+        for method in by_method
     ]
 
 

@@ -1,152 +1,284 @@
-"""uvicorn's HTTP/1.1, with limits on what a connection can cost before any key is seen."""
+"""One HTTP/1.1 connection, with limits on what it can cost before any key is seen."""
 
 import asyncio
 import contextlib
-import re
-import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-import h11
-from h11._receivebuffer import ReceiveBuffer
-from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.h11_impl import H11Protocol
+import structlog
 
-from prefixgate.internal.runtime.pace import Pace
+from prefixgate.internal.runtime.http_exchange import (
+    PLAIN_TEXT,
+    Disconnected,
+    Exchange,
+    Handler,
+    reply_head,
+)
+from prefixgate.internal.runtime.http_intake import Intake
+from prefixgate.internal.runtime.http_parser import (
+    FREE_CHUNKS,
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    Malformed,
+    RequestParser,
+)
+from prefixgate.internal.runtime.pace import Pace, body_pace
+from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.settings.service import ConnectionOptions
 
-MAX_HEADER_BYTES = 64 * 1024
-MAX_HEADERS = 200
-FREE_CHUNKS = 256
-BYTES_PER_FURTHER_CHUNK = 512
+READ_AHEAD_BYTES = 8192  # Small, so that little of a body is read before its request is admitted.
+MALFORMED_PER_SECOND = 100
 
-_EMPTY_LINE = re.compile(rb"^\r?\n", re.MULTILINE)
+_MALFORMED_AT_ONCE = 16
+_BODY_READ_BYTES = 256 * 1024
+_MALFORMED_TEXT = (
+    f"The request is not HTTP/1.1, or has over {MAX_HEADERS} headers, over "
+    f"{MAX_HEADER_BYTES} bytes of them, or over {FREE_CHUNKS} tiny chunks.\n"
+).encode()
+
+InUse = Callable[[str], contextlib.AbstractContextManager[None]]
+
+log = structlog.get_logger()
 
 
-class _CountingBuffer(ReceiveBuffer):
-    """h11 parses in Python, on the event loop, so many tiny lines cost far more than their bytes.
+@dataclass
+class Port:
+    """What all of a port's connections share."""
 
-    It has no limit on their number, and this is the one place that they all pass unparsed.
+    handler: Handler
+    options: ConnectionOptions
+    is_draining: bool = False
+    num_handlers: int = 0  # that are running. A handler may outlive its connection.
+    requests: Detached = field(default_factory=Detached)
+    intake: Intake = field(default_factory=Intake)
+    buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_BODY_READ_BYTES)))
+    keyless_bodies: Pace = field(default_factory=body_pace)
+    malformed: Pace = field(default_factory=lambda: Pace(MALFORMED_PER_SECOND, _MALFORMED_AT_ONCE))
+
+
+class HttpProtocol(asyncio.BufferedProtocol):
+    """Serves a connection's requests one at a time, each in a task of its own.
+
+    It reads on while it answers, to notice a disconnect, but only until `READ_AHEAD_BYTES` wait.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._chunks_left = float(FREE_CHUNKS)
+    _transport: asyncio.Transport
 
-    def maybe_extract_lines(self) -> list[bytearray] | None:
-        """A request's head, or its trailers."""
-        empty_line = _EMPTY_LINE.search(self._data, 0, MAX_HEADER_BYTES)
-        end = empty_line.start() if empty_line else len(self._data)
-        if end >= MAX_HEADER_BYTES or self._data.count(b"\n", 0, end) > 1 + MAX_HEADERS:
-            raise h11.LocalProtocolError("too many headers")
-        self._chunks_left = FREE_CHUNKS
-        return super().maybe_extract_lines()
-
-    def maybe_extract_next_line(self) -> bytearray | None:
-        """A chunk's size."""
-        if line := super().maybe_extract_next_line():
-            self._chunks_left -= 1
-            if self._chunks_left < -1:  # The last line ends the body.
-                raise h11.LocalProtocolError("too many chunks")
-        return line
-
-    def maybe_extract_at_most(self, count: int) -> bytearray | None:
-        if data := super().maybe_extract_at_most(count):
-            self._chunks_left += len(data) / BYTES_PER_FURTHER_CHUNK
-        return data
-
-
-class _Flow(FlowControl):
-    """Stops reading while requests that were sent ahead wait. uvicorn would buffer them all."""
-
-    def __init__(self, transport: asyncio.Transport, parser: h11.Connection) -> None:
-        super().__init__(transport)
-        self._parser = parser
-
-    def resume_reading(self) -> None:
-        if len(self._parser._receive_buffer) <= MAX_HEADER_BYTES:
-            super().resume_reading()
-
-
-class LimitedProtocol(H11Protocol):
-    """`malformed` paces the seconds spent on parsing requests that turn out to be so."""
-
-    def __init__(self, options: ConnectionOptions, malformed: Pace, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.conn._receive_buffer = _CountingBuffer()
+    def __init__(self, port: Port, in_use: InUse) -> None:
+        self.in_use = in_use
         self.closed = asyncio.Event()
-        self._malformed = malformed
-        self._header_seconds = options.header_seconds
-        self._head_due = self.loop.time() + options.header_seconds  # TLS is part of it.
+        self._port = port
+        self._loop = asyncio.get_running_loop()
+        self._parser = RequestParser()
+        self._exchange: Exchange | None = None
+        self._is_made = False  # It has a transport, which has not been lost.
+        self._is_open = False  # It is connected, and has sent nothing malformed.
+        self._is_idle = True  # No byte of the next request has come.
+        self._wants_head = self._wants_body = False
+        self._is_reading = self._is_writable = True
+        self._arrived, self._drained = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.flow = _Flow(transport, self.conn)
-        self._timer = self.loop.call_later(self._head_due - self.loop.time(), transport.abort)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        """Safe to call twice."""
-        if not self.closed.is_set():
-            self.closed.set()
-            super().connection_lost(exc)
-            self._unset_keepalive_if_required()
-            self._stop_timer()
+        # The TLS handshake counts towards the first head's time.
+        self._head_due: float | None = self._loop.time() + port.options.header_seconds
 
     @property
-    def is_between_requests(self) -> bool:
-        return self.conn.their_state is h11.IDLE and not self.conn._receive_buffer
+    def is_busy(self) -> bool:
+        """Whether a request has begun to arrive, and its connection is not yet closed or idle."""
+        return not self._is_idle or (self._is_made and self._transport.get_write_buffer_size() > 0)
 
-    def hold(self, data: bytes) -> None:
-        """Takes data, and reads no more until `handle_events` has parsed it."""
-        self._unset_keepalive_if_required()
-        self.conn.receive_data(data)
-        self.flow.pause_reading()
+    def connection_made(self, transport: Any) -> None:
+        assert self._head_due is not None
+        self._transport, self._is_made, self._is_open = transport, True, True
+        self._set_timer(self._head_due - self._loop.time(), transport.abort)
+        if self._port.is_draining:
+            self._close()
 
-    def handle_events(self) -> None:
-        """Parses what has arrived, and times a head from its first byte."""
-        started, before = time.perf_counter(), self.conn.their_state
-        if before is h11.ERROR:
-            self._drop_input()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_made = False
+        self.closed.set()
+        self._disconnect()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._port.buffer if self._wants_body else self._port.buffer[:READ_AHEAD_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not self._is_open:
             return
-        super().handle_events()
-        if self.conn.their_state is h11.ERROR:
-            self._drop_input()
-            self._stop_timer()
-            seconds = self._malformed.spend(time.perf_counter() - started)
-            self._timer = self.loop.call_later(seconds, self._reject)
-        elif self.conn.their_state is not h11.IDLE:
-            self._stop_timer()
-            if before is h11.IDLE and self.conn.their_state is h11.SEND_BODY:
-                self.flow.pause_reading()  # until the request has been admitted, and asks
+        self._parser.unparsed += self._port.buffer[:nbytes]
+        if self._is_idle:
+            self._queue_request()
+        elif self._wants_head:
+            self._parse_head()
         else:
-            self.flow.resume_reading()
-            if self.conn._receive_buffer and not self._timer:
-                self._timer = self.loop.call_later(self._header_seconds, self.transport.abort)
+            self._arrived.set()
+        if len(self._parser.unparsed) >= READ_AHEAD_BYTES and not self._wants_head:
+            self._set_reading(False)
 
-    def on_response_complete(self) -> None:
-        self.cycle.body = bytearray()
-        if self.conn.their_state is h11.SEND_BODY:  # uvicorn would read on for as long as it came.
-            self.transport.close()
-        super().on_response_complete()
+    def pause_writing(self) -> None:
+        self._is_writable = False
+        self._drained.clear()
 
-    def send_400_response(self, msg: str) -> None:
-        """Leaves the answer to `_reject`."""
-        if self.cycle:
-            self.cycle.disconnected = True
-            self.cycle.message_event.set()
+    def resume_writing(self) -> None:
+        self._is_writable = True
+        self._drained.set()
+
+    def write(self, data: bytes) -> bool:
+        """Sends `data`, or buffers it. Returns False if the buffer is full."""
+        if self._is_open and not self._transport.is_closing():
+            self._transport.write(data)
+        return self._is_writable
+
+    async def drain(self) -> None:
+        """Waits until the write buffer has room, or the connection is lost."""
+        while not self._is_writable:
+            await self._drained.wait()
+
+    async def read_body(self) -> bytes:
+        """Returns the body's next piece, or nothing at its end. Raises Disconnected."""
+        parser = self._parser
+        while self._is_open:
+            try:
+                piece = parser.take_body()
+            except Malformed:
+                self._reject()
+                break
+            self._wants_body = parser.is_in_body
+            if not parser.is_in_body:
+                self._set_reading(len(parser.unparsed) < READ_AHEAD_BYTES)
+                return piece
+            if piece:
+                return piece
+            self._set_reading(True)
+            self._arrived.clear()
+            await self._arrived.wait()
+        raise Disconnected
+
+    def finish(self) -> None:
+        """Closes the connection now if it is idle, and otherwise after its reply."""
+        if self._exchange:
+            self._exchange.keeps_alive = False
+        elif self._is_open and (self._is_idle or self._wants_head):
+            self._close()
+
+    def abort(self) -> None:
+        """Closes the connection at once, and drops whatever has not been sent."""
+        if self._is_made:
+            self._transport.abort()
+            self.connection_lost(None)  # uvloop does not call it while it is still setting up.
+
+    def _queue_request(self) -> None:
+        self._is_idle = False
+        self._port.intake.add(self._parser.unparsed[:READ_AHEAD_BYTES], self._parse_head)
+
+    def _parse_head(self) -> bool:
+        """Starts the next request if all of its head has come. Returns False if it never will."""
+        if not self._is_open:
+            return False
+        try:
+            head = self._parser.take_head()
+        except Malformed:
+            self._reject()
+            return True
+        self._wants_head = head is None
+        if head:
+            self._head_due = None
+            self._stop_timer()
+            self._exchange = exchange = Exchange(head, self, self._port.keyless_bodies)
+            exchange.keeps_alive &= not self._port.is_draining
+            self._port.requests.start(self._serve(exchange))
+        else:
+            self._set_reading(True)
+            if self._head_due is None:
+                self._head_due = self._loop.time() + self._port.options.header_seconds
+                self._set_timer(self._port.options.header_seconds, self._transport.abort)
+        return True
+
+    async def _serve(self, exchange: Exchange) -> None:
+        self._port.num_handlers += 1
+        try:
+            await self._port.handler(exchange)
+        except Disconnected:
+            pass
+        except Exception:
+            log.exception("handler failed")
+            exchange.keeps_alive = False
+            if not exchange.has_begun:
+                exchange.respond(500, PLAIN_TEXT, b"The server failed; see its log.\n")
+        finally:
+            self._port.num_handlers -= 1
+        if exchange.has_ended and self._parser.is_in_body:
+            await self._discard_body(exchange.discard_pace)
+        if not self._is_writable:  # Or the replies to requests that were sent ahead would pile up.
+            await self.drain()
+        self._exchange = None
+        if not self._is_open:
+            return
+        if exchange.has_ended and exchange.keeps_alive and not self._parser.is_in_body:
+            self._await_request()
+        else:
+            self._close()
+
+    async def _discard_body(self, pace: Pace) -> None:
+        """Reads off the rest of a request's body, after its reply has been sent.
+
+        Many clients look for a reply only once they have sent everything. Closing a connection
+        with data unread resets it, which would lose them the reply.
+        """
+        with contextlib.suppress(TimeoutError, Disconnected):
+            async with asyncio.timeout(self._port.options.body_seconds):
+                while (size := len(await self.read_body())) and self._parser.is_in_body:
+                    await asyncio.sleep(pace.spend(size))
+
+    def _await_request(self) -> None:
+        if self._parser.unparsed:
+            self._queue_request()
+        else:
+            self._is_idle = True
+            self._set_reading(True)
+            self._set_timer(self._port.options.idle_connection_seconds, self._close)
 
     def _reject(self) -> None:
-        # h11 refuses if the request has had its answer, or is a HEAD, whose answer has no body.
-        with contextlib.closing(self.transport), contextlib.suppress(h11.LocalProtocolError):
-            if not self.transport.is_closing():
-                super().send_400_response(
-                    f"The request is not HTTP/1.1, or has over {MAX_HEADERS} headers, over "
-                    f"{MAX_HEADER_BYTES} bytes of them, or over {FREE_CHUNKS} tiny chunks.\n"
-                )
+        """Answers a malformed request, and closes. Past a rate, the answer waits."""
+        exchange, reply = self._exchange, b""
+        if not (exchange and exchange.has_begun):
+            framing = f"content-length: {len(_MALFORMED_TEXT)}\r\nconnection: close\r\n"
+            reply = reply_head(400, PLAIN_TEXT, framing)
+            reply += b"" if exchange and exchange.method == "HEAD" else _MALFORMED_TEXT
 
-    def _drop_input(self) -> None:
-        self.conn._receive_buffer = _CountingBuffer()
-        self.flow.pause_reading()
+        def answer() -> None:
+            if not self._transport.is_closing():
+                self._transport.write(reply)
+                self._transport.close()
+
+        self._set_reading(False)
+        self._disconnect()
+        self._set_timer(self._port.malformed.spend(1), answer)
+
+    def _close(self) -> None:
+        self._disconnect()
+        self._transport.close()
+
+    def _disconnect(self) -> None:
+        """Drops the input, and wakes whatever waits for the caller."""
+        self._is_open, self._parser.unparsed = False, b""
+        self._stop_timer()
+        self._arrived.set()
+        self.resume_writing()
+        if self._exchange:
+            self._exchange.disconnect()
+
+    def _set_reading(self, is_reading: bool) -> None:
+        if is_reading != self._is_reading and not self._transport.is_closing():
+            self._is_reading = is_reading
+            if is_reading:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()
+
+    def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._stop_timer()
+        self._timer = self._loop.call_later(seconds, callback)
 
     def _stop_timer(self) -> None:
         if self._timer:

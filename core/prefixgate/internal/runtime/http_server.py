@@ -3,16 +3,11 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+import ssl
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-import uvicorn
 from prometheus_client import CollectorRegistry, generate_latest
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp, Scope
 
 from prefixgate.internal.runtime import keepalive
 from prefixgate.internal.runtime.connections import (
@@ -20,25 +15,17 @@ from prefixgate.internal.runtime.connections import (
     Connections,
     connections_per_port,
 )
-from prefixgate.internal.runtime.http_intake import Intake, Reader
-from prefixgate.internal.runtime.http_protocol import MAX_HEADER_BYTES, LimitedProtocol
-from prefixgate.internal.runtime.lingering import Lingering
+from prefixgate.internal.runtime.http_exchange import PLAIN_TEXT, Exchange, Handler
+from prefixgate.internal.runtime.http_protocol import HttpProtocol, Port
 from prefixgate.internal.runtime.listen import listen
-from prefixgate.internal.runtime.pace import Pace
 from prefixgate.internal.runtime.serving import Detached
 from prefixgate.internal.settings.service import ServiceSettings
 
 _BACKLOG = 2048
 _ACCEPTS_PER_TURN = 32
 _ACCEPT_RETRY_SECONDS = 0.1
-_MALFORMED_SECONDS_PER_SECOND = 0.1
-_MALFORMED_SECONDS_AT_ONCE = 0.01
-_IN_USE = "connection_in_use"
-
-
-def connection_in_use(scope: Scope, tenant: str) -> contextlib.AbstractContextManager[None]:
-    """Keeps a request's connection open, however full its port gets."""
-    return scope["state"][_IN_USE](tenant)  # type: ignore[no-any-return]
+_DRAIN_POLL_SECONDS = 0.01
+_METRICS_TEXT = {"content-type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
 def metrics_listener(
@@ -46,101 +33,85 @@ def metrics_listener(
 ) -> contextlib.AbstractAsyncContextManager[object]:
     """Metrics and probes. They run on the event loop, so a stuck loop fails /healthz."""
 
-    async def metrics(request: Request) -> Response:
-        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+    async def serve(exchange: Exchange) -> None:
+        path = exchange.path.rstrip("/")
+        if path not in ("/metrics", "/healthz", "/readyz"):
+            exchange.respond(404, PLAIN_TEXT, b"There are /metrics, /healthz and /readyz.\n")
+        elif exchange.method not in ("GET", "HEAD"):
+            exchange.respond(405, PLAIN_TEXT | {"allow": "GET, HEAD"}, b"Use GET.\n")
+        elif path == "/metrics":
+            exchange.respond(200, _METRICS_TEXT, generate_latest(registry))
+        elif path == "/healthz" or is_ready():
+            exchange.respond(200, PLAIN_TEXT, b"ok\n")
+        else:
+            exchange.respond(503, PLAIN_TEXT, b"not ready\n")
 
-    async def healthz(request: Request) -> Response:
-        return PlainTextResponse("ok\n")
-
-    async def readyz(request: Request) -> Response:
-        return PlainTextResponse("ok\n") if is_ready() else PlainTextResponse("not ready\n", 503)
-
-    app = Starlette(routes=[Route(f"/{f.__name__}", f) for f in (metrics, healthz, readyz)])
     few = settings.model_copy(update={"max_connections": METRICS_CONNECTIONS})
-    return http_listener(app, few, settings.metrics_port, "--metrics-port")
+    return http_listener(serve, few, settings.metrics_port, "--metrics-port")
 
 
 @contextlib.asynccontextmanager
 async def http_listener(
-    app: ASGIApp, settings: ServiceSettings, port: int, flag: str
+    handler: Handler, settings: ServiceSettings, port: int, flag: str
 ) -> AsyncIterator[Callable[[], None]]:
-    """Serves `app` during the block. Yields a function that starts the drain early."""
-    config = uvicorn.Config(
-        Lingering(app, settings.body_seconds),
-        http="h11",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="error",  # Anyone could fill the log with its warnings of bad requests.
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
-        timeout_keep_alive=settings.idle_connection_seconds,  # type: ignore[arg-type]
-        timeout_graceful_shutdown=round(settings.drain_seconds),
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
-    )
+    """Serves requests during the block. Yields a function that starts the drain early."""
     with listen(settings.host, port, flag) as listener:
-        config.load()
-        server = _Server(config)
-        acceptor = _Acceptor(listener, server, settings)
-        serving = asyncio.create_task(server.serve(sockets=[]))
-        acceptor.start()
-
-        def drain() -> None:
-            acceptor.stop()
-            server.should_exit = True
-
+        server = _Server(listener, handler, settings)
+        server.accept()
         try:
-            yield drain
+            yield server.start_drain
         finally:
-            drain()
-            if acceptor.has_connections or server.server_state.tasks:
-                await serving
-            else:  # There is nothing to drain, and uvicorn would still sleep for up to 0.2 s.
-                serving.cancel()
-                await asyncio.wait([serving])
-            await acceptor.tasks.close()
+            await server.close()
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals belong to run_until_signalled.
+class _Server:
+    """Accepts for itself. asyncio's server has no cap, and no sight of a connection during TLS."""
 
-
-class _Acceptor:
-    """Accepts in uvicorn's place, which has no cap, and no sight of a connection during TLS."""
-
-    def __init__(self, listener: socket.socket, server: _Server, settings: ServiceSettings) -> None:
-        self.tasks = Detached()
+    def __init__(
+        self, listener: socket.socket, handler: Handler, settings: ServiceSettings
+    ) -> None:
         self._listener = listener
-        self._server = server
         self._settings = settings
+        self._tls = _tls_context(settings)
+        self._port = Port(handler, settings)
         self._limit = connections_per_port(settings)
         self._connections: Connections[asyncio.Task[None]] = Connections()
-        self._malformed = Pace(_MALFORMED_SECONDS_PER_SECOND, _MALFORMED_SECONDS_AT_ONCE)
-        self._intake = Intake()
+        self._protocols: set[HttpProtocol] = set()
+        self._tasks = Detached()
         self._loop = asyncio.get_running_loop()
+        self._drain_ends = 0.0
         listener.setblocking(False)
         listener.listen(_BACKLOG)
         keepalive.enable(listener)
 
-    @property
-    def has_connections(self) -> bool:
-        return len(self._connections) > 0
+    def accept(self) -> None:
+        if not self._port.is_draining:
+            self._loop.add_reader(self._listener.fileno(), self._accept_waiting)
 
-    def start(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._loop.add_reader(self._listener.fileno(), self._accept)
-
-    def stop(self) -> None:
-        if self._listener.fileno() >= 0:
+    def start_drain(self) -> None:
+        """Takes no more connections, and closes each open one after its current request."""
+        if not self._port.is_draining:
+            self._port.is_draining = True
+            self._drain_ends = self._loop.time() + self._settings.drain_seconds
             self._loop.remove_reader(self._listener.fileno())
             self._listener.close()
+            for protocol in self._protocols:
+                protocol.finish()
 
-    def _accept(self) -> None:
+    async def close(self) -> None:
+        """Drains, and then ends the requests and connections that are left."""
+        self.start_drain()
+        try:
+            while self._is_busy() and self._loop.time() < self._drain_ends:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        finally:
+            await self._port.requests.close()
+            await self._tasks.close()
+
+    def _is_busy(self) -> bool:
+        return self._port.num_handlers > 0 or any(each.is_busy for each in self._protocols)
+
+    def _accept_waiting(self) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             try:
                 accepted, _address = self._listener.accept()
@@ -148,41 +119,35 @@ class _Acceptor:
                 return
             except OSError:  # Out of files or memory. The backlog keeps the caller meanwhile.
                 self._loop.remove_reader(self._listener.fileno())
-                self._loop.call_later(_ACCEPT_RETRY_SECONDS, self.start)
+                self._loop.call_later(_ACCEPT_RETRY_SECONDS, self.accept)
                 return
             if len(self._connections) >= self._limit:
                 if (least_needed := self._connections.pop_least_needed()) is None:
                     accepted.close()
                     continue
                 least_needed.cancel()
-            task = self.tasks.start(self._serve(accepted))
+            task = self._tasks.start(self._serve(accepted))
             self._connections.add(task)
             task.add_done_callback(partial(self._forget, accepted))
 
     async def _serve(self, accepted: socket.socket) -> None:
-        config, task = self._server.config, asyncio.current_task()
+        task = asyncio.current_task()
         assert task
-        protocol = LimitedProtocol(
-            self._settings,
-            self._malformed,
-            config=config,
-            server_state=self._server.server_state,
-            app_state={_IN_USE: partial(self._in_use, task)},
-        )
+        protocol = HttpProtocol(self._port, partial(self._in_use, task))
+        self._protocols.add(protocol)
         try:
             with contextlib.suppress(OSError):  # It left, or its handshake failed.
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
                 await self._loop.connect_accepted_socket(
-                    lambda: Reader(protocol, self._intake),
+                    lambda: protocol,
                     accepted,
-                    ssl=config.ssl,
-                    ssl_handshake_timeout=self._settings.header_seconds if config.ssl else None,
+                    ssl=self._tls,
+                    ssl_handshake_timeout=self._settings.header_seconds if self._tls else None,
                 )
                 await protocol.closed.wait()
         finally:
-            if protocol.transport is not None and not protocol.closed.is_set():
-                protocol.transport.abort()
-                protocol.connection_lost(None)  # uvloop does not, if it was still setting up.
+            self._protocols.discard(protocol)
+            protocol.abort()
 
     def _in_use(
         self, task: "asyncio.Task[None]", tenant: str
@@ -192,3 +157,11 @@ class _Acceptor:
     def _forget(self, accepted: socket.socket, task: "asyncio.Task[None]") -> None:
         self._connections.discard(task)
         accepted.close()
+
+
+def _tls_context(settings: ServiceSettings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(settings.tls_cert, settings.tls_key)
+    return context
