@@ -7,6 +7,8 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
         self._stops = stops
+        self._first_chars = frozenset(stop[:1] for stop in stops)
+        self._longest = max(map(len, stops), default=0)
         self._held = ""  # may be the start of a stop string
 
     def push(self, new: str, *, may_stop: bool = True) -> str:
@@ -14,10 +16,12 @@ class StopStrings:
         if self.stopped:
             return ""
         text, self._held = self._held + new, ""
+        if self._first_chars.isdisjoint(text):
+            return text
         if may_stop and (found := [at for stop in self._stops if (at := text.find(stop)) >= 0]):
             self.stopped = True
             return text[: min(found)]
-        cut = self._possible_stop(text) if self._stops else len(text)
+        cut = self._possible_stop(text)
         self._held = text[cut:]
         return text[:cut]
 
@@ -27,7 +31,9 @@ class StopStrings:
 
     def _possible_stop(self, text: str) -> int:
         """Returns the index from which the text may be the start of a stop string."""
-        for at in range(max(0, len(text) - max(map(len, self._stops))), len(text)):
-            if any(stop[:-1].startswith(text[at:]) for stop in self._stops):
-                return at
+        for at in range(max(0, len(text) - self._longest), len(text)):
+            if text[at] in self._first_chars:
+                rest = text[at:]
+                if any(stop != rest and stop.startswith(rest) for stop in self._stops):
+                    return at
         return len(text)

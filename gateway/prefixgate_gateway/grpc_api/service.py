@@ -5,6 +5,7 @@ So each method is registered as a two-way stream, the same on the wire, and read
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -145,6 +146,21 @@ def _headers(context: Context) -> dict[str, str]:
     return {key: str(value) for key, value in reversed(metadata)}
 
 
+class _CallOutlet:
+    """Sends a call's messages. gRPC writes only from a task, so each waits for a `drain`."""
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+        self._unwritten: deque[pb.GenerateResponse] = deque()
+
+    def send(self, message: pb.GenerateResponse) -> bool:
+        self._unwritten.append(message)
+        return False
+
+    def drain(self) -> Awaitable[None]:
+        return self._write(self._unwritten.popleft())
+
+
 class _GatewayService:
     """GatewayService's handlers. Each returns its call's last message, for `_Calls` to send."""
 
@@ -154,7 +170,7 @@ class _GatewayService:
     async def Generate(
         self, caller: Caller, request: pb.GenerateRequest, write: Write
     ) -> pb.GenerateResponse:
-        return await self._gateway.generation.generate(caller, request, write)
+        return await self._gateway.generation.generate(caller, request, _CallOutlet(write))
 
     async def Warm(self, caller: Caller, request: pb.WarmRequest, _: Write) -> pb.WarmResponse:
         return await self._gateway.generation.warm(caller, request)

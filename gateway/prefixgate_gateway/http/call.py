@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime.http_exchange import Disconnected, Exchange
 from prefixgate_gateway.gateway import Gateway
-from prefixgate_gateway.http.encoding import encode_compactly
+from prefixgate_gateway.http.encoding import encode
 from prefixgate_gateway.http.fields import Json, parse_json
 from prefixgate_gateway.http.reply import Reply
 from prefixgate_gateway.tenants.admission import request_id
@@ -104,7 +104,7 @@ class HttpCall:
 
     def respond(self, body: Json) -> None:
         """Sends a whole JSON reply, with the status 200."""
-        self.reply.end(encode_compactly(body))
+        self.reply.end(encode(body))
 
     def _check_encoding(self) -> None:
         for encoding in self.exchange.headers.get("content-encoding", "").split(","):

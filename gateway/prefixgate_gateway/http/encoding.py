@@ -1,23 +1,30 @@
 """Encodes JSON and server-sent events. In a value, an iterator stands for a list."""
 
 import json
+import re
 from collections.abc import Iterator
 
-PIECE_CHARS = 2**20
+import msgspec
+
+PIECE_BYTES = 2**20
 COMMENT = b": generating\n\n"  # Clients skip it.
 
-_dumps = json.JSONEncoder(default=list).encode
-_dumps_compactly = json.JSONEncoder(separators=(",", ":")).encode
+_in_utf8 = msgspec.json.Encoder(enc_hook=list).encode
+_in_ascii = json.JSONEncoder(default=list, separators=(",", ":")).encode
+_NOT_ASCII = re.compile(r'[^\x00-\x7f][^"\\]*')  # and on, while nothing else needs an escape
 
 
 def encode(value: object) -> bytes:
     """Returns the value as JSON in ASCII, since some clients would end an event at U+2028."""
-    return _dumps(value).encode()
+    try:
+        data = _in_utf8(value)
+    except UnicodeEncodeError:  # A caller's text may have a lone surrogate, which UTF-8 lacks.
+        return _in_ascii(value).encode()
+    return data if data.isascii() else _NOT_ASCII.sub(_escaped, data.decode()).encode()
 
 
-def encode_compactly(value: object) -> bytes:
-    """Returns the value as JSON in ASCII, without spaces."""
-    return _dumps_compactly(value).encode()
+def _escaped(run: re.Match[str]) -> str:
+    return _in_ascii(run[0])[1:-1]
 
 
 def encode_in_pieces(value: object) -> Iterator[bytes]:
@@ -25,37 +32,42 @@ def encode_in_pieces(value: object) -> Iterator[bytes]:
 
     A single call of the encoder would hold the GIL throughout, and all of the text in memory.
     """
-    texts, size = [], 0
-    for text in _texts(value):
-        texts.append(text)
-        if (size := size + len(text)) >= PIECE_CHARS:
-            yield "".join(texts).encode()
-            texts, size = [], 0
-    if texts:
-        yield "".join(texts).encode()
+    parts, size = [], 0
+    for part in _parts(value):
+        parts.append(part)
+        if (size := size + len(part)) >= PIECE_BYTES:
+            yield b"".join(parts)
+            parts, size = [], 0
+    if parts:
+        yield b"".join(parts)
 
 
-def _texts(value: object) -> Iterator[str]:
+def _parts(value: object) -> Iterator[bytes]:
     if isinstance(value, dict):
-        yield "{"
+        yield b"{"
         for i, (name, item) in enumerate(value.items()):
-            yield f"{', ' if i else ''}{_dumps(name)}: "
-            yield from _texts(item)
-        yield "}"
+            yield b"%b%b:" % (b"," if i else b"", encode(name))
+            yield from _parts(item)
+        yield b"}"
     elif isinstance(value, list | Iterator):
-        yield "["
+        yield b"["
         for i, item in enumerate(value):
-            yield ", " if i else ""
+            yield b"," if i else b""
             # An iterator's items are many and small.
-            yield from _texts(item) if isinstance(value, list) else [_dumps(item)]
-        yield "]"
+            yield from _parts(item) if isinstance(value, list) else [encode(item)]
+        yield b"]"
     else:
-        yield _dumps(value)
+        yield encode(value)
 
 
 def merge_objects(first: bytes, second: bytes) -> bytes:
     """Returns one JSON object with the fields of two encoded objects. Neither may be empty."""
-    return b"".join([first[:-1], b", ", second[1:]])
+    return b"".join([first[:-1], b",", second[1:]])
+
+
+def open_object(fields: object) -> bytes:
+    """Returns the start of an object with these fields, as a pattern that `%` can add more to."""
+    return encode(fields)[:-1].replace(b"%", b"%%") + b","
 
 
 def event(data: bytes, name: str = "") -> bytes:

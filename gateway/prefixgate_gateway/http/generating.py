@@ -1,7 +1,7 @@
 """Serves a route that generates: from its body to its answers, whole or streamed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -10,7 +10,8 @@ from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.call import HttpCall
 from prefixgate_gateway.http.errors import gateway_failed
 from prefixgate_gateway.http.fields import Json
-from prefixgate_gateway.serving.fan_out import Send
+from prefixgate_gateway.http.reply import Reply
+from prefixgate_gateway.serving.outlet import Outlet
 from prefixgate_gateway.serving.served_model import ServedModel
 from prefixgate_gateway.tenants.caller import Caller, CallKind
 
@@ -89,14 +90,10 @@ class _Exchange:
         self._writer = writer
 
     async def whole(self, request: pb.GenerateRequest) -> bytes:
-        answers: defaultdict[int, _WholeAnswer] = defaultdict(_WholeAnswer)
-
-        async def collect(delta: pb.GenerateResponse) -> None:
-            answers[delta.index].add(delta)
-
-        last = await self._generate(request, collect)
-        await collect(last)
-        wholes = [answers[index].whole() for index in sorted(answers)]
+        answers = _WholeAnswers()
+        last = await self._generate(request, answers)
+        answers.send(last)
+        wholes = answers.wholes()
         is_long = sum(map(_num_logprobs, wholes)) > _INLINE_LOGPROBS or _is_long(last.usage)
         pieces = self._writer.whole(wholes, last.usage)
         piece = await self._write(lambda: next(pieces), is_long)
@@ -106,28 +103,24 @@ class _Exchange:
         return piece
 
     async def stream(self, request: pb.GenerateRequest) -> bytes:
-        async def send(delta: pb.GenerateResponse) -> None:
-            is_long = _num_logprobs(delta) > _INLINE_LOGPROBS
-            events = await self._write(lambda: self._writer.events(delta), is_long)
-            if not self._reply.send_events(events):
-                await self._reply.drain()
-
-        last = await self._generate(request, send)
-        is_long = _num_logprobs(last) > _INLINE_LOGPROBS or _is_long(last.usage)
+        last = await self._generate(request, _EventStream(self._writer, self._reply))
+        is_long = _is_long(last.usage)  # The last events may repeat the whole answer.
         events = await self._write(lambda: self._writer.last_events(last), is_long)
         self._reply.begin_events()  # The stream may not have begun.
         return events
 
-    async def _generate(self, request: pb.GenerateRequest, send: Send) -> pb.GenerateResponse:
+    async def _generate(self, request: pb.GenerateRequest, outlet: Outlet) -> pb.GenerateResponse:
         try:
-            return await self._gateway.generation.generate(self._caller, request, send)
+            return await self._gateway.generation.generate(self._caller, request, outlet)
         except Refusal as refusal:
             refusal.rename_fields(self._writer.rename_field)
             raise
 
     async def _write(self, write: Callable[[], bytes], is_long: bool) -> bytes:
+        if not is_long:
+            return write()
         try:
-            return await self._gateway.threads.run(self._caller, write, is_long=is_long)
+            return await self._gateway.threads.run(self._caller, write, is_long=True)
         finally:
             self._caller.release_thread()  # Or a slow reader would keep it from its tenant.
 
@@ -138,6 +131,37 @@ def _num_logprobs(delta: pb.GenerateResponse) -> int:
 
 def _is_long(usage: pb.Usage) -> bool:
     return usage.completion_tokens > _INLINE_TOKENS
+
+
+class _EventStream:
+    """The outlet of a streamed reply."""
+
+    def __init__(self, writer: Writer, reply: Reply) -> None:
+        self._writer = writer
+        self._reply = reply
+
+    def send(self, message: pb.GenerateResponse) -> bool:
+        return self._reply.send_events(self._writer.events(message))
+
+    def drain(self) -> Awaitable[None]:
+        return self._reply.drain()
+
+
+class _WholeAnswers:
+    """The outlet of a reply that is not streamed."""
+
+    def __init__(self) -> None:
+        self._by_index: defaultdict[int, _WholeAnswer] = defaultdict(_WholeAnswer)
+
+    def send(self, message: pb.GenerateResponse) -> bool:
+        self._by_index[message.index].add(message)
+        return True
+
+    async def drain(self) -> None:
+        """There is always room."""
+
+    def wholes(self) -> list[pb.GenerateResponse]:
+        return [self._by_index[index].whole() for index in sorted(self._by_index)]
 
 
 class _WholeAnswer:

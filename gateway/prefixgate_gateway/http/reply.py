@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime.http_exchange import Exchange
-from prefixgate_gateway.http.encoding import encode_compactly
+from prefixgate_gateway.http.encoding import encode
 from prefixgate_gateway.http.errors import STATUSES, error_headers
 from prefixgate_gateway.http.fields import Json
 from prefixgate_gateway.http.rate_headers import rate_headers
@@ -59,7 +59,7 @@ class Reply:
         """Sends a refusal, with the body that a dialect wrote for it, unless it is too late."""
         if not self._exchange.has_begun:
             headers = self._with_own(_JSON | error_headers(refusal))
-            self._exchange.respond(STATUSES[refusal.kind], headers, encode_compactly(body))
+            self._exchange.respond(STATUSES[refusal.kind], headers, encode(body))
 
     def _with_own(self, headers: dict[str, str]) -> dict[str, str]:
         """Adds the headers that every reply to the call carries."""

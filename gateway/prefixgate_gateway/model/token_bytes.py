@@ -12,11 +12,27 @@ _HIDDEN = sorted(set(range(0x100)).difference(_VISIBLE))
 _BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(0x100 + i): b for i, b in enumerate(_HIDDEN)}
 
 
-def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
-    """Returns a token's bytes as they read in the middle of a text, also for a special token."""
-    text = tokenizer.token_text(token_id)
+class TokenBytes(dict[int, bytes]):
+    """Each token's bytes as they read in the middle of a text, also for a special token.
+
+    The table is complete from the start. If it filled as tokens were used, the time of a look-up
+    would show one tenant which tokens the others had been sent.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        backend, letter_ids = tokenizer.backend, tokenizer.letter_ids
+        letter = tokenizer.decode(letter_ids)
+        for piece, token_id in backend.get_vocab().items():
+            text = backend.decode([*letter_ids, token_id], skip_special_tokens=False)
+            self[token_id] = _bytes(piece, text.removeprefix(letter))
+
+    def __missing__(self, token_id: int) -> bytes:
+        return b""  # A model may have more rows than tokens.
+
+
+def _bytes(piece: str, text: str) -> bytes:
+    """Returns the bytes of the token that the vocabulary spells `piece`, and that reads `text`."""
     if "\ufffd" in text:
-        piece = tokenizer.backend.id_to_token(token_id)
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         if all(char in _BYTE_OF for char in piece):  # Or the token is that very character.

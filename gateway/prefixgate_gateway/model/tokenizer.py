@@ -68,11 +68,6 @@ class Tokenizer(Encoder):
     def decode(self, token_ids: Sequence[int], *, with_special: bool = False) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=not with_special))
 
-    def token_text(self, token_id: int) -> str:
-        """Returns a token's text as it reads in the middle of a text, also for a special token."""
-        text = self.backend.decode([*self.letter_ids, token_id], skip_special_tokens=False)
-        return str(text).removeprefix(self.decode(self.letter_ids))
-
 
 def _load(checkpoint: Checkpoint) -> Any:
     """Returns transformers' tokenizer, once sample texts survive a round trip.

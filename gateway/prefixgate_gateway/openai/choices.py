@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from prefixgate.internal.rpc.refusals import FieldPath, Refusal
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway.http.encoding import encode, encode_in_pieces, event
+from prefixgate_gateway.http.encoding import encode, encode_in_pieces, event, open_object
 from prefixgate_gateway.http.fields import Json
 from prefixgate_gateway.openai import field_names
 from prefixgate_gateway.openai.errors import error_body
@@ -21,6 +21,8 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+_GOES_ON = b'"finish_reason":null'
+_NULL = b"null"
 
 
 class ChoicesWriter:
@@ -28,8 +30,8 @@ class ChoicesWriter:
         self._request = request = parsed.request
         self._include_usage = parsed.include_usage
         self._max_tokens_name = parsed.max_tokens_name
-        self._is_chat = bool(request.messages)
-        self._logprobs = Logprobs(model.tokenizer)
+        self._is_chat, self._has_tools = bool(request.messages), bool(request.tools)
+        self._logprobs = Logprobs(model.token_bytes) if request.logprobs else None
         kind = "chat.completion.chunk" if parsed.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -39,24 +41,40 @@ class ChoicesWriter:
         }
         self._prompt_chars = [len(each.text) for each in request.prompts] or [len(request.prompt)]
         self._answer_chars: Counter[int] = Counter()
-        self._is_open = False
+        self._awaits_opening = self._is_chat
+        self._text_part = b'"delta":{"content":%b}' if self._is_chat else b'"text":%b'
+        self._empty_part = b'"delta":{}' if self._is_chat else b'"text":""'
+        self._chunk = _chunk_pattern(self._head, parsed.include_usage) if parsed.stream else b""
         self._miss_reason = ""  # the first input's
 
     def whole(self, answers: list[pb.GenerateResponse], usage: pb.Usage) -> Iterator[bytes]:
-        choices = [self._choice(each, self._content(each)) | self._ending(each) for each in answers]
+        choices = [self._whole_choice(each) for each in answers]
         body = {"choices": choices, "usage": _usage(usage), "miss_reason": self._miss_reason}
         whole = self._head | body
-        yield from encode_in_pieces(whole) if self._request.logprobs else [encode(whole)]
+        yield from encode_in_pieces(whole) if self._logprobs else [encode(whole)]
 
     def events(self, delta: pb.GenerateResponse) -> bytes:
-        return _events(self._chunks(delta))
+        """Returns a chunk for each part of the message. The first has its log-probabilities."""
+        index, events = delta.index, self._openings() if self._awaits_opening else b""
+        parts = self._parts(delta)
+        # Tokens whose text is held back get a chunk too, which keeps a proxy from timing out.
+        if not parts and (delta.logprobs or not delta.finish_reason):
+            parts = [self._empty_part]
+        for part in parts:
+            has_tokens = self._logprobs and part is parts[0]
+            logprobs = encode(self._logprobs_of(delta)) if has_tokens else self._no_logprobs(index)
+            events += self._chunk % (index, part, logprobs, _GOES_ON)
+        if delta.finish_reason:
+            ending = encode(self._ending(delta))[1:-1]
+            events += self._chunk % (index, self._empty_part, self._no_logprobs(index), ending)
+        return events
 
     def last_events(self, last: pb.GenerateResponse) -> bytes:
-        chunks = self._chunks(last)
+        events = self.events(last)
         if self._include_usage:
-            chunks.append(self._head | {"choices": [], "usage": _usage(last.usage)})
-        chunks[-1]["miss_reason"] = self._miss_reason
-        return _events(chunks) + event(b"[DONE]")
+            events += event(encode(self._head | {"choices": [], "usage": _usage(last.usage)}))
+        last_field = b',"miss_reason":%b}\n\n' % encode(self._miss_reason)
+        return events.removesuffix(b"}\n\n") + last_field + event(b"[DONE]")
 
     def failure_events(self, refusal: Refusal) -> bytes:
         return event(encode(error_body(refusal)))
@@ -66,53 +84,46 @@ class ChoicesWriter:
             return (self._max_tokens_name,)
         return field_names.in_chat(path) if self._is_chat else field_names.in_completion(path)
 
-    def _content(self, answer: pb.GenerateResponse) -> Json:
-        return {"message": _message(answer)} if self._is_chat else {"text": answer.text}
+    def _whole_choice(self, answer: pb.GenerateResponse) -> Json:
+        content = {"message": _message(answer)} if self._is_chat else {"text": answer.text}
+        logprobs = self._logprobs_of(answer)
+        return {"index": answer.index, **content, "logprobs": logprobs, **self._ending(answer)}
 
-    def _chunks(self, delta: pb.GenerateResponse) -> list[Json]:
-        choices = self._openings()
-        nothing: Json = {"delta": {}} if self._is_chat else {"text": ""}
-        no_tokens = pb.GenerateResponse(index=delta.index)
-        parts = self._parts(delta)
-        # Tokens whose text is held back get a chunk too, which keeps a proxy from timing out.
-        if not parts and (delta.logprobs or not delta.finish_reason):
-            parts = [nothing]
-        choices += [self._choice(no_tokens if i else delta, part) for i, part in enumerate(parts)]
-        if delta.finish_reason:
-            choices.append(self._choice(no_tokens, nothing) | self._ending(delta))
-        usage = {"usage": None} if self._include_usage else {}
-        return [{**self._head, "choices": [choice], **usage} for choice in choices]
-
-    def _openings(self) -> list[Json]:
-        """Returns the opening choice of each of a chat's answers, on the first call only.
+    def _openings(self) -> bytes:
+        """Returns the opening chunk of each of a chat's answers.
 
         They go all at once and in order, since OpenAI's library appends a new choice to a list.
         """
-        if self._is_open or not self._is_chat:
-            return []
-        self._is_open = True
+        self._awaits_opening = False
         # The content stays null if only calls follow.
-        delta = {"role": "assistant", "content": None if self._request.tools else ""}
-        indexes = range(self._request.n or 1)
-        return [self._choice(pb.GenerateResponse(index=i), {"delta": delta}) for i in indexes]
+        part = _delta({"role": "assistant", "content": None if self._has_tools else ""})
+        return b"".join(
+            self._chunk % (index, part, self._no_logprobs(index), _GOES_ON)
+            for index in range(self._request.n or 1)
+        )
 
-    def _parts(self, delta: pb.GenerateResponse) -> list[Json]:
+    def _parts(self, delta: pb.GenerateResponse) -> list[bytes]:
         """Splits a message into parts, one for each chunk.
 
         Clients expect no chunk to have two kinds of content, or two calls.
         """
-        if not self._is_chat:
-            return [{"text": delta.text}] if delta.text else []
-        texts = {"reasoning_content": delta.reasoning_content, "content": delta.text}
-        deltas: list[Json] = [{name: text} for name, text in texts.items() if text]
-        deltas += [{"tool_calls": [{"index": c.index} | _call(c)]} for c in delta.tool_calls]
-        return [{"delta": delta} for delta in deltas]
+        parts = [self._text_part % encode(text)] if (text := delta.text) else []
+        if thought := delta.reasoning_content:
+            parts.insert(0, _delta({"reasoning_content": thought}))
+        if self._has_tools:
+            for call in delta.tool_calls:
+                parts.append(_delta({"tool_calls": [{"index": call.index} | _call(call)]}))
+        return parts
 
-    def _choice(self, delta: pb.GenerateResponse, content: Json) -> Json:
-        logprobs = self._logprobs_of(delta) if self._request.logprobs else None
-        return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": None}
+    def _no_logprobs(self, index: int) -> bytes:
+        """Returns the `logprobs` of a chunk that has no tokens."""
+        if not self._logprobs:
+            return _NULL
+        return encode(self._logprobs_of(pb.GenerateResponse(index=index)))
 
-    def _logprobs_of(self, delta: pb.GenerateResponse) -> Json:
+    def _logprobs_of(self, delta: pb.GenerateResponse) -> Json | None:
+        if not self._logprobs:
+            return None
         if self._is_chat:
             return self._logprobs.in_chat(delta)
         prompt_chars = self._prompt_chars[delta.index // (self._request.n or 1)]
@@ -154,5 +165,11 @@ def _usage(usage: pb.Usage) -> Json:
     }
 
 
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join(event(encode(chunk)) for chunk in chunks)
+def _delta(fields: Json) -> bytes:
+    return b'"delta":%b' % encode(fields)
+
+
+def _chunk_pattern(head: Json, include_usage: bool) -> bytes:
+    """Returns a chunk's event, with gaps for its choice's index, part, logprobs and ending."""
+    choices = b'"choices":[{"index":%d,%b,"logprobs":%b,%b}]'
+    return event(open_object(head) + choices + (b',"usage":null}' if include_usage else b"}"))

@@ -2,30 +2,26 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import cache, partial
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Json
-from prefixgate_gateway.model.token_bytes import token_bytes
-from prefixgate_gateway.model.tokenizer import Tokenizer
+from prefixgate_gateway.model.token_bytes import TokenBytes
 
 _MIN_LOGPROB = -9999.0  # OpenAI's for an impossible token, as JSON has no infinity
 _NO_TOP = pb.TopLogprobs()
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
+_Scored = tuple[int, float]  # a token's id and its log-probability
+
 
 class Logprobs:
     """Writes the log-probabilities of one request's answers."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._bytes = cache(partial(token_bytes, tokenizer))
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._bytes = token_bytes
 
     def in_chat(self, delta: pb.GenerateResponse) -> Json:
-        content = (
-            self._entry(*chosen) | {"top_logprobs": [self._entry(*each) for each in top_tokens]}
-            for chosen, top_tokens in _positions(delta)
-        )
-        return {"content": content, "refusal": None}
+        return {"content": itertools.starmap(self._in_chat, _positions(delta)), "refusal": None}
 
     def in_completion(self, delta: pb.GenerateResponse, offset: int, has_top: bool) -> Json:
         """Returns a completion's `logprobs`.
@@ -46,14 +42,21 @@ class Logprobs:
 
     def _num_chars(self, token_id: int) -> int:
         """Returns the number of characters that start in the token."""
-        return len(self._bytes(token_id).translate(None, _CONTINUATION_BYTES))
+        return len(self._bytes[token_id].translate(None, _CONTINUATION_BYTES))
 
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        data = self._bytes(token_id)
-        text = data.decode(errors="replace")
-        return {"token": text, "logprob": _finite(logprob), "bytes": [*data]}
+    def _in_chat(self, chosen: _Scored, top_tokens: Iterator[_Scored]) -> Json:
+        entry, *top = [
+            {
+                "token": (data := self._bytes[token_id]).decode("utf-8", "replace"),
+                "logprob": logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB,
+                "bytes": [*data],
+            }
+            for token_id, logprob in (chosen, *top_tokens)
+        ]
+        entry["top_logprobs"] = top
+        return entry
 
-    def _by_name(self, tokens: list[tuple[int, float]]) -> dict[str, float]:
+    def _by_name(self, tokens: list[_Scored]) -> dict[str, float]:
         result: dict[str, float] = {}
         for token_id, logprob in tokens:
             result.setdefault(self._name(token_id), _finite(logprob))
@@ -64,20 +67,18 @@ class Logprobs:
 
         A completion has no field for bytes, and its tokens' names are keys, which must differ.
         """
-        data = self._bytes(token_id)
+        data = self._bytes[token_id]
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _positions(
-    delta: pb.GenerateResponse,
-) -> Iterator[tuple[tuple[int, float], Iterator[tuple[int, float]]]]:
+def _positions(delta: pb.GenerateResponse) -> Iterator[tuple[_Scored, Iterator[_Scored]]]:
     """Yields each chosen token and the likeliest ones, as ids with their log-probabilities."""
     chosen = zip(delta.token_ids, delta.logprobs, strict=True)
     for pair, top in zip(chosen, delta.top_logprobs or itertools.repeat(_NO_TOP), strict=False):
-        yield pair, zip(top.token_ids, top.logprobs, strict=True)
+        yield pair, zip(top.token_ids[:], top.logprobs[:], strict=True)
 
 
 def _finite(logprob: float) -> float:

@@ -12,17 +12,17 @@ class Item(ABC):
     def __init__(self, prefix: str) -> None:
         self.id = f"{prefix}_{secrets.token_hex(12)}"
         self.status = "in_progress"
-        self._pieces: list[str] = []
+        self.pieces: list[str] = []
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self.pieces)
 
     @abstractmethod
     def as_json(self) -> Json: ...
 
     @abstractmethod
-    def _delta(self, piece: str) -> Event: ...
+    def delta(self, piece: str) -> Event: ...
 
     @abstractmethod
     def _done(self) -> list[Event]: ...
@@ -31,8 +31,8 @@ class Item(ABC):
         return [("output_item.added", {"item": self.as_json()})]
 
     def add(self, piece: str) -> list[Event]:
-        self._pieces.append(piece)
-        return [self._delta(piece)] if piece else []
+        self.pieces.append(piece)
+        return [self.delta(piece)] if piece else []
 
     def close(self, status: str) -> list[Event]:
         self.status = status
@@ -48,7 +48,7 @@ class Call(Item):
         head = {"id": self.id, "type": "function_call", "status": self.status}
         return head | self._call | {"arguments": self.text}
 
-    def _delta(self, piece: str) -> Event:
+    def delta(self, piece: str) -> Event:
         return "function_call_arguments.delta", {"item_id": self.id, "delta": piece}
 
     def _done(self) -> list[Event]:
@@ -68,7 +68,7 @@ class _WithPart(Item):
         self._in_text_events = self._where | ({"logprobs": []} if "logprobs" in part_fields else {})
 
     def as_json(self) -> Json:
-        content = [self._part()] if self._pieces else []
+        content = [self._part()] if self.pieces else []
         return {"id": self.id, **self._fields, "status": self.status, "content": content}
 
     def open(self) -> list[Event]:
@@ -77,7 +77,7 @@ class _WithPart(Item):
     def _part(self) -> Json:
         return {"type": self._part_type, "text": self.text, **self._part_fields}
 
-    def _delta(self, piece: str) -> Event:
+    def delta(self, piece: str) -> Event:
         return f"{self._part_type}.delta", self._in_text_events | {"delta": piece}
 
     def _done(self) -> list[Event]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
 from prefixgate.internal.rpc.refusals import FieldPath, Kind, Refusal
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway.http.encoding import COMMENT, encode, event, merge_objects
+from prefixgate_gateway.http.encoding import COMMENT, encode, event, merge_objects, open_object
 from prefixgate_gateway.http.errors import STATUSES
 from prefixgate_gateway.http.fields import Json
 from prefixgate_gateway.openai import field_names
@@ -35,6 +35,8 @@ class ResponsesWriter:
             **dict.fromkeys(["previous_response_id", "error", "incomplete_details", "usage"]),
         }
         self._items: list[Item] = []  # Only the last can be open.
+        self._growing: Text | Reasoning | None = None  # the open item, if it takes more text
+        self._delta_event = b""  # that item's, with gaps for the event's number and its text
         self._numbers = itertools.count()
         self._is_open = False
 
@@ -45,6 +47,13 @@ class ResponsesWriter:
         yield self._response(self._outcome(answer, usage))
 
     def events(self, delta: pb.GenerateResponse) -> bytes:
+        text, thought, item = delta.text, delta.reasoning_content, self._growing
+        only_continues = not thought if isinstance(item, Text) else not text
+        if item and only_continues and not delta.tool_calls:
+            if not (piece := text or thought):
+                return COMMENT
+            item.pieces.append(piece)
+            return self._delta_event % (next(self._numbers), encode(piece))
         return self._opening() + self._encode_events(self._add(delta)) or COMMENT
 
     def last_events(self, last: pb.GenerateResponse) -> bytes:
@@ -85,9 +94,16 @@ class ResponsesWriter:
     def _open(self, item: Item) -> list[Event]:
         closing = self._close("completed")
         self._items.append(item)
+        if isinstance(item, Text | Reasoning):
+            [(kind, fields)] = self._with_output_index([item.delta("")])
+            del fields["delta"]
+            start = open_object({"type": (name := f"response.{kind}"), **fields})
+            self._growing = item
+            self._delta_event = event(start + b'"sequence_number":%d,"delta":%b}', name)
         return closing + self._with_output_index(item.open())
 
     def _close(self, status: str) -> list[Event]:
+        self._growing = None
         is_open = self._items and self._items[-1].status == "in_progress"
         return self._with_output_index(self._items[-1].close(status)) if is_open else []
 
@@ -133,7 +149,7 @@ class ResponsesWriter:
         return merge_objects(encode(self._head | state | {"output": output}), self._parsed.echoed)
 
     def _response_event(self, kind: str, state: Json) -> bytes:
-        return self._event(kind, b'{"response": %b}' % self._response(state))
+        return self._event(kind, b'{"response":%b}' % self._response(state))
 
     def _encode_events(self, events: list[Event]) -> bytes:
         return b"".join(self._event(kind, encode(fields)) for kind, fields in events)

@@ -1,24 +1,36 @@
 """Runs one answer on a worker, and passes its tokens on to the caller as they come."""
 
+import asyncio
 import time
 
 from prefixgate.internal.v1.worker_pb2 import RunResponse
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.answer.sampling import for_choice
 from prefixgate_gateway.answer.stream import AnswerStream
+from prefixgate_gateway.fleet.attempt import Receiver
 from prefixgate_gateway.fleet.dispatch import Work
-from prefixgate_gateway.serving.fan_out import Send
+from prefixgate_gateway.serving.outlet import Outlet
 from prefixgate_gateway.serving.preparation import PreparedRequest
 from prefixgate_gateway.telemetry.metrics import GatewayMetrics
 from prefixgate_gateway.tenants.caller import Caller
+from prefixgate_gateway.tenants.loop_shares import LoopShares
+
+# These bound one message to the caller, so that writing it takes well under a millisecond.
+MAX_MESSAGE_TOKENS = 32
+MAX_MESSAGE_LOGPROBS = 128
 
 
 async def run_answer(
-    caller: Caller, prepared: PreparedRequest, metrics: GatewayMetrics, index: int, send: Send
+    caller: Caller,
+    prepared: PreparedRequest,
+    metrics: GatewayMetrics,
+    shares: LoopShares,
+    index: int,
+    outlet: Outlet,
 ) -> pb.GenerateResponse:
     """Generates the answer `index`. It sends all messages but the last, which it returns."""
     which, choice = divmod(index, prepared.request.n or 1)
-    relay = _TokenRelay(caller, prepared, metrics, index, send)
+    relay = _TokenRelay(caller, prepared, metrics, shares, index, outlet)
     work = Work(
         prepared.prompts[which],
         prepared.max_tokens[which],
@@ -26,11 +38,11 @@ async def run_answer(
         logprobs=prepared.request.logprobs,
         may_end_early=relay.may_end_early,
     )
-    await prepared.model.dispatcher.run(caller, caller.job.answers[index], work, relay.receive)
+    await prepared.model.dispatcher.run(caller, caller.job.answers[index], work, relay)
     return relay.last_message()
 
 
-class _TokenRelay:
+class _TokenRelay(Receiver):
     """Turns a worker's messages into the caller's, for one answer."""
 
     def __init__(
@@ -38,51 +50,67 @@ class _TokenRelay:
         caller: Caller,
         prepared: PreparedRequest,
         metrics: GatewayMetrics,
+        shares: LoopShares,
         index: int,
-        send: Send,
+        outlet: Outlet,
     ) -> None:
-        model = prepared.model
+        model, request = prepared.model, prepared.request
+        self.is_drained = True
+        self.stopped = False
         self._caller = caller
         self._metrics = metrics
-        self._index = index
-        self._send = send
+        self._shares, self._share = shares, caller.account.throttle.loop_share
+        self._outlet = outlet
         self._answer = caller.job.answers[index]
         self._stream = AnswerStream(
-            prepared.request,
-            model.tokenizer,
-            model.parser_factory,
-            prepared.sampling,
-            prepared.form,
+            request, model.tokenizer, model.parser_factory, prepared.sampling, prepared.form
         )
         self.may_end_early = self._stream.may_end_early
-        self._unsent = self._new_message()
+        self._has_logprobs = request.logprobs
+        self._max_tokens = min(
+            MAX_MESSAGE_TOKENS, MAX_MESSAGE_LOGPROBS // (1 + request.top_logprobs)
+        )
+        self._blank = pb.GenerateResponse(
+            request_id=caller.job.request_id, index=index
+        ).SerializeToString()
+        self._last: pb.GenerateResponse | None = None
 
-    async def receive(self, message: RunResponse) -> bool:
-        """Sends the worker's tokens on. Returns True if they end the answer early, at a stop."""
-        if message.token_ids and not self._caller.job.has_token:
+    def has_turn(self) -> bool:
+        return not self._share.is_held
+
+    async def wait_for_turn(self) -> None:
+        await (self._shares.wait(self._share) if self._share.is_held else asyncio.sleep(0))
+
+    def take(self, message: RunResponse, token_ids: list[int], start: int) -> int:
+        """Sends one message of the tokens from `start` on. The answer's last message is kept."""
+        started, stream = self._shares.clock(), self._stream
+        if token_ids and not self._caller.job.has_token:
             self._note_first_token()
-        stream, num_taken, has_more = self._stream, 0, True
-        while has_more:  # A tool call ends a message, so one of the worker's can make several.
-            unsent = self._unsent
-            num_taken = stream.add(message, unsent, num_taken)
-            self._answer.generated += unsent.token_ids
-            has_more = num_taken < len(message.token_ids) and not stream.stopped
-            is_last = stream.stopped or (message.finish_reason and not has_more)
-            if unsent.token_ids and not is_last:
-                await self._send(unsent)
-                self._unsent = self._new_message()
-        return stream.stopped
+        response = pb.GenerateResponse.FromString(self._blank)
+        end = start + stream.add(token_ids[start : start + self._max_tokens], response)
+        if self._has_logprobs:
+            response.logprobs.extend(message.logprobs[start:end])
+            response.top_logprobs.extend(message.top_logprobs[start:end])
+        self._answer.generated += token_ids[start:end]
+        self.stopped = stream.stopped
+        if self.stopped or (message.finish_reason and end == len(token_ids)):
+            self._last = response
+        else:
+            self.is_drained = self._outlet.send(response)
+        self._shares.charge(self._share, started)
+        return end
+
+    async def drain(self) -> None:
+        await self._outlet.drain()
+        self.is_drained = True
 
     def last_message(self) -> pb.GenerateResponse:
         """Ends the answer, and returns what has not been sent, with the reasons."""
-        last, answer = self._unsent, self._answer
+        last, answer = self._last or pb.GenerateResponse.FromString(self._blank), self._answer
         self._stream.finish(last)
         answer.finish_reason, last.worker_id = last.finish_reason, answer.worker_id
         last.miss_reason = (answer.leader or answer).miss_reason
         return last
-
-    def _new_message(self) -> pb.GenerateResponse:
-        return pb.GenerateResponse(request_id=self._caller.job.request_id, index=self._index)
 
     def _note_first_token(self) -> None:
         job, seconds = self._caller.job, time.monotonic() - self._caller.arrived

@@ -17,6 +17,7 @@ from prefixgate_gateway.answer.parser import AnswerParserFactory
 from prefixgate_gateway.answer.sampling import SamplingDefaults
 from prefixgate_gateway.fleet.dispatch import Dispatcher
 from prefixgate_gateway.fleet.model_fleet import ModelFleet
+from prefixgate_gateway.model.token_bytes import TokenBytes
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.builder import PromptBuilder
 from prefixgate_gateway.request import shape
@@ -32,6 +33,7 @@ class LoadedModel(NamedTuple):
 
     spec: ModelSpec
     tokenizer: Tokenizer
+    token_bytes: TokenBytes
     sampling_defaults: SamplingDefaults
 
 
@@ -47,9 +49,9 @@ def load_model(spec: ModelSpec) -> LoadedModel:
         log.warning(LogEvent.TEMPLATE_OPTION_UNUSED, model=spec.name, error=warning)
     if not tokenizer.template.exists:
         log.info(LogEvent.NO_CHAT_TEMPLATE, model=spec.name)
-    if spec.sampling_defaults == "model":
-        return LoadedModel(spec, tokenizer, sampling.defaults_of(checkpoint))
-    return LoadedModel(spec, tokenizer, sampling.OPENAI_DEFAULTS)
+    uses_own = spec.sampling_defaults == "model"
+    defaults = sampling.defaults_of(checkpoint) if uses_own else sampling.OPENAI_DEFAULTS
+    return LoadedModel(spec, tokenizer, TokenBytes(tokenizer), defaults)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,7 @@ class ServedModel:
     name: str
     aliases: tuple[str, ...]
     tokenizer: Tokenizer  # with the chat template
+    token_bytes: TokenBytes
     sampling_defaults: SamplingDefaults
     prompts: PromptBuilder
     parser_factory: AnswerParserFactory

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator
 
 from prefixgate.internal.runtime.pace import Pace, body_pace
+from prefixgate_gateway.tenants.loop_shares import LoopShare
 
 THREADS_PER_TENANT = 2
 LARGE_INPUT_BYTES = 256 * 1024
@@ -50,6 +51,7 @@ class TenantThrottle:
     def __init__(self) -> None:
         self.refusals = RefusalDelay()
         self.reading = body_pace()
+        self.loop_share = LoopShare()  # the time that passing its answers on takes
         # CPU time on inputs beyond what their tokens account for: refused or padded ones.
         self.waste = Pace(WASTED_SECONDS_PER_SECOND, _WASTED_SECONDS_AT_ONCE)
         self._burst_ends = 0.0

@@ -11,6 +11,7 @@ from prefixgate import Error
 from prefixgate.internal.runtime.serving import background
 from prefixgate.v1.gateway_pb2 import GenerateRequest
 from prefixgate_gateway.fleet.attempt import MAX_WINDOW_TOKENS, MIN_WINDOW_TOKENS
+from prefixgate_gateway.serving.answering import MAX_MESSAGE_TOKENS
 from prefixgate_gateway.tenants.caller import CallKind
 from tests.support.readers import grpc_reader, http_reader
 from tests.support.system import GREEDY, B, cached, eventually, expected_tokens, key_of, tokens
@@ -120,31 +121,78 @@ async def test_a_stalled_http_stream_ends_after_the_stall_time(start):
     connection = await http_reader(system, **options)
     billed = await eventually(lambda: system.gateway.metric(BILLED), 30)
     assert billed == system.engine.stats.generated_tokens < 4 * 4000
-    assert b'"code": "reader_stalled"' in (await connection.reader.read())[-400:]
+    assert b'"code":"reader_stalled"' in (await connection.reader.read())[-400:]
 
 
-async def test_a_backlog_is_sent_in_turns_with_other_work(start):
+class SlowOutlet:
+    """A caller that reads one message, and then no more until `is_reading` is set."""
+
+    def __init__(self):
+        self.sent, self.is_reading = [], asyncio.Event()
+
+    def send(self, message):
+        self.sent.append(message)
+        return self.is_reading.is_set()
+
+    async def drain(self):
+        await self.is_reading.wait()
+
+
+async def generate_into(outlet, system, tenant="a", **fields):
+    gateway = system.gateway.inner
+    credential = await gateway.admission.identify(CallKind.GENERATE, key_of(tenant), "r")
+    async with gateway.admission.admit(CallKind.GENERATE, credential, "r", {}) as caller:
+        request = GenerateRequest(token_ids=PROMPT, **GREEDY, **fields)
+        outlet.sent.append(await gateway.generation.generate(caller, request, outlet))
+
+
+@pytest.mark.parametrize(("top_logprobs", "most_tokens"), [(0, MAX_MESSAGE_TOKENS), (20, 6)])
+async def test_a_backlog_is_joined_and_sent_in_turns_with_other_work(
+    start, top_logprobs, most_tokens
+):
     system = await start(model_free_step_seconds=0.0001)  # So each token is a message.
-    gateway, is_reading, sent, most_at_once = system.gateway.inner, asyncio.Event(), [], 0
-
-    async def send(message):
-        await is_reading.wait()
-        sent.append(message)
-
-    async def generate():
-        credential = await gateway.admission.identify(CallKind.GENERATE, key_of("a"), "r")
-        async with gateway.admission.admit(CallKind.GENERATE, credential, "r", {}) as caller:
-            request = GenerateRequest(token_ids=PROMPT, max_tokens=300, **GREEDY)
-            await gateway.generation.generate(caller, request, send)
-
-    async with background(generate()):
-        await all_paused(system, 1)
-        is_reading.set()
-        while len(sent) < 100:
-            before = len(sent)
-            await asyncio.sleep(0)
-            most_at_once = max(most_at_once, len(sent) - before)
+    outlet, most_at_once = SlowOutlet(), 0
+    fields = {"max_tokens": MAX_WINDOW_TOKENS, "logprobs": True, "top_logprobs": top_logprobs}
+    answer = asyncio.create_task(generate_into(outlet, system, **fields))
+    await eventually(lambda: system.engine.stats.generated_tokens == MAX_WINDOW_TOKENS)
+    outlet.is_reading.set()
+    while not answer.done():
+        before = len(outlet.sent)
+        await asyncio.sleep(0)
+        most_at_once = max(most_at_once, len(outlet.sent) - before)
     assert most_at_once == 1
+    assert max(len(each.token_ids) for each in outlet.sent) == most_tokens
+    sent_ids = [token_id for each in outlet.sent for token_id in each.token_ids]
+    assert sent_ids == expected_tokens(PROMPT, MAX_WINDOW_TOKENS)
+    if top_logprobs:
+        assert [top.token_ids[0] for each in outlet.sent for top in each.top_logprobs] == sent_ids
+
+
+async def test_a_tenant_past_its_part_of_the_loop_is_paused_and_no_other_is(start):
+    system = await start(kv_blocks=512)
+    share = system.gateway.inner.access.accounts["a"].throttle.loop_share
+    loud = system.client("a").generate(token_ids=PROMPT, max_tokens=900, **GREEDY)
+    async with share.queue:  # As while another of its answers waits for the tenant's part.
+        share.is_held = True
+        answer = asyncio.create_task(loud)
+        assert await all_paused(system, 1) == MAX_WINDOW_TOKENS
+        await system.client("b").generate(token_ids=PROMPT, max_tokens=900, **GREEDY)
+        assert not answer.done()
+    assert list((await answer).token_ids) == expected_tokens(PROMPT, 900)
+
+
+async def test_a_fault_in_writing_one_answer_ends_no_other_on_its_worker(start):
+    system = await start(model_free_step_seconds=0.001)
+    faulty, other = SlowOutlet(), SlowOutlet()
+    faulty.send = lambda message: 1 / 0
+    other.is_reading.set()
+    answer = asyncio.create_task(generate_into(other, system, "b", max_tokens=200))
+    await eventually(lambda: other.sent)
+    with pytest.raises(ZeroDivisionError):
+        await generate_into(faulty, system, max_tokens=200)
+    await answer
+    assert await system.gateway.metric("prefixgate_resumed_requests_total") == 0
+    await system.settled()
 
 
 async def test_output_counts_against_the_token_rate_as_it_is_generated(start):

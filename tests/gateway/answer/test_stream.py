@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from prefixgate.internal.v1.worker_pb2 import RunResponse
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.answer.parser import AnswerParserFactory
 from prefixgate_gateway.answer.stream import AnswerStream
@@ -36,7 +35,7 @@ def messages(model, answer, request=None, *, ends=True):
     sent = []
     for token_id in [*token_ids, *([model.eos_id] if ends else [])]:
         sent.append(pb.GenerateResponse())
-        stream.add(RunResponse(token_ids=[token_id]), sent[-1])
+        stream.add([token_id], sent[-1])
         if stream.stopped:
             break
     stream.finish(sent[-1])

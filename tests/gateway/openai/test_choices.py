@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http import encoding
-from prefixgate_gateway.model.token_bytes import token_bytes
+from prefixgate_gateway.model.token_bytes import TokenBytes
 from prefixgate_gateway.openai import logprobs
 from tests.gateway.openai.bodies import ASK, THOUGHT, WEATHER, Trip, arguments, calls, user
 from tests.support.scripted import scripted
@@ -127,25 +127,25 @@ async def test_top_logprobs_are_those_of_grpc_and_a_large_answer_leaves_the_loop
     system = await start(model_free=False)
     ask = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "bypass_cache": True}
     chat = {"messages": [user("Hi")], "logprobs": True, "top_logprobs": 20, **ask}
-    tokenizer, threads = system.gateway.model.tokenizer, set()
+    token_bytes, threads = system.gateway.model.token_bytes, set()
     call = system.stub().Generate(
         pb.GenerateRequest(**chat), metadata=[("authorization", http.headers["authorization"])]
     )
     expected = [top async for message in call for top in message.top_logprobs]
 
-    def watched(*given):
+    def watched(delta, positions=logprobs._positions):
         threads.add(threading.current_thread())
-        return token_bytes(*given)
+        return positions(delta)
 
-    monkeypatch.setattr(logprobs, "token_bytes", watched)
-    monkeypatch.setattr(encoding, "PIECE_CHARS", 4096)
+    monkeypatch.setattr(logprobs, "_positions", watched)
+    monkeypatch.setattr(encoding, "PIECE_BYTES", 4096)
     reply = await http.post(f"{system.http_url}/v1/chat/completions", json=chat | {"n": 2})
     assert reply.headers["transfer-encoding"] == "chunked"
     assert threads and threading.current_thread() not in threads
     for choice in ChatCompletion.model_validate(reply.json()).choices:
         for entry, top in zip(choice.logprobs.content, expected, strict=True):
             assert entry.bytes == entry.top_logprobs[0].bytes
-            assert bytes(entry.bytes) == token_bytes(tokenizer, top.token_ids[0])
+            assert bytes(entry.bytes) == token_bytes[top.token_ids[0]]
             assert [t.logprob for t in entry.top_logprobs] == pytest.approx(top.logprobs, abs=1e-3)
 
     body = {"prompt": "Hi", "logprobs": 20, **ask}
@@ -157,11 +157,14 @@ async def test_top_logprobs_are_those_of_grpc_and_a_large_answer_leaves_the_loop
 def test_the_bytes_of_tokens_join_to_the_text(tokenizer):
     text = "a 안녕\n😀\u00ad€ \ufffd b"
     ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
-    assert b"".join(token_bytes(tokenizer, i) for i in ids).decode().lstrip() == text
-    assert token_bytes(tokenizer, 10**6) == b""  # A model may have more rows than tokens.
+    token_bytes = TokenBytes(tokenizer)
+    assert b"".join(token_bytes[i] for i in ids).decode().lstrip() == text
+    assert token_bytes[10**6] == b""  # A model may have more rows than tokens.
 
 
 def test_an_impossible_token_has_a_number_that_json_can_hold(sentencepiece):
     delta = pb.GenerateResponse(token_ids=[260], logprobs=[float("-inf")])
-    written = json.loads(encoding.encode(logprobs.Logprobs(sentencepiece).in_chat(delta)))
+    written = json.loads(
+        encoding.encode(logprobs.Logprobs(TokenBytes(sentencepiece)).in_chat(delta))
+    )
     assert written["content"][0]["logprob"] == -9999

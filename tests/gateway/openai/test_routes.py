@@ -147,8 +147,8 @@ async def test_a_fault_in_the_gateway_gets_an_error_body_without_details(system,
     [("/v1/completions", 'data: {"error"'), ("/v1/responses", "event: response.failed")],
 )
 async def test_a_fault_in_mid_stream_is_its_last_event(system, http, monkeypatch, path, last):
-    async def fail(caller, request, send):
-        await send(pb.GenerateResponse(text="So far"))
+    async def fail(caller, request, outlet):
+        outlet.send(pb.GenerateResponse(text="So far"))
         raise RuntimeError("secret")
 
     monkeypatch.setattr(system.gateway.inner.generation, "generate", fail)

@@ -33,26 +33,45 @@ log = structlog.get_logger()
 
 
 class _Sender:
-    def __init__(self) -> None:
-        self._frames: deque[pb.Frame] = deque()
+    """Gathers frames into envelopes, and writes each as soon as the last has gone."""
+
+    def __init__(self, new_envelope: Callable[[], Any]) -> None:
+        self._new_envelope = new_envelope
+        self._envelopes: deque[Any] = deque()
+        self._frames: Any = None  # of the last envelope, while that takes more
+        self._num_frames = self._num_bytes = 0  # of that envelope
         self._waiting = asyncio.Event()
 
-    def put(self, frame: pb.Frame) -> None:
-        self._frames.append(frame)
-        self._waiting.set()
+    def add_frame(self, call_id: int, num_bytes: int = 0) -> pb.Frame:
+        """Returns a frame that is queued already. Fill it before the next `await`."""
+        is_full = self._num_frames >= _ENVELOPE_FRAMES or self._num_bytes >= _ENVELOPE_BYTES
+        if self._frames is None or is_full:
+            self._envelopes.append(envelope := self._new_envelope())
+            self._frames, self._num_frames, self._num_bytes = envelope.frames, 0, 0
+            self._waiting.set()
+        self._num_frames += 1
+        self._num_bytes += num_bytes
+        frame: pb.Frame = self._frames.add()
+        frame.call_id = call_id
+        return frame
 
-    async def run(self, new_envelope: Any, write: Callable[[Any], Awaitable[None]]) -> None:
+    def send(self, call_id: int, message: Message) -> pb.Frame:
+        data = message.SerializeToString()
+        frame = self.add_frame(call_id, len(data))
+        frame.message = data
+        return frame
+
+    def end(self, call_id: int, status: pb.Status) -> None:
+        self.add_frame(call_id).end.CopyFrom(status)
+
+    async def run(self, write: Callable[[Any], Awaitable[None]]) -> None:
         while True:
             await self._waiting.wait()
+            while self._envelopes:
+                if len(self._envelopes) == 1:
+                    self._frames = None
+                await write(self._envelopes.popleft())
             self._waiting.clear()
-            while self._frames:
-                envelope, size = new_envelope(), 0
-                for _ in range(_ENVELOPE_FRAMES):
-                    if not self._frames or size >= _ENVELOPE_BYTES:
-                        break
-                    size += self._frames[0].ByteSize()
-                    envelope.frames.append(self._frames.popleft())
-                await write(envelope)
 
 
 class Call:
@@ -64,7 +83,9 @@ class Call:
         self.on_end: Callable[[], None] | None = None
         self._id = call_id
         self._stream = stream
-        self._frames: asyncio.Queue[pb.Frame] = asyncio.Queue()
+        self._unread: deque[bytes] = deque()
+        self._status: pb.Status | None = None
+        self._reader: asyncio.Future[None] | None = None
         self._timer = None
         if timeout is not None:
             late = grpc.StatusCode.DEADLINE_EXCEEDED
@@ -76,44 +97,53 @@ class Call:
 
     async def read(self) -> bytes | None:
         """Returns the next response, or None after the last. Raises AioRpcError if it failed."""
-        frame = await self._frames.get()
-        if not frame.HasField("end"):
-            return frame.message
-        if not frame.end.code:
+        while not self._unread and self._status is None:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self._unread:
+            return self._unread.popleft()
+        if not (status := self._status) or not status.code:
             return None
-        trailers = grpc.aio.Metadata(*frame.end.trailers.items())
-        code = _CODES[frame.end.code]
-        raise grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, frame.end.details)
+        trailers = grpc.aio.Metadata(*status.trailers.items())
+        raise grpc.aio.AioRpcError(
+            _CODES[status.code], grpc.aio.Metadata(), trailers, status.details
+        )
 
     def update(self, message: Message) -> None:
         """Sends the handler a further message, unless the call has ended."""
         if self.is_open:
-            self._stream.sender.put(pb.Frame(call_id=self._id, update=message.SerializeToString()))
+            data = message.SerializeToString()
+            self._stream.sender.add_frame(self._id, len(data)).update = data
 
     def cancel(self, code: grpc.StatusCode = grpc.StatusCode.CANCELLED) -> None:
         if self.is_open:
-            end = _end(self._id, code, code.value[1])
-            self._stream.sender.put(end)
-            self.deliver(end)
+            status = _status(code, code.value[1])
+            self._stream.sender.end(self._id, status)
+            self.end(status)
 
-    def deliver(self, frame: pb.Frame) -> None:
-        if frame.HasField("end"):
-            del self._stream.calls[self._id]
-            if self._timer:
-                self._timer.cancel()
-            if self.on_end:
-                self.on_end()
-            self.on_response = self.on_end = None  # They would keep the call in a reference cycle.
-        elif self.on_response:
-            self.on_response(frame.message)
-            return
-        self._frames.put_nowait(frame)
+    def deliver(self, response: bytes) -> None:
+        self._unread.append(response)
+        self._wake_reader()
+
+    def end(self, status: pb.Status) -> None:
+        del self._stream.calls[self._id]
+        self._status = status
+        if self._timer:
+            self._timer.cancel()
+        if self.on_end:
+            self.on_end()
+        self.on_response = self.on_end = None  # They would keep the call in a reference cycle.
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
 
 class _Stream:
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}
-        self.sender = _Sender()
+        self.sender = _Sender(pb.ExchangeRequest)
         self.is_open = True
 
     async def run(self, open_exchange: Callable[[], Any]) -> None:
@@ -123,9 +153,7 @@ class _Stream:
             exchange = open_exchange()
             async with background(self._send(exchange)):
                 while isinstance(envelope := await exchange.read(), pb.ExchangeResponse):
-                    for frame in envelope.frames:
-                        if call := self.calls.get(frame.call_id):
-                            call.deliver(frame)
+                    self._deliver(envelope)
         except grpc.aio.AioRpcError as error:
             details = f"{error.code().name}: {error.details()}"
         except grpc.aio.UsageError:
@@ -134,12 +162,20 @@ class _Stream:
             self.is_open = False
             if exchange:
                 exchange.cancel()
-            for call_id, call in list(self.calls.items()):
-                call.deliver(_end(call_id, code, details))
+            for call in list(self.calls.values()):
+                call.end(_status(code, details))
+
+    def _deliver(self, envelope: pb.ExchangeResponse) -> None:
+        for frame in envelope.frames[:]:
+            if call := self.calls.get(frame.call_id):
+                if (response := frame.message) or not frame.HasField("end"):
+                    (call.on_response or call.deliver)(response)
+                else:
+                    call.end(frame.end)
 
     async def _send(self, exchange: Any) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await self.sender.run(pb.ExchangeRequest, exchange.write)  # The reader says why not.
+            await self.sender.run(exchange.write)  # The reader says why not.
 
 
 class Multiplexer:
@@ -158,10 +194,7 @@ class Multiplexer:
             self._tasks.start(self._stream.run(self._open_exchange))
         call_id = next(self._call_ids)
         call = self._stream.calls[call_id] = Call(call_id, self._stream, timeout)
-        message = request.SerializeToString()
-        self._stream.sender.put(
-            pb.Frame(call_id=call_id, message=message, timeout_seconds=timeout or 0)
-        )
+        self._stream.sender.send(call_id, request).timeout_seconds = timeout or 0
         return call
 
 
@@ -189,10 +222,10 @@ class MultiplexedContext:
         return self._timeout or None
 
     async def write(self, response: Message) -> None:
-        self._sender.put(pb.Frame(call_id=self._call_id, message=response.SerializeToString()))
+        self._sender.send(self._call_id, response)
 
     async def abort(self, code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> NoReturn:
-        raise _Aborted(_end(self._call_id, code, details, trailers))
+        raise _Aborted(_status(code, details, trailers))
 
 
 class _Running(NamedTuple):
@@ -206,12 +239,12 @@ class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
         self._handler = handler
 
     async def Exchange(self, requests: Any, context: Context) -> None:  # type: ignore[override]
-        sender = _Sender()
+        sender = _Sender(pb.ExchangeResponse)
         calls: dict[int, _Running] = {}
         try:
-            async with background(sender.run(pb.ExchangeResponse, context.write)):
-                async for envelope in requests:
-                    for frame in envelope.frames:
+            async with background(sender.run(context.write)):
+                while isinstance(envelope := await context.read(), pb.ExchangeRequest):
+                    for frame in envelope.frames[:]:
                         self._take(frame, sender, calls)
         finally:
             for running in calls.values():
@@ -238,13 +271,13 @@ class _Service(multiplex_pb2_grpc.MultiplexServiceServicer):
         try:
             response = await self._handler(self._request_type.FromString(start.message), context)
             if response is not None:
-                await context.write(response)
-            sender.put(_end(start.call_id, grpc.StatusCode.OK, ""))
+                sender.send(start.call_id, response)
+            sender.add_frame(start.call_id).end.SetInParent()  # Its code is 0, which is OK.
         except _Aborted as aborted:
-            sender.put(aborted.args[0])
+            sender.end(start.call_id, aborted.args[0])
         except Exception:
             log.exception("handler failed")
-            sender.put(_end(start.call_id, grpc.StatusCode.UNKNOWN, "the handler failed"))
+            sender.end(start.call_id, _status(grpc.StatusCode.UNKNOWN, "the handler failed"))
         finally:
             calls.pop(start.call_id, None)
 
@@ -257,6 +290,5 @@ def serve_multiplexed(
     multiplex_pb2_grpc.add_MultiplexServiceServicer_to_server(service, server)
 
 
-def _end(call_id: int, code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> pb.Frame:
-    status = pb.Status(code=code.value[0], details=details, trailers=dict(trailers))
-    return pb.Frame(call_id=call_id, end=status)
+def _status(code: grpc.StatusCode, details: str, trailers: Metadata = ()) -> pb.Status:
+    return pb.Status(code=code.value[0], details=details, trailers=dict(trailers))
