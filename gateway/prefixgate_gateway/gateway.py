@@ -115,7 +115,7 @@ class Gateway:
                 await self._limits.finish()
 
     def _served_model(self, model: LoadedModel, router: Router) -> ServedModel:
-        spec, tokenizer, token_bytes, defaults = model
+        spec, tokenizer, defaults = model
         for problem in tokenizer.template_problems:
             self.metrics.template_problem.labels(spec.name, problem.cause).set(1)
         prompts = PromptBuilder(tokenizer, self.settings.secret, spec.name, spec.block_size)
@@ -125,15 +125,7 @@ class Gateway:
         dispatcher = Dispatcher(self._id, fleet, router, self.metrics, waives_quotas=waives)
         parser_factory = AnswerParserFactory(tokenizer.markup, tokenizer.special_ids)
         return ServedModel(
-            spec.name,
-            spec.aliases,
-            tokenizer,
-            token_bytes,
-            defaults,
-            prompts,
-            parser_factory,
-            fleet,
-            dispatcher,
+            spec.name, spec.aliases, tokenizer, defaults, prompts, parser_factory, fleet, dispatcher
         )
 
 

@@ -2,6 +2,7 @@
 
 # Decoded text never has a lone surrogate, so these stand for nothing else.
 _MASKS = {"<": "\ud800", "[": "\ud801"}
+_SIGNIFICANT = frozenset([*_MASKS, "\\", "\n", '"'])
 _ORIGINALS = str.maketrans({mask_char: char for char, mask_char in _MASKS.items()})
 _ESCAPES = str.maketrans({mask_char: f"\\u{ord(char):04x}" for char, mask_char in _MASKS.items()})
 
@@ -15,6 +16,8 @@ class JsonStrings:
 
     def mask(self, text: str) -> str:
         """Returns the next piece of the text, with each `<` and `[` inside a string masked."""
+        if not self._escaped and _SIGNIFICANT.isdisjoint(text):
+            return text
         return "".join(map(self._next, text))
 
     def _next(self, char: str) -> str:
@@ -27,7 +30,7 @@ class JsonStrings:
 
 
 def unmask(text: str) -> str:
-    return text.translate(_ORIGINALS)
+    return text if text.isascii() else text.translate(_ORIGINALS)
 
 
 def as_escapes(text: str) -> str:

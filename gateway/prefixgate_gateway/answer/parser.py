@@ -107,7 +107,8 @@ class AnswerParser:
     def push(self, text: str, response: pb.GenerateResponse) -> str:
         """Parses more text, and returns the content that is ready to send."""
         content = ""
-        for piece in _BEFORE_QUOTE.split(text):  # A call is then open before its first string.
+        # Split at quotes, a call is open before its first string.
+        for piece in _BEFORE_QUOTE.split(text) if '"' in text else (text,):
             safe = self._strings.mask(piece) if self._strings else piece
             for event in self._response_parser.feed(safe):
                 content += self._handle(event, response, ended_by_model=True)

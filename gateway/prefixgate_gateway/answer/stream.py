@@ -5,7 +5,7 @@ from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.answer.form import AnswerForm
 from prefixgate_gateway.answer.parser import AnswerParserFactory
 from prefixgate_gateway.answer.stop_strings import StopStrings
-from prefixgate_gateway.answer.text_stream import TextStream
+from prefixgate_gateway.answer.text_stream import text_stream
 from prefixgate_gateway.model.tokenizer import Tokenizer
 
 
@@ -21,16 +21,14 @@ class AnswerStream:
         form: AnswerForm,
     ) -> None:
         self._parser = parser = parser_factory.create(form, has_grammar=bool(sampling.grammar))
-        self.stopped = (
-            False  # The gateway has ended the answer before its worker.
-        )
+        self.stopped = False  # The gateway has ended the answer before its worker.
         self._stop_ids = frozenset(sampling.stop_token_ids)
         # A grammar ends the answer itself, and its worker caches the blocks before it says so.
         self._ends_at_call = form.one_call and not sampling.grammar
         self._has_stop_token = False
         self._tokens_until_may_stop = request.min_tokens + 1
         self._stops = StopStrings(request.stop[:]) if request.stop else None
-        self._text = TextStream(
+        self._text = text_stream(
             tokenizer,
             continues=not request.messages or request.continue_final_message,
             marker_ids=parser.marker_ids if parser else frozenset(),

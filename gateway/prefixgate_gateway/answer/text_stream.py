@@ -1,19 +1,58 @@
 """Turns generated tokens into text, in whole characters."""
 
-from tokenizers.decoders import DecodeStream
+import codecs
+from typing import Protocol
+
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from prefixgate_gateway.model.tokenizer import Tokenizer
 
 
-class TextStream:
-    def __init__(
-        self, tokenizer: Tokenizer, *, continues: bool, marker_ids: frozenset[int] = frozenset()
-    ) -> None:
-        """Starts decoding one answer.
+class TextStream(Protocol):
+    def push(self, token_id: int) -> str:
+        """Adds a token, and returns the text that it completes."""
 
-        `continues` keeps a leading space, which some decoders drop at the start of a text. Special
-        tokens give no text, except for those in `marker_ids`.
-        """
+    def finish(self) -> str:
+        """Returns all the text that is still held back. A cut character becomes U+FFFD."""
+
+
+def text_stream(
+    tokenizer: Tokenizer, *, continues: bool, marker_ids: frozenset[int] = frozenset()
+) -> TextStream:
+    """Starts decoding one answer.
+
+    `continues` keeps a leading space, which some decoders drop at the start of a text. Special
+    tokens give no text, except for those in `marker_ids`.
+    """
+    if isinstance(tokenizer.backend.decoder, ByteLevel):
+        return _JoinedBytes(tokenizer, marker_ids)
+    return _InContext(tokenizer, continues, marker_ids)
+
+
+class _JoinedBytes:
+    """For a byte-level vocabulary, in which a text is just its tokens' bytes in a row."""
+
+    def __init__(self, tokenizer: Tokenizer, marker_ids: frozenset[int]) -> None:
+        self._token_bytes, self._silent_ids = tokenizer.token_bytes, tokenizer.silent_ids
+        self._marker_ids = marker_ids
+        self._held = b""  # the start of a character
+
+    def push(self, token_id: int) -> str:
+        if token_id in self._silent_ids and token_id not in self._marker_ids:
+            return ""
+        data = self._held + self._token_bytes[token_id]
+        text, num_decoded = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[num_decoded:]
+        return text
+
+    def finish(self) -> str:
+        return self._held.decode(errors="replace")
+
+
+class _InContext:
+    """For any other decoder, which may read a token differently beside its neighbours."""
+
+    def __init__(self, tokenizer: Tokenizer, continues: bool, marker_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._marker_ids = marker_ids
         self._decoder = DecodeStream(skip_special_tokens=False)
@@ -24,7 +63,6 @@ class TextStream:
             self._decode_new()
 
     def push(self, token_id: int) -> str:
-        """Adds a token, and returns the text that it completes."""
         if token_id in self._tokenizer.silent_ids and token_id not in self._marker_ids:
             return ""
         self._token_ids.append(token_id)
@@ -33,7 +71,6 @@ class TextStream:
         return self._decode_new()
 
     def finish(self) -> str:
-        """Returns all the text that is still held back. A cut character becomes U+FFFD."""
         return self._tokenizer.decode(self._token_ids, with_special=True)[self._num_decoded :]
 
     def _decode_new(self) -> str:

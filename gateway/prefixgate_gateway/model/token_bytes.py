@@ -2,7 +2,7 @@
 
 import re
 
-from prefixgate_gateway.model.tokenizer import Tokenizer
+from tokenizers import Tokenizer
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others, in their order,
@@ -12,22 +12,18 @@ _HIDDEN = sorted(set(range(0x100)).difference(_VISIBLE))
 _BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(0x100 + i): b for i, b in enumerate(_HIDDEN)}
 
 
-class TokenBytes(dict[int, bytes]):
-    """Each token's bytes as they read in the middle of a text, also for a special token.
+def token_bytes_table(backend: Tokenizer, letter_ids: list[int], num_rows: int) -> list[bytes]:
+    """Returns each token's bytes as they read in the middle of a text, also for a special token.
 
-    The table is complete from the start. If it filled as tokens were used, the time of a look-up
-    would show one tenant which tokens the others had been sent.
+    The table is built whole. If it filled as tokens were used, the time of a look-up would show
+    one tenant which tokens the others had been sent. A model's rows beyond its tokens are empty.
     """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        backend, letter_ids = tokenizer.backend, tokenizer.letter_ids
-        letter = tokenizer.decode(letter_ids)
-        for piece, token_id in backend.get_vocab().items():
-            text = backend.decode([*letter_ids, token_id], skip_special_tokens=False)
-            self[token_id] = _bytes(piece, text.removeprefix(letter))
-
-    def __missing__(self, token_id: int) -> bytes:
-        return b""  # A model may have more rows than tokens.
+    vocabulary, letter = backend.get_vocab(), backend.decode(letter_ids)
+    table = [b""] * max(num_rows, max(vocabulary.values()) + 1)
+    for piece, token_id in vocabulary.items():
+        text = backend.decode([*letter_ids, token_id], skip_special_tokens=False)
+        table[token_id] = _bytes(piece, text.removeprefix(letter))
+    return table
 
 
 def _bytes(piece: str, text: str) -> bytes:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from prefixgate_gateway.model.encoders import ChatEncoder, Encoder
 from prefixgate_gateway.model.markup import find_markup
 from prefixgate_gateway.model.template_probe import probe
 from prefixgate_gateway.model.template_traits import find_traits
+from prefixgate_gateway.model.token_bytes import token_bytes_table
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _ROUND_TRIPS = ["a a", "Two plain words", "one\ntwo", "in 2048", "café", "中", "한", "🙂"]
@@ -67,6 +69,11 @@ class Tokenizer(Encoder):
 
     def decode(self, token_ids: Sequence[int], *, with_special: bool = False) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=not with_special))
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """Each token's bytes, by its id. Only a gateway that serves needs this table."""
+        return token_bytes_table(self.backend, self.letter_ids, self.vocab_size)
 
 
 def _load(checkpoint: Checkpoint) -> Any:

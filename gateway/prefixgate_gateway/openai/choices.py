@@ -31,7 +31,7 @@ class ChoicesWriter:
         self._include_usage = parsed.include_usage
         self._max_tokens_name = parsed.max_tokens_name
         self._is_chat, self._has_tools = bool(request.messages), bool(request.tools)
-        self._logprobs = Logprobs(model.token_bytes) if request.logprobs else None
+        self._logprobs = Logprobs(model.tokenizer) if request.logprobs else None
         kind = "chat.completion.chunk" if parsed.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
+import msgspec
+
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.fields import Json
-from prefixgate_gateway.model.token_bytes import TokenBytes
+from prefixgate_gateway.model.tokenizer import Tokenizer
 
 _MIN_LOGPROB = -9999.0  # OpenAI's for an impossible token, as JSON has no infinity
 _NO_TOP = pb.TopLogprobs()
@@ -14,11 +16,20 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _Scored = tuple[int, float]  # a token's id and its log-probability
 
 
+class _Entry(msgspec.Struct, gc=False, omit_defaults=True):
+    """A token in a chat's `logprobs`. A struct is built and encoded faster than a dict."""
+
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: "list[_Entry] | None" = None
+
+
 class Logprobs:
     """Writes the log-probabilities of one request's answers."""
 
-    def __init__(self, token_bytes: TokenBytes) -> None:
-        self._bytes = token_bytes
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._bytes = tokenizer.token_bytes
 
     def in_chat(self, delta: pb.GenerateResponse) -> Json:
         return {"content": itertools.starmap(self._in_chat, _positions(delta)), "refusal": None}
@@ -44,16 +55,17 @@ class Logprobs:
         """Returns the number of characters that start in the token."""
         return len(self._bytes[token_id].translate(None, _CONTINUATION_BYTES))
 
-    def _in_chat(self, chosen: _Scored, top_tokens: Iterator[_Scored]) -> Json:
+    def _in_chat(self, chosen: _Scored, top_tokens: Iterator[_Scored]) -> _Entry:
+        table = self._bytes
         entry, *top = [
-            {
-                "token": (data := self._bytes[token_id]).decode("utf-8", "replace"),
-                "logprob": logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB,
-                "bytes": [*data],
-            }
+            _Entry(
+                (data := table[token_id]).decode("utf-8", "replace"),
+                logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB,
+                [*data],
+            )
             for token_id, logprob in (chosen, *top_tokens)
         ]
-        entry["top_logprobs"] = top
+        entry.top_logprobs = top
         return entry
 
     def _by_name(self, tokens: list[_Scored]) -> dict[str, float]:
@@ -76,8 +88,8 @@ class Logprobs:
 
 def _positions(delta: pb.GenerateResponse) -> Iterator[tuple[_Scored, Iterator[_Scored]]]:
     """Yields each chosen token and the likeliest ones, as ids with their log-probabilities."""
-    chosen = zip(delta.token_ids, delta.logprobs, strict=True)
-    for pair, top in zip(chosen, delta.top_logprobs or itertools.repeat(_NO_TOP), strict=False):
+    chosen = zip(delta.token_ids[:], delta.logprobs[:], strict=True)
+    for pair, top in zip(chosen, delta.top_logprobs[:] or itertools.repeat(_NO_TOP), strict=False):
         yield pair, zip(top.token_ids[:], top.logprobs[:], strict=True)
 
 

@@ -17,7 +17,6 @@ from prefixgate_gateway.answer.parser import AnswerParserFactory
 from prefixgate_gateway.answer.sampling import SamplingDefaults
 from prefixgate_gateway.fleet.dispatch import Dispatcher
 from prefixgate_gateway.fleet.model_fleet import ModelFleet
-from prefixgate_gateway.model.token_bytes import TokenBytes
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.builder import PromptBuilder
 from prefixgate_gateway.request import shape
@@ -33,7 +32,6 @@ class LoadedModel(NamedTuple):
 
     spec: ModelSpec
     tokenizer: Tokenizer
-    token_bytes: TokenBytes
     sampling_defaults: SamplingDefaults
 
 
@@ -41,6 +39,7 @@ def load_model(spec: ModelSpec) -> LoadedModel:
     """Loads a checkpoint's tokenizer and template, downloading if need be. Raises ConfigError."""
     checkpoint = Checkpoint.find(spec.source, spec.revision, weights=False)
     tokenizer = Tokenizer(checkpoint, spec.chat_template, spec.template_options)
+    _ = tokenizer.token_bytes  # It is built now, so that no request waits for it.
     for each in tokenizer.template_problems:
         log.warning(
             LogEvent.CHAT_TEMPLATE_PROBLEM, model=spec.name, cause=each.cause, error=each.message
@@ -49,9 +48,9 @@ def load_model(spec: ModelSpec) -> LoadedModel:
         log.warning(LogEvent.TEMPLATE_OPTION_UNUSED, model=spec.name, error=warning)
     if not tokenizer.template.exists:
         log.info(LogEvent.NO_CHAT_TEMPLATE, model=spec.name)
-    uses_own = spec.sampling_defaults == "model"
-    defaults = sampling.defaults_of(checkpoint) if uses_own else sampling.OPENAI_DEFAULTS
-    return LoadedModel(spec, tokenizer, TokenBytes(tokenizer), defaults)
+    if spec.sampling_defaults == "model":
+        return LoadedModel(spec, tokenizer, sampling.defaults_of(checkpoint))
+    return LoadedModel(spec, tokenizer, sampling.OPENAI_DEFAULTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,6 @@ class ServedModel:
     name: str
     aliases: tuple[str, ...]
     tokenizer: Tokenizer  # with the chat template
-    token_bytes: TokenBytes
     sampling_defaults: SamplingDefaults
     prompts: PromptBuilder
     parser_factory: AnswerParserFactory

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from prefixgate.internal.cache.hashing import unpack_tokens
 from prefixgate_gateway.answer.stop_strings import StopStrings
-from prefixgate_gateway.answer.text_stream import TextStream
+from prefixgate_gateway.answer.text_stream import text_stream
 
 
 def ids(tokenizer, text):
@@ -13,7 +13,7 @@ def ids(tokenizer, text):
 
 def stream(tokenizer, token_ids, stops=(), continues=False):
     """Returns the deltas, and whether a stop string ended them."""
-    text, stops = TextStream(tokenizer, continues=continues), StopStrings(stops)
+    text, stops = text_stream(tokenizer, continues=continues), StopStrings(stops)
     deltas = [stops.push(text.push(token_id)) for token_id in token_ids]
     return [*deltas, stops.push(text.finish()) + stops.finish()], stops.stopped
 

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http import encoding
-from prefixgate_gateway.model.token_bytes import TokenBytes
+from prefixgate_gateway.model.token_bytes import token_bytes_table
 from prefixgate_gateway.openai import logprobs
 from tests.gateway.openai.bodies import ASK, THOUGHT, WEATHER, Trip, arguments, calls, user
 from tests.support.scripted import scripted
@@ -127,7 +127,7 @@ async def test_top_logprobs_are_those_of_grpc_and_a_large_answer_leaves_the_loop
     system = await start(model_free=False)
     ask = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "bypass_cache": True}
     chat = {"messages": [user("Hi")], "logprobs": True, "top_logprobs": 20, **ask}
-    token_bytes, threads = system.gateway.model.token_bytes, set()
+    token_bytes, threads = system.gateway.model.tokenizer.token_bytes, set()
     call = system.stub().Generate(
         pb.GenerateRequest(**chat), metadata=[("authorization", http.headers["authorization"])]
     )
@@ -157,14 +157,12 @@ async def test_top_logprobs_are_those_of_grpc_and_a_large_answer_leaves_the_loop
 def test_the_bytes_of_tokens_join_to_the_text(tokenizer):
     text = "a 안녕\n😀\u00ad€ \ufffd b"
     ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
-    token_bytes = TokenBytes(tokenizer)
-    assert b"".join(token_bytes[i] for i in ids).decode().lstrip() == text
-    assert token_bytes[10**6] == b""  # A model may have more rows than tokens.
+    assert b"".join(tokenizer.token_bytes[i] for i in ids).decode().lstrip() == text
+    # A model may have more rows than tokens.
+    assert token_bytes_table(tokenizer.backend, tokenizer.letter_ids, 10**6)[-1] == b""
 
 
 def test_an_impossible_token_has_a_number_that_json_can_hold(sentencepiece):
     delta = pb.GenerateResponse(token_ids=[260], logprobs=[float("-inf")])
-    written = json.loads(
-        encoding.encode(logprobs.Logprobs(TokenBytes(sentencepiece)).in_chat(delta))
-    )
+    written = json.loads(encoding.encode(logprobs.Logprobs(sentencepiece).in_chat(delta)))
     assert written["content"][0]["logprob"] == -9999

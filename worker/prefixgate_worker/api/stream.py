@@ -4,7 +4,6 @@ from prefixgate.internal.rpc.calls import Context
 from prefixgate.internal.rpc.refusals import Kind, Refusal
 from prefixgate.internal.runtime.serving import wait_for
 from prefixgate.internal.v1 import worker_pb2 as pb
-from prefixgate.v1.gateway_pb2 import TopLogprobs
 from prefixgate_worker.index_sync.outbox import Outbox
 from prefixgate_worker.request import Request
 from prefixgate_worker.serving import ServingEngine
@@ -63,18 +62,19 @@ class ResponseStream:
         """Returns the tokens that may be sent now, and the usage so far."""
         request, start = self._request, self._num_sent
         end = self._num_sent = min(len(request.logprobs), request.allowed_tokens)
-        return pb.RunResponse(
-            token_ids=request.tokens[request.num_input + start : request.num_input + end],
-            logprobs=request.logprobs[start:end],
-            top_logprobs=[
-                TopLogprobs(token_ids=[i for i, _ in top], logprobs=[p for _, p in top])
-                for top in request.top_logprobs[start:end]
-            ],
-            input_tokens=request.input_tokens,
-            generated_tokens=len(request.logprobs),
-            recomputed_tokens=request.recomputed_tokens,
-            cached_tokens=request.cached_tokens or 0,
-            loaded_tokens=request.loaded_tokens,
-            miss_reason=request.reported_miss_reason(),
-            is_estimate=request.is_estimate,
+        response = pb.RunResponse()  # Setting fields is faster than passing them.
+        response.token_ids.extend(
+            request.tokens[request.num_input + start : request.num_input + end]
         )
+        response.input_tokens = request.input_tokens
+        response.generated_tokens = len(request.logprobs)
+        response.recomputed_tokens = request.recomputed_tokens
+        response.cached_tokens = request.cached_tokens or 0
+        response.loaded_tokens = request.loaded_tokens
+        response.miss_reason = request.reported_miss_reason()
+        response.is_estimate = request.is_estimate
+        response.logprobs.extend(request.logprobs[start:end])
+        for top in request.top_logprobs[start:end]:
+            token_ids, logprobs = zip(*top, strict=True)
+            response.top_logprobs.add(token_ids=token_ids, logprobs=logprobs)
+        return response

@@ -25,7 +25,9 @@ class Disconnected(Exception):
 class Connection(Protocol):
     """What an exchange needs of its connection."""
 
-    def write(self, data: bytes) -> bool: ...
+    def write(self, data: bytes) -> None: ...
+
+    def write_soon(self, data: bytes) -> bool: ...
 
     async def drain(self) -> None: ...
 
@@ -80,7 +82,7 @@ class Exchange:
 
     def write(self, data: bytes) -> bool:
         """Sends more of the body. If it returns False, await `drain` before writing more."""
-        return self._connection.write(self._framed(data))
+        return self._connection.write_soon(self._framed(data))
 
     def drain(self) -> Awaitable[None]:
         """Waits until the caller has read enough for more to be written."""

@@ -31,6 +31,7 @@ READ_AHEAD_BYTES = 8192  # Small, so that little of a body is read before its re
 MALFORMED_PER_SECOND = 100
 
 _MALFORMED_AT_ONCE = 16
+_MAX_UNSENT_BYTES = 64 * 1024
 _BODY_READ_BYTES = 256 * 1024
 _MALFORMED_TEXT = (
     f"The request is not HTTP/1.1, or has over {MAX_HEADERS} headers, over "
@@ -55,6 +56,22 @@ class Port:
     buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_BODY_READ_BYTES)))
     keyless_bodies: Pace = field(default_factory=body_pace)
     malformed: Pace = field(default_factory=lambda: Pace(MALFORMED_PER_SECOND, _MALFORMED_AT_ONCE))
+    _unflushed: "list[HttpProtocol]" = field(default_factory=list)
+
+    def flush_soon(self, connection: "HttpProtocol") -> None:
+        """Writes a connection's held data in the loop's next pass, together with the others'.
+
+        Each write wakes a reader and leaves the CPU's caches cold. So preparing all of a step's
+        tokens, and then writing them all, costs less than writing each as it is ready.
+        """
+        if not self._unflushed:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unflushed.append(connection)
+
+    def _flush(self) -> None:
+        connections, self._unflushed = self._unflushed, []
+        for connection in connections:
+            connection.write(b"")
 
 
 class HttpProtocol(asyncio.BufferedProtocol):
@@ -72,6 +89,7 @@ class HttpProtocol(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._parser = RequestParser()
         self._exchange: Exchange | None = None
+        self._unsent = b""
         self._is_made = False  # It has a transport, which has not been lost.
         self._is_open = False  # It is connected, and has sent nothing malformed.
         self._is_idle = True  # No byte of the next request has come.
@@ -123,14 +141,22 @@ class HttpProtocol(asyncio.BufferedProtocol):
         self._is_writable = True
         self._drained.set()
 
-    def write(self, data: bytes) -> bool:
-        """Sends `data`, or buffers it. Returns False if the buffer is full."""
-        if self._is_open and not self._transport.is_closing():
+    def write(self, data: bytes) -> None:
+        """Sends whatever `write_soon` holds, and then `data`."""
+        data, self._unsent = self._unsent + data, b""
+        if data and self._is_open and not self._transport.is_closing():
             self._transport.write(data)
-        return self._is_writable
+
+    def write_soon(self, data: bytes) -> bool:
+        """Sends `data` in the loop's next pass. Returns False if the write buffer is full."""
+        if not self._unsent:
+            self._port.flush_soon(self)
+        self._unsent += data
+        return self._is_writable and len(self._unsent) < _MAX_UNSENT_BYTES
 
     async def drain(self) -> None:
         """Waits until the write buffer has room, or the connection is lost."""
+        self.write(b"")
         while not self._is_writable:
             await self._drained.wait()
 
