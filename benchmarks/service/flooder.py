@@ -138,11 +138,12 @@ def grpc_readers(count: int, n: int, pause_seconds: float) -> Flood:
     return lambda target: _repeat(count, lambda _: read(target))
 
 
-def http_readers(count: int, n: int, pause_seconds: float) -> Flood:
+def http_readers(count: int, n: int, pause_seconds: float, top_logprobs: int = 5) -> Flood:
     """As `grpc_readers`."""
+    options = {"n": n, "logprobs": top_logprobs, "stream": True, **_LONG}
 
     async def read(target: Target) -> None:
-        body = json.dumps({"prompt": "Hello", "n": n, "logprobs": 5, "stream": True, **_LONG})
+        body = json.dumps({"prompt": "Hello", **options})
         framing = f"connection: close\r\ncontent-length: {len(body)}"
         reader, writer = await asyncio.open_connection("127.0.0.1", target.http_port)
         with contextlib.closing(writer):
@@ -212,6 +213,7 @@ READERS: dict[str, Flood] = {
     "HTTP: 64 answers, never read": http_readers(1, 64, 3600),
     "gRPC: 8 streams, read in bursts": grpc_readers(8, 1, 8),
     "HTTP: 8 streams, read in bursts": http_readers(8, 1, 8),
+    "HTTP: 64 streams with 20 top logprobs": http_readers(64, 1, 0, top_logprobs=20),
     "HTTP: 8 costly templates at once": posts(8, _costly_template),
 }
 

@@ -1,4 +1,4 @@
-"""A quiet tenant and the gateway's memory, beside slow readers and costly templates."""
+"""A quiet tenant and the gateway's memory, beside slow readers and costly requests."""
 
 import argparse
 import asyncio

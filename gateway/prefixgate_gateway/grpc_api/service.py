@@ -1,7 +1,9 @@
 """The public gRPC handlers.
 
 The generated servicers would have gRPC read and decode a message before any code of ours had run.
-So each method is registered as a two-way stream, the same on the wire, and reads for itself.
+So each method is registered as taking a stream, the same on the wire, and reads for itself. It is
+also registered as giving one response, even if it writes others first. gRPC then sends its last
+message and its status in one operation.
 """
 
 import asyncio
@@ -14,7 +16,7 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from prefixgate.internal.rpc.calls import Context, Write, read_message, refuse, writing
+from prefixgate.internal.rpc.calls import Context, Write, end_with, read_message, status_of, writing
 from prefixgate.internal.rpc.decoding import decode, inflate, is_compressed
 from prefixgate.internal.rpc.grpc_connections import GrpcConnections
 from prefixgate.internal.rpc.refusals import Kind, Refusal
@@ -60,19 +62,23 @@ def add_services(server: grpc.aio.Server, gateway: Gateway, connections: GrpcCon
         }
         generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
         server.add_generic_rpc_handlers([generic])
-        # A registered method has a queue of its own, which a flood of another cannot fill.
-        server.add_registered_method_handlers(service.full_name, handlers)
+        # A registered method has a queue of its own, which a flood of another cannot fill. But
+        # each one adds to the cost of accepting any call, so the admin methods share one queue.
+        if service is _TENANT_SERVICE:
+            server.add_registered_method_handlers(service.full_name, handlers)
 
 
-def _handler(serve: Callable[[Context, Write], Awaitable[None]]) -> Any:
-    async def handle(_: object, context: Any) -> None:
+def _handler(serve: Callable[[Context, Write], Awaitable[Message]]) -> Any:
+    async def handle(_: object, context: Any) -> bytes:
         async with writing(context) as write:
             try:
-                await serve(context, write)
+                return (await serve(context, write)).SerializeToString()
             except Refusal as refusal:
-                refuse(context, refusal)
+                status = status_of(refusal)
+        await end_with(context, status)
+        return b""
 
-    return grpc.stream_stream_rpc_method_handler(handle, None, lambda m: m.SerializeToString())
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 class _Calls:
@@ -86,30 +92,29 @@ class _Calls:
 
     async def tenant(
         self, method: str, message_type: type[Message], context: Context, write: Write
-    ) -> None:
+    ) -> Message:
         admission, call_kind, headers = self._gateway.admission, _KINDS[method], _headers(context)
         api_key, call_id = bearer_key(headers), request_id(headers)
         credential = await admission.identify(call_kind, api_key, call_id)
         serve, seconds = getattr(self._tenant_service, method), context.time_remaining()
         async with admission.admit(call_kind, credential, call_id, headers, seconds) as caller:
             with self._connections.in_use(context.peer(), caller.job.tenant):
-                last = await serve(
-                    caller, await self._request(caller, message_type, context), write
-                )
-        await context.write(last)
+                request = await self._request(caller, message_type, context)
+                last: Message = await serve(caller, request, write)
+        return last
 
     async def admin(
         self, method: str, message_type: type[Message], context: Context, write: Write
-    ) -> None:
+    ) -> Message:
         headers = _headers(context)
         api_key, call_id = bearer_key(headers), request_id(headers)
         if method in _KINDS and not self._gateway.access.is_admin(api_key):
-            await self.tenant(method, message_type, context, write)
-            return
+            return await self.tenant(method, message_type, context, write)
         key = await self._gateway.admission.identify_admin(api_key, call_id)
         with self._connections.in_use(context.peer(), "_admin"), tracing.serving(method, headers):
             request = self._decode(message_type, await self._read(context), self._gateway.models)
-            await context.write(await getattr(self._admin_service, method)(key, request))
+            response: Message = await getattr(self._admin_service, method)(key, request)
+        return response
 
     async def _request(
         self, caller: Caller, message_type: type[Request], context: Context
@@ -158,11 +163,11 @@ class _CallOutlet:
         return False
 
     def drain(self) -> Awaitable[None]:
-        return self._write(self._unwritten.popleft())
+        return self._write(self._unwritten.popleft().SerializeToString())
 
 
 class _GatewayService:
-    """GatewayService's handlers. Each returns its call's last message, for `_Calls` to send."""
+    """GatewayService's handlers. Each returns its call's last message."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway

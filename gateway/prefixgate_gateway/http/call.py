@@ -19,6 +19,7 @@ from prefixgate_gateway.tenants.caller import Caller, CallKind
 Result = TypeVar("Result")
 
 _INLINE_BYTES = 4096
+_NO_TIMEOUT = contextlib.nullcontext()
 _NOT_ENCODED = ("", "identity", "utf-8", "utf8")  # Some clients put their charset there.
 
 
@@ -55,8 +56,9 @@ class HttpCall:
         self._check_encoding()
         self._check_size(self.exchange.content_length)
         pieces, size, body_seconds = [], 0, self.gateway.settings.body_seconds
+        is_here = self.exchange.has_whole_body()
         try:
-            async with asyncio.timeout(body_seconds):
+            async with _NO_TIMEOUT if is_here else asyncio.timeout(body_seconds):
                 while piece := await self.exchange.read():
                     pieces.append(piece)
                     self._check_size(size := size + len(piece))

@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterator
 
 from prefixgate.internal.rpc.refusals import FieldPath, Refusal
@@ -39,8 +38,7 @@ class ChoicesWriter:
             "created": int(time.time()),
             "model": model.name,
         }
-        self._prompt_chars = [len(each.text) for each in request.prompts] or [len(request.prompt)]
-        self._answer_chars: Counter[int] = Counter()
+        self._text_offsets: dict[int, int] = {}  # of each completion's next token
         self._awaits_opening = self._is_chat
         self._text_part = b'"delta":{"content":%b}' if self._is_chat else b'"text":%b'
         self._empty_part = b'"delta":{}' if self._is_chat else b'"text":""'
@@ -60,10 +58,11 @@ class ChoicesWriter:
         # Tokens whose text is held back get a chunk too, which keeps a proxy from timing out.
         if not parts and (delta.logprobs or not delta.finish_reason):
             parts = [self._empty_part]
+        logprobs = encode(self._logprobs_of(delta)) if self._logprobs and parts else _NULL
         for part in parts:
-            has_tokens = self._logprobs and part is parts[0]
-            logprobs = encode(self._logprobs_of(delta)) if has_tokens else self._no_logprobs(index)
             events += self._chunk % (index, part, logprobs, _GOES_ON)
+            if self._logprobs and part is not parts[-1]:
+                logprobs = self._no_logprobs(index)
         if delta.finish_reason:
             ending = encode(self._ending(delta))[1:-1]
             events += self._chunk % (index, self._empty_part, self._no_logprobs(index), ending)
@@ -126,9 +125,10 @@ class ChoicesWriter:
             return None
         if self._is_chat:
             return self._logprobs.in_chat(delta)
-        prompt_chars = self._prompt_chars[delta.index // (self._request.n or 1)]
-        offset = prompt_chars + self._answer_chars[delta.index]
-        self._answer_chars[delta.index] += self._logprobs.num_chars(delta)
+        if (offset := self._text_offsets.get(delta.index)) is None:
+            prompts, which = self._request.prompts, delta.index // (self._request.n or 1)
+            offset = len(prompts[which].text if prompts else self._request.prompt)
+        self._text_offsets[delta.index] = offset + self._logprobs.num_chars(delta)
         return self._logprobs.in_completion(delta, offset, self._request.top_logprobs > 0)
 
     def _ending(self, delta: pb.GenerateResponse) -> Json:

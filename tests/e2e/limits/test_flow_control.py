@@ -63,15 +63,17 @@ async def test_what_pauses_make_a_worker_compute_again_is_billed(start, monkeypa
     monkeypatch.setattr("prefixgate_gateway.fleet.attempt.MAX_WINDOW_TOKENS", 16)
     system, num_others = await start(kv_blocks=128), 0
     prompt = tokens(100 * B, 1)
+    bulky = {"logprobs": True, "top_logprobs": 5}  # So few tokens fit in the caller's buffer.
     call = grpc_reader(
-        system, token_ids=prompt, max_tokens=400, bypass_cache=bypass_cache, **GREEDY
+        system, token_ids=prompt, max_tokens=400, bypass_cache=bypass_cache, **bulky, **GREEDY
     )
     for seed in range(2, 5):
         await all_paused(system, 1)
         await cached(system.client("b"), tokens(120 * B, seed))
         num_others += 120 * B
-        for _ in range(60):
-            await call.read()
+        num_read = 0
+        while num_read < 60:
+            num_read += len((await call.read()).token_ids)
     while (message := await call.read()) is not grpc.aio.EOF:
         usage = message.usage
     computed = system.engine.stats.computed_tokens - num_others

@@ -14,6 +14,7 @@ from prefixgate.internal.rpc.refusals import Kind, Refusal, path_text
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Metadata = tuple[tuple[str, str], ...]
+Status = tuple[grpc.StatusCode, str, Metadata]
 Write = Callable[[Any], Awaitable[None]]
 
 
@@ -48,6 +49,23 @@ def refuse(context: Context, refusal: Refusal) -> None:
     context.set_code(refusal.code)
     context.set_details(refusal.message)
     context.set_trailing_metadata(_trailers(refusal))
+
+
+def status_of(refusal: Refusal) -> Status:
+    """Returns what `end_with` sends. Unlike the refusal, it keeps no request alive."""
+    return refusal.code, refusal.message, _trailers(refusal)
+
+
+async def end_with(context: Context, status: Status) -> None:
+    """Ends a call whose handler returns one response, after which that response is not sent.
+
+    After `refuse`, gRPC would send an empty message first. The error of `abort` is dropped here,
+    since its traceback would keep the handler's frames in a reference cycle.
+    """
+    try:
+        await context.abort(*status)
+    except grpc.aio.AbortError as error:
+        error.__traceback__ = None
 
 
 async def read_message(context: Context) -> bytes | None:

@@ -31,6 +31,8 @@ class Connection(Protocol):
 
     async def drain(self) -> None: ...
 
+    def has_whole_body(self, length: int) -> bool: ...
+
     async def read_body(self) -> bytes: ...
 
     def in_use(self, tenant: str) -> contextlib.AbstractContextManager[None]: ...
@@ -61,6 +63,10 @@ class Exchange:
     def in_use(self, tenant: str) -> contextlib.AbstractContextManager[None]:
         """Keeps the connection open during the block, however full its port gets."""
         return self._connection.in_use(tenant)
+
+    def has_whole_body(self) -> bool:
+        """Whether the first `read` would return all of the body, without waiting."""
+        return self._connection.has_whole_body(self.content_length)
 
     def read(self) -> Awaitable[bytes]:
         """Returns the body's next piece, or nothing at its end. Raises Disconnected."""

@@ -160,6 +160,10 @@ class HttpProtocol(asyncio.BufferedProtocol):
         while not self._is_writable:
             await self._drained.wait()
 
+    def has_whole_body(self, length: int) -> bool:
+        """Whether all of a body that is `length` bytes long waits to be read."""
+        return 0 < length <= len(self._parser.unparsed)
+
     async def read_body(self) -> bytes:
         """Returns the body's next piece, or nothing at its end. Raises Disconnected."""
         parser = self._parser
