@@ -34,9 +34,9 @@ class GrpcConnections:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             with contextlib.suppress(OSError):  # No file is left to list them with.
-                known, files = set(self._by_peer), os.listdir(_FILES)  # noqa: PTH208
-                if max(len(files), len(known)) > self._num_kept:
-                    await self._sweep(known, sorted(map(int, files)))
+                if max(_num_files(), len(self._by_peer)) > self._num_kept:
+                    files = sorted(map(int, os.listdir(_FILES)))  # noqa: PTH208
+                    await self._sweep(set(self._by_peer), files)
 
     async def _sweep(self, known: set[str], files: list[int]) -> None:
         found: dict[str, list[int]] = {}
@@ -70,6 +70,11 @@ class GrpcConnections:
             return None
         host, port = connection.getpeername()[:2]
         return join_address(host.removeprefix("::ffff:"), port)
+
+
+def _num_files() -> int:
+    """Since Linux 6.2, the folder's size is the count. Listing it takes time for each file."""
+    return os.stat(_FILES).st_size or len(os.listdir(_FILES))  # noqa: PTH116, PTH208
 
 
 @contextlib.contextmanager
