@@ -8,6 +8,7 @@ Nothing holds a writer back, so a caller that needs flow control sends updates t
 import asyncio
 import contextlib
 import itertools
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -25,6 +26,10 @@ from prefixgate.internal.v1 import multiplex_pb2_grpc
 
 _ENVELOPE_BYTES = 1 << 20
 _ENVELOPE_FRAMES = 256  # The receiver handles a whole envelope in one turn of its event loop.
+_FREQUENT_SECONDS = 0.01  # Envelopes that are closer together than this are worth gathering.
+_MAX_GATHER_SECONDS = 0.003
+_IDLE_PASS_SECONDS = 40e-6  # A pass of the event loop that is shorter had no other work.
+_IDLE_PASSES = 2  # A new call takes a few passes to get from its socket to here.
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 Handler = Callable[[Any, Any], Awaitable[Message | None]]
@@ -64,14 +69,28 @@ class _Sender:
     def end(self, call_id: int, status: pb.Status) -> None:
         self.add_frame(call_id).end.CopyFrom(status)
 
-    async def run(self, write: Callable[[Any], Awaitable[None]]) -> None:
+    async def run(self, write: Callable[[Any], Awaitable[None]], *, gathers: bool = False) -> None:
+        """Writes until cancelled. With `gathers`, a busy loop sends fewer and fuller envelopes."""
         while True:
+            idle_since = time.monotonic()
             await self._waiting.wait()
+            if gathers and time.monotonic() - idle_since < _FREQUENT_SECONDS:
+                await _let_other_work_run()
             while self._envelopes:
                 if len(self._envelopes) == 1:
                     self._frames = None
                 await write(self._envelopes.popleft())
             self._waiting.clear()
+
+
+async def _let_other_work_run() -> None:
+    """Waits while the event loop has other work, which may start more calls, but not for long."""
+    started = now = time.monotonic()
+    num_idle = 0
+    while num_idle < _IDLE_PASSES and now - started < _MAX_GATHER_SECONDS:
+        await asyncio.sleep(0)
+        before, now = now, time.monotonic()
+        num_idle = num_idle + 1 if now - before < _IDLE_PASS_SECONDS else 0
 
 
 class Call:
@@ -175,7 +194,7 @@ class _Stream:
 
     async def _send(self, exchange: Any) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await self.sender.run(exchange.write)  # The reader says why not.
+            await self.sender.run(exchange.write, gathers=True)  # The reader says why not.
 
 
 class Multiplexer:
