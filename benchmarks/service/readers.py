@@ -42,12 +42,12 @@ async def _watch(system: LocalSystem, until: Awaitable[object]) -> tuple[list[fl
     return [after - before for before, after in itertools.pairwise(times)], sizes
 
 
-async def measure(system: LocalSystem, seconds: float) -> Targets:
+async def measure(system: LocalSystem, only: str, seconds: float) -> Targets:
     quiet = Target("quiet", system.options.grpc_port, system.options.http_port)
     await quiet_tenant(quiet, asyncio.sleep(1))
     rows, growths, failures, least = [], [], 0, math.inf
     longest_turn = 0.0
-    for number, name in enumerate(["none", *READERS]):
+    for number, name in enumerate(["none", *(name for name in READERS if only in name)]):
         if number:
             calls = asyncio.ensure_future(beside(system, name, f"loud-{number}", seconds))
         else:
@@ -60,11 +60,13 @@ async def measure(system: LocalSystem, seconds: float) -> Targets:
             growth = max(growth, (size - least) / _MIB)
         growths.append(growth)
         failures += num_failed
-        slow = statistics.median(times), max(times), max(turns)
+        slow = statistics.median(times), max(times), statistics.median(turns), max(turns)
         if "bursts" in name:
             longest_turn = max(longest_turn, *turns)
         rows.append((name, *map(milliseconds, slow), round(growth)))
-    print_table(("beside", "median call", "slowest call", "longest turn", "MiB more"), rows)
+    print_table(
+        ("beside", "median call", "slowest call", "median turn", "longest turn", "MiB more"), rows
+    )
     targets = Targets()
     targets.at_most("quiet calls that failed", failures, 0)
     targets.at_most("MiB over the gateway's least memory", max(growths), 100)
@@ -75,12 +77,13 @@ async def measure(system: LocalSystem, seconds: float) -> Targets:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="of each kind of neighbour")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--only", default="", help="run the neighbours whose names have this text")
+    arguments = parser.parse_args()
     names = ["quiet", *(f"loud-{n + 1}" for n in range(len(READERS)))]
     options = {"model": _MODEL, "model_free": True, "kv_blocks": _POOL_BLOCKS}
     with serving({name: {} for name in names}, **options) as system:
         gc.disable()  # A collection in this process would pass for a long turn of the gateway.
-        targets = uvloop.run(measure(system, seconds))
+        targets = uvloop.run(measure(system, arguments.only, arguments.seconds))
     targets.conclude()
 
 

@@ -24,13 +24,20 @@ _POSITIONAL: dict[str, Any] = {"positional": True}
 _UNDECODED = re.compile("[\udc80-\udcff]")  # How Python passes on bytes that are not UTF-8.
 _PLAIN = (str, int, float, bool, Path)
 _SERVICE_MODULES = (
-    *("numpy", "structlog", "prometheus_client", "grpc_health", "starlette", "uvloop"),
+    *("numpy", "structlog", "prometheus_client", "grpc_health", "httptools", "uvloop"),
     "opentelemetry",
 )
 _SQL_MODULES = ("alembic", "psycopg", "sqlalchemy")
 _WORKER_MODULES = (*_SERVICE_MODULES, "transformers", "psutil", "obstore", "cryptography")
 _EXTRA_MODULES = {
-    "gateway": (*_SERVICE_MODULES, *_SQL_MODULES, "transformers", "grpc_reflection", "jinja2"),
+    "gateway": (
+        *_SERVICE_MODULES,
+        *_SQL_MODULES,
+        "transformers",
+        "grpc_reflection",
+        "jinja2",
+        "msgspec",
+    ),
     "cache-service": (*_SERVICE_MODULES, "redis", "obstore"),
     "worker": (*_WORKER_MODULES, "torch"),
     "vllm-worker": (*_WORKER_MODULES, "aiohttp", "llguidance", "msgspec", "zmq"),

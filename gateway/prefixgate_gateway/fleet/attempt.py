@@ -88,6 +88,7 @@ class Attempt:
         self._start = 0  # the first unread token of the first unread message
         self._waiting_receiver: Receiver | None = None  # set while the task has nothing to do
         self._error: Exception | None = None  # of a receiver that was called outside the task
+        self._last_envelope = 0
         self._changed = asyncio.Event()
         self._num_read = self._num_received = self._num_generated = 0  # tokens
         self._num_recomputed = 0
@@ -203,7 +204,10 @@ class Attempt:
     def _deliver(self, message: pb.RunResponse, token_ids: list[int]) -> None:
         """Passes a message on now if it can, and otherwise leaves it to the task."""
         receiver, unread = self._waiting_receiver, self._unread
-        if receiver and receiver.has_turn():
+        envelope = self._call.envelope_number
+        is_behind = token_ids and envelope == self._last_envelope  # Such tokens are better joined.
+        self._last_envelope = envelope
+        if receiver and not is_behind and receiver.has_turn():
             try:
                 if not self._pass_on(receiver, message, token_ids):
                     unread.append(message)

@@ -114,6 +114,11 @@ class Call:
     def is_open(self) -> bool:
         return self._id in self._stream.calls
 
+    @property
+    def envelope_number(self) -> int:
+        """Tells envelopes apart. Two responses in one envelope mean that this end is behind."""
+        return self._stream.num_envelopes
+
     async def read(self) -> bytes | None:
         """Returns the next response, or None after the last. Raises AioRpcError if it failed."""
         while not self._unread and self._status is None:
@@ -164,6 +169,7 @@ class _Stream:
         self.calls: dict[int, Call] = {}
         self.sender = _Sender(pb.ExchangeRequest)
         self.is_open = True
+        self.num_envelopes = 0  # received
 
     async def run(self, open_exchange: Callable[[], Any]) -> None:
         code, details = grpc.StatusCode.UNAVAILABLE, "the connection was closed"
@@ -185,6 +191,7 @@ class _Stream:
                 call.end(_status(code, details))
 
     def _deliver(self, envelope: pb.ExchangeResponse) -> None:
+        self.num_envelopes += 1
         for frame in envelope.frames[:]:
             if call := self.calls.get(frame.call_id):
                 if (response := frame.message) or not frame.HasField("end"):
