@@ -87,6 +87,7 @@ async def test_text_after_a_call_comes_after_it_though_the_worker_sends_both_at_
             append(request, sampled)
 
     monkeypatch.setattr(Request, "append", quietly)
+    monkeypatch.setattr("prefixgate_gateway.serving.answering.MAX_MESSAGE_TOKENS", 128)
     with scripted(system, f"One moment.{CALL}\nDone."):
         chunks = [c async for c in system.client().stream(messages=[QUESTION], tools=TOOLS)]
     said = [(c.text.strip(), len(c.tool_calls)) for c in chunks if c.text or c.tool_calls]

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -87,12 +88,12 @@ async def test_a_purge_that_meets_the_first_message_still_ends_the_call(start, m
     generation = system.gateway.inner.generation
     generate = generation.generate
 
-    def purging(caller, request, send):
+    def purging(caller, request, outlet):
         def purge_and_send(message):
             caller.job.interrupt(purged())
-            return send(message)
+            return outlet.send(message)
 
-        return generate(caller, request, purge_and_send)
+        return generate(caller, request, SimpleNamespace(send=purge_and_send, drain=outlet.drain))
 
     monkeypatch.setattr(generation, "generate", purging)
     for _ in range(10):
@@ -106,13 +107,13 @@ async def test_a_run_that_another_gateways_purge_overtakes_is_refused(start):
     await cached(system.client("b"), tokens(50, 1))  # This opens the stream to the worker.
     computed = system.engine.stats.computed_tokens
     sender, on_the_way = worker.runs._stream.sender, []
-    send, sender.put = sender.put, on_the_way.append
+    sender.send = lambda *call: on_the_way.append(call) or SimpleNamespace()
     request = asyncio.create_task(cached(system.client(), tokens(50, 1)))
     await eventually(lambda: on_the_way)
     await system.client(gateway=1).purge()
-    sender.put = send
-    for frame in on_the_way:
-        send(frame)
+    del sender.send
+    for call in on_the_way:
+        sender.send(*call)
     with pytest.raises(Error, match="ABORTED"):
         await asyncio.wait_for(request, 10)
     assert system.engine.stats.computed_tokens == computed

@@ -212,3 +212,9 @@ async def test_output_counts_against_the_token_rate_as_it_is_generated(start):
         earned = (time.monotonic() - started) * 1000 / 60
         assert 1000 - 4 * B <= generated <= 1000 + earned + 4 * MIN_WINDOW_TOKENS
         await eventually(lambda: system.engine.stats.generated_tokens > generated)
+
+
+async def test_a_refused_grpc_stream_gets_its_status_and_no_message(start):
+    call = grpc_reader(await start(), token_ids=PROMPT, max_tokens=10**6)
+    with pytest.raises(grpc.aio.AioRpcError, match="INVALID_ARGUMENT"):
+        await call.read()
