@@ -36,6 +36,7 @@ def load_model(spec: ModelSpec) -> LoadedModel:
     """Loads a checkpoint's tokenizer and template, downloading if need be. Raises ConfigError."""
     checkpoint = Checkpoint.find(spec.source, spec.revision, weights=False)
     tokenizer = Tokenizer(checkpoint, spec.chat_template, spec.template_options)
+    _ = tokenizer.token_bytes  # It is built now, so that no request waits for it.
     for each in tokenizer.template_problems:
         log.warning(
             LogEvent.CHAT_TEMPLATE_PROBLEM, model=spec.name, cause=each.cause, error=each.message

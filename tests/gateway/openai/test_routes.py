@@ -7,13 +7,12 @@ import re
 
 import httpx
 import pytest
-from starlette.routing import compile_path
 from structlog.testing import capture_logs
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.app import DIALECTS
 from prefixgate_gateway.http.fields import MAX_DEPTH
-from prefixgate_gateway.http.routing import http_app
+from prefixgate_gateway.http.routing import Router
 from tests.support.system import eventually, key_of
 
 OPEN_ROUTES = {"/health"}  # For load balancers. It tells only whether there is a worker.
@@ -23,9 +22,9 @@ UNIQUE = itertools.count()
 def routes(system):
     """(method, path) of everything that the app serves."""
     return [
-        (method, compile_path(route.path)[1].format(name="tiny"))
-        for route in http_app(system.gateway.inner, DIALECTS).routes
-        for method in route.methods
+        (method, path.format(name="tiny"))
+        for path, by_method in Router(system.gateway.inner, DIALECTS).endpoints.items()
+        for method in by_method
     ]
 
 
@@ -148,8 +147,8 @@ async def test_a_fault_in_the_gateway_gets_an_error_body_without_details(system,
     [("/v1/completions", 'data: {"error"'), ("/v1/responses", "event: response.failed")],
 )
 async def test_a_fault_in_mid_stream_is_its_last_event(system, http, monkeypatch, path, last):
-    async def fail(caller, request, send):
-        await send(pb.GenerateResponse(text="So far"))
+    async def fail(caller, request, outlet):
+        outlet.send(pb.GenerateResponse(text="So far"))
         raise RuntimeError("secret")
 
     monkeypatch.setattr(system.gateway.inner.generation, "generate", fail)
