@@ -147,6 +147,10 @@ class ChatTemplate:
     def exists(self) -> bool:
         return bool(self._program or self.fault)
 
+    def sample_texts(self) -> list[str]:
+        """Returns the sample chats that the template accepts, rendered with marks."""
+        return [*map(self._built.resolve_marks, self._samples())]
+
     def has_variable(self, name: str) -> bool:
         return any(name in each.names for each in self._programs())
 

@@ -4,7 +4,7 @@ import itertools
 import re
 import secrets
 import string
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class Encoder:
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
+        # The tokens of pieces that the chat template writes itself, such as a turn's opening.
+        self.constants: dict[str, bytes] = {}
         self._cut_points = _cut_points(list(backend.get_added_tokens_decoder().values()))
 
     def split(self, text: str, limit: int = NO_LIMIT) -> list[str]:
@@ -63,6 +65,11 @@ class Encoder:
         # This call releases the GIL; `encode` does not.
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [pack_tokens(encoding.ids) for encoding in encodings]
+
+    def learn_constants(self, samples: Iterable[str]) -> None:
+        """Fills `constants`. No caller may have written the samples, or speed would show them."""
+        pieces = [*{piece for text in samples for piece in self.split(text)}]
+        self.constants = dict(zip(pieces, self.encode_each(pieces), strict=True))
 
     def encode(self, text: str) -> bytes:
         return self.encode_each([text])[0]

@@ -63,6 +63,7 @@ class Tokenizer(Encoder):
             max(vocabulary.values()) + 1,
             loaded.unk_token,
         )
+        self.chat_encoder.learn_constants(self.template.sample_texts())
 
     def with_bos(self, tokens: bytes) -> bytes:
         """Puts BOS before a raw prompt if the tokenizer would, unless the prompt starts with it."""

@@ -53,7 +53,11 @@ class Chat:
         self._template = template = tokenizer.template
         self._markup = markup = tokenizer.markup
         self._traits = tokenizer.traits_with_tools if request.tools else tokenizer.traits
+        if request.tools and not earlier.tools:
+            validation.check_tools(request.tools)
         if markup.why_no_tools and template.exists and uses_tools(request):
+            for i, message in enumerate(request.messages):  # A malformed call is named first.
+                validation.check_message(i, message)
             raise bad_field(
                 "tools",
                 f": this model's chat template {markup.why_no_tools}; send no tools or tool "
@@ -65,10 +69,8 @@ class Chat:
         self.variables = self._thinking_variables(request.reasoning_effort)
         if request.chat_template_kwargs:
             self.variables |= self._template_kwargs(request.chat_template_kwargs)
-        self._variables_bytes = size_of(self.variables)
         self._tools, self._tools_bytes = earlier.tools, earlier.tools_bytes
         if request.tools and not self._tools:
-            validation.check_tools(request.tools)
             self._tools = [self._tool(i, tool) for i, tool in enumerate(request.tools)]
             self._tools_bytes = size_of(self._tools)
         if self._tools:
@@ -76,7 +78,8 @@ class Chat:
 
     def as_earlier(self, counted_text: str) -> tuple[EarlierChat, int]:
         """Returns what a later chat can reuse, and its bytes of memory beside `counted_text`."""
-        num_bytes = self._history.num_bytes + self._tools_bytes + self._variables_bytes
+        num_bytes = self._history.num_bytes + self._tools_bytes
+        num_bytes += size_of(self.variables, known={id(self._tools)})
         num_bytes += sum(sys.getsizeof(name) for _, name in self._history.speakers)
         if self._rendering:
             num_bytes += self._rendering.size_beside([counted_text, *self.variables.values()])

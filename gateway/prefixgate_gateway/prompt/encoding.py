@@ -43,7 +43,10 @@ def encode(
     num_bytes = earlier.token_starts[num_reused] if num_reused else 0
 
     pieces = encoder.split(text[num_chars:], limit)
-    encoded = _encode_pieces(encoder, pieces, _moved(earlier, num_reused, pieces), memory, limit)
+    known = {piece: encoder.constants[piece] for piece in pieces if piece in encoder.constants}
+    if earlier.text:
+        known |= _moved(earlier, num_reused, pieces)
+    encoded = _encode_pieces(encoder, pieces, known, memory, limit)
     return EncodedText(
         text,
         b"".join([memoryview(earlier.tokens)[:num_bytes], *encoded]),

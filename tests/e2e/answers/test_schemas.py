@@ -144,12 +144,12 @@ async def test_a_real_models_sampled_answers_end_and_are_valid(start, real_model
 
 async def test_even_a_short_schema_is_read_off_the_event_loop(start, monkeypatch):
     """A few hundred characters of anyOf inside allOf can take the whole budget of steps."""
-    threads, grammar_for = [], sampling.grammar_for
+    threads, grammar_for = [], preparation.grammar_for
 
     def noting(*arguments):
         threads.append(threading.current_thread())
         return grammar_for(*arguments)
 
-    monkeypatch.setattr(sampling, "grammar_for", noting)
+    monkeypatch.setattr(preparation, "grammar_for", noting)
     await (await start()).client().generate(prompt="x", response_format=format_of(FLAG))
     assert len(threads) == 1 and threads != [threading.current_thread()]
