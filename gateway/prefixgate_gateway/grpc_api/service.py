@@ -126,7 +126,7 @@ class _Calls:
         caller.input_bytes = largest if is_compressed(data) else len(data)
         is_long = caller.input_bytes > _INLINE_BYTES
         decode_it = partial(self._decode, message_type, data, self._gateway.models.of(caller))
-        return await self._gateway.threads.run(caller, decode_it, is_long=is_long)
+        return await self._gateway.threads.run(caller, decode_it, is_long=is_long, may_repeat=True)
 
     def _decode(self, message_type: type[Request], data: bytes, models: ServedModels) -> Request:
         data = inflate(data, self._gateway.settings.max_request_bytes)

@@ -87,6 +87,7 @@ class HttpCall:
                 caller,
                 lambda: read(parse_json(b"".join(body), limit, is_lazy=is_long), memory),
                 is_long=is_long,
+                may_repeat=True,
             )
         finally:
             body.clear()

@@ -10,7 +10,7 @@ import pydantic_core
 from google.protobuf.message import Message
 
 from prefixgate.internal.rpc.refusals import FieldPath, Refusal
-from prefixgate_gateway.request import shape
+from prefixgate_gateway.request import inline, shape
 from prefixgate_gateway.request.refusals import bad_field, invalid
 
 Json = dict[str, Any]
@@ -35,7 +35,7 @@ _split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 def parse_json(body: bytes, max_values: int | None = None, *, is_lazy: bool = False) -> Json:
     """Parses a JSON object of at most `max_values` values. Raises Refusal.
 
-    With `is_lazy`, each message and tool stays text until `Fields` or `parsed` reads it.
+    With `is_lazy`, each message and tool stays text until `Fields` reads it.
     """
     body = body.removeprefix(b"\xef\xbb\xbf")
     if max_values and len(body) > max_values:
@@ -52,11 +52,15 @@ def parse_json(body: bytes, max_values: int | None = None, *, is_lazy: bool = Fa
 
 def _lazily(name: str, text: msgspec.Raw) -> object:
     if name in _REPEATED_LISTS and memoryview(text)[0] == ord("["):
-        return _split_list(text)
+        items = _split_list(text)
+        inline.spend(len(items) * inline.BYTES_PER_KNOWN_ITEM)
+        return items
+    inline.spend(len(name) + len(text) // inline.JSON_BYTES_PER_BYTE)
     return pydantic_core.from_json(bytes(text), allow_inf_nan=False)
 
 
 def _loads(text: bytes, path: FieldPath = (), *, is_cut: bool = False) -> object:
+    inline.spend(len(text) // inline.JSON_BYTES_PER_BYTE)
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False, allow_partial=is_cut)
     except ValueError as error:
@@ -66,9 +70,11 @@ def _loads(text: bytes, path: FieldPath = (), *, is_cut: bool = False) -> object
     raise bad_field(path, problem) if path else invalid(f"the body {problem}")
 
 
-def parsed(item: object, path: FieldPath) -> object:
-    """Returns a list's item as a value, also if a lazy parse left it as text. Raises Refusal."""
-    return _loads(bytes(item), path) if isinstance(item, msgspec.Raw) else item
+def compact(item: object) -> object:
+    """Returns a list's item for `encode`. Text that a lazy parse left loses its white space."""
+    if isinstance(item, msgspec.Raw):
+        return msgspec.Raw(msgspec.json.format(item, indent=-1))
+    return item
 
 
 def as_text(value: object) -> str:
@@ -80,7 +86,9 @@ class Fields:
     """The fields of one object that have not been read yet. null is the same as absent."""
 
     def __init__(self, value: object, path: FieldPath = ()) -> None:
-        if not isinstance(value := parsed(value, path), dict):
+        if isinstance(value, msgspec.Raw):
+            value = _loads(bytes(value), path)
+        if not isinstance(value, dict):
             raise bad_field(path, "must be an object")
         self.path = path
         self._unread = {name: each for name, each in value.items() if each is not None}

@@ -25,6 +25,7 @@ from prefixgate_gateway.model.render_budget import Budget, OverBudget, Stopped
 from prefixgate_gateway.model.template_loops import Trace
 from prefixgate_gateway.model.template_samples import Turn
 from prefixgate_gateway.model.template_values import num_identical, size_of
+from prefixgate_gateway.request.inline import NeedsThread
 
 __all__ = [
     "CLOCK",
@@ -212,7 +213,7 @@ class ChatTemplate:
             return template_sandbox.render(program.template, given, Budget(len(chat)), earlier)
         except OverBudget as error:
             raise TooCostly(str(error)) from None
-        except Stopped:
+        except (Stopped, NeedsThread):
             raise
         except Exception as error:  # A template is a program, and can raise anything.
             reason = unmarked(str(error)[:_MAX_QUOTED_CHARS])

@@ -3,11 +3,10 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TypeVar
 
-Result = TypeVar("Result")
+from prefixgate_gateway.request import inline
 
 MAX_SECONDS = 1.0  # of CPU time
 SECONDS_PER_MESSAGE = 0.0001  # added to MAX_SECONDS
@@ -20,7 +19,6 @@ _CHECK_SECONDS = 0.001  # The CPU clock takes a system call to read, and the wal
 
 # Set while work is on a thread, to the event that says its caller has left.
 _caller_left: ContextVar[threading.Event | None] = ContextVar("caller_left", default=None)
-_on_loop: ContextVar[bool] = ContextVar("on_loop", default=False)
 
 
 class Stopped(Exception):
@@ -29,19 +27,6 @@ class Stopped(Exception):
 
 class OverBudget(Stopped):
     """The template takes too much time or text for this chat."""
-
-
-class NeedsThread(Stopped):
-    """The rendering is too much for the event loop, and can start again on a thread."""
-
-
-def on_event_loop(work: Callable[[], Result]) -> Result:
-    """Calls `work`, in which a rendering that is not small and quick raises NeedsThread."""
-    token = _on_loop.set(True)
-    try:
-        return work()
-    finally:
-        _on_loop.reset(token)
 
 
 @contextlib.contextmanager
@@ -55,14 +40,17 @@ def until(caller_left: threading.Event) -> Iterator[None]:
 
 
 class Budget:
-    """The time and text that one rendering has left. Each method raises Stopped to end it."""
+    """The time and text that one rendering has left.
+
+    Each method raises Stopped to end it, or NeedsThread if it runs on the event loop.
+    """
 
     def __init__(self, num_messages: int) -> None:
-        self._on_loop = _on_loop.get()
+        self._on_loop = inline.allowance.get()
         self._caller_left = _caller_left.get()
         seconds = MAX_SECONDS + num_messages * SECONDS_PER_MESSAGE
         self._seconds = _LOOP_SECONDS if self._on_loop else seconds
-        self.max_chars = _LOOP_CHARS if self._on_loop else MAX_CHARS
+        self.max_chars = _LOOP_CHARS + 2 * self._on_loop.input_bytes if self._on_loop else MAX_CHARS
         self._chars_kept = 0
         self._deadline = time.thread_time() + self._seconds
         self._next_check = 0.0 if self._caller_left else time.monotonic() + _CHECK_SECONDS
@@ -86,9 +74,9 @@ class Budget:
         self._chars_kept += size
         self.check_size(self._chars_kept // _KEPT_PER_CHAR)
 
-    def _over(self, excess: str) -> Stopped:
+    def _over(self, excess: str) -> Exception:
         if self._on_loop:
-            return NeedsThread()
+            return inline.NeedsThread()
         return OverBudget(
             f"the chat template {excess} to render them; "
             "send fewer or smaller messages, tools or chat_template_kwargs"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from prefixgate.internal.rpc.refusals import FieldPath
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.http.encoding import encode
-from prefixgate_gateway.http.fields import Fields, Json, parsed
+from prefixgate_gateway.http.fields import Fields, Json, compact
 from prefixgate_gateway.openai import options, tools
 from prefixgate_gateway.openai.responses_input import SEND_HISTORY, read_input
 from prefixgate_gateway.prompt.memory import TenantMemory
@@ -49,7 +49,7 @@ def parse_responses_request(body: Json, memory: TenantMemory | None = None) -> P
     fields.finish()
 
     given = {name: body[name] for name in _ECHOED if body.get(name) is not None}
-    given["tools"] = [parsed(tool, ("tools", i)) for i, tool in enumerate(given.get("tools", ()))]
+    given["tools"] = [*map(compact, given.get("tools", ()))]
     echoed = encode(_ECHOED | given)
     return ParsedResponses(request, stream, message_paths, echoed)
 

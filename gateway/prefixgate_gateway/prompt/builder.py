@@ -14,6 +14,7 @@ from prefixgate_gateway.prompt.encoding import common_length
 from prefixgate_gateway.prompt.input_tokens import InputTokens
 from prefixgate_gateway.prompt.memory import TenantMemory
 from prefixgate_gateway.prompt.prompt import Prompt
+from prefixgate_gateway.request import inline
 
 Input = pb.GenerateRequest | pb.WarmRequest
 
@@ -22,6 +23,7 @@ _INLINE_CHARS = 2048
 _INLINE_MESSAGES = 16
 _INLINE_TOKEN_IDS = 8192
 _MAX_TOKEN_ID_BYTES = 5
+_COST_IN_BYTES = 2  # Hashing a block takes as long as tokenising this much.
 
 
 def scope_of(request: Input) -> str:
@@ -92,6 +94,7 @@ class PromptBuilder:
         if (earlier := source.earlier_prompt) and earlier.spans == spans:
             num_shared = common_length(tokens, earlier.tokens) // stride
             known = earlier.hashes[: min(num_blocks, num_shared)]
+        inline.spend((num_blocks - len(known)) * _COST_IN_BYTES)
         hashes = hashing.chain_spans(spans, tokens[: num_blocks * stride], self.block_size, known)
         prompt = Prompt(tokens, scope_id, spans, hashes, len(known))
         if prompt.num_tokens <= limit:

@@ -10,6 +10,7 @@ from typing import AnyStr, NamedTuple
 
 from prefixgate_gateway.model.encoders import NO_LIMIT, Encoder
 from prefixgate_gateway.prompt.memory import Memory, Recalled
+from prefixgate_gateway.request import inline
 
 _MIN_REMEMBERED_CHARS = 256  # of a piece
 
@@ -42,6 +43,7 @@ def encode(
     num_chars = starts[num_reused] if num_reused else 0
     num_bytes = earlier.token_starts[num_reused] if num_reused else 0
 
+    inline.spend(len(text) - num_chars)
     pieces = encoder.split(text[num_chars:], limit)
     known = {piece: encoder.constants[piece] for piece in pieces if piece in encoder.constants}
     if earlier.text:

@@ -21,12 +21,13 @@ from prefixgate_gateway.prompt.tool_results import (
     pair_results_with_calls,
     split_into_stretches,
 )
-from prefixgate_gateway.request import validation
+from prefixgate_gateway.request import inline, validation
 from prefixgate_gateway.request.json_fields import Json, load_object
 from prefixgate_gateway.request.refusals import bad_field
 
 _Speaker = tuple[str, str]  # a role and a name
 
+_COST_IN_BYTES = 100  # Reading a message or a call takes as long as tokenising this much.
 _BOOKKEEPING_BYTES = 700  # for each turn: its stretch, its speaker, and the template's dict of it
 
 
@@ -59,9 +60,11 @@ class HistoryReader:
         # The last shared stretch is read again, since new messages may add results to it.
         num_kept = max(0, bisect_left(earlier.starts, (num_shared,)) - 1)
         at = earlier.starts[num_kept] if num_kept else _Position()
+        inline.spend((len(messages) - at.num_messages) * _COST_IN_BYTES)
         rest = [*enumerate(messages[at.num_messages :], at.num_messages)]
         speakers = {each: i for each, i in earlier.speakers.items() if i < at.num_messages}
         for i, message in rest:
+            inline.spend(len(message.tool_calls) * _COST_IN_BYTES)
             validation.check_message(i, message)
             # A user without a name is another speaker. An answer sent back merely lacks a name.
             if (role := message.role) != "tool" and (message.name or role == "user"):

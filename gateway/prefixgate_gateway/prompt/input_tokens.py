@@ -14,6 +14,7 @@ from prefixgate_gateway.prompt.encoding import EncodedText, common_length, encod
 from prefixgate_gateway.prompt.memory import Memory, Recalled
 from prefixgate_gateway.prompt.prompt import Prompt
 from prefixgate_gateway.prompt.template_prefix import continuations
+from prefixgate_gateway.request import inline
 from prefixgate_gateway.request.refusals import bad_field, context_overflow
 
 # A shorter input is quicker to prepare again than to remember. It is also the size of the items by
@@ -87,6 +88,7 @@ class InputTokens:
     def _chat_tokens(self, limit: int) -> bytes:
         request, encoder = self._request, self._tokenizer.chat_encoder
         earlier, num_shared = None, 0
+        inline.spend((len(request.messages) + len(request.tools)) * inline.BYTES_PER_KNOWN_ITEM)
         if self._memory and sum(map(len, items := _chat_items(request))) >= _ITEM_BYTES:
             earlier, num_shared = self._use(self._memory.recall(b"messages", items))
         num_shared_messages = num_shared - bool(request.tools)

@@ -31,8 +31,7 @@ _MAX_REPLACED_ITEMS = 4
 _SPARE_PART = 1 / 64  # A full memory frees this much at a time, since ranking tenants takes long.
 
 
-@dataclass(slots=True, eq=False)
-class _Entry:
+class _Content(NamedTuple):
     label: tuple[bytes, bytes]  # its namespace and its kind
     items: Sequence[Hashable]
     # A hash of its label and first item, of those and the second item, and so on. Keys only find an
@@ -43,12 +42,23 @@ class _Entry:
     kept_at: float
 
 
+@dataclass(slots=True, eq=False)
+class _Entry:
+    content: _Content  # A chat's next turn replaces it, so that the shared keys need no change.
+
+
+class _Replaced(NamedTuple):
+    entry: _Entry
+    content: _Content  # as it was found. Another request may have replaced it since.
+    num_shared: int
+
+
 class _Shelf:
     """One tenant's entries."""
 
     def __init__(self) -> None:
         self.entries: OrderedDict[_Entry, None] = OrderedDict()  # oldest first
-        self.by_key: dict[int, _Entry] = {}  # Of several entries with a key, it has the newest.
+        self.by_key: dict[int, _Entry] = {}  # A key of several entries finds the last to gain it.
         self.num_bytes = 0
 
     @property
@@ -113,18 +123,22 @@ class PromptMemory:
                 next(filter(None, map(shelf.by_key.get, reversed(keys))), None) if shelf else None
             )
 
-    def add(self, tenant: str, arrived: float, entry: _Entry, replaced: _Entry | None) -> None:
+    def add(self, tenant: str, arrived: float, new: _Content, old: _Replaced | None) -> None:
         with self._lock:
             is_purged = arrived <= self._forgotten_at.get(tenant, self._cleared_at)
-            if is_purged or entry.num_bytes > self._max_tenant_bytes:
+            if is_purged or new.num_bytes > self._max_tenant_bytes:
                 return
             shelf = self._shelves.get(tenant) or self._shelves.setdefault(tenant, _Shelf())
-            if replaced and replaced in shelf.entries:
-                self._remove(shelf, replaced)
+            if old and old.entry.content is old.content and old.entry in shelf.entries:
+                entry, _, num_kept_keys = old
+                self._remove(shelf, entry, num_kept_keys)
+                entry.content = new
+            else:
+                entry, num_kept_keys = _Entry(new), 0
             shelf.entries[entry] = None
-            shelf.by_key.update(dict.fromkeys(entry.keys, entry))
-            shelf.num_bytes += entry.num_bytes
-            self.num_bytes += entry.num_bytes
+            shelf.by_key.update(dict.fromkeys(new.keys[num_kept_keys:], entry))
+            shelf.num_bytes += new.num_bytes
+            self.num_bytes += new.num_bytes
             while shelf.num_bytes > self._max_tenant_bytes:
                 self._remove(shelf, shelf.oldest)
             if self.num_bytes > self._max_bytes:
@@ -135,7 +149,7 @@ class PromptMemory:
         with self._lock:
             if (shelf := self._shelves.get(tenant)) and not shelf.entries:
                 del self._shelves[tenant]
-            elif shelf and shelf.oldest.kept_at < cutoff:
+            elif shelf and shelf.oldest.content.kept_at < cutoff:
                 self._remove(shelf, shelf.oldest)
                 return True
         return False
@@ -148,14 +162,14 @@ class PromptMemory:
             self._remove(shelf, shelf.oldest)
             heapq.heapreplace(largest, (-shelf.num_bytes, tenant))
 
-    def _remove(self, shelf: _Shelf, entry: _Entry) -> None:
+    def _remove(self, shelf: _Shelf, entry: _Entry, num_kept_keys: int = 0) -> None:
         del shelf.entries[entry]
         by_key = shelf.by_key
-        for key in entry.keys:
+        for key in entry.content.keys[num_kept_keys:]:
             if by_key.get(key) is entry:
                 del by_key[key]
-        shelf.num_bytes -= entry.num_bytes
-        self.num_bytes -= entry.num_bytes
+        shelf.num_bytes -= entry.content.num_bytes
+        self.num_bytes -= entry.content.num_bytes
 
 
 class TenantMemory(NamedTuple):
@@ -190,19 +204,20 @@ class Recalled(Generic[Value]):
         self.num_shared = 0  # leading items
         self._owner, self._label, self._items = owner, label, items
         self._keys = tuple(accumulate(map(hash, items), initial=hash(label)))[1:]
-        self._replaced: _Entry | None = None
-        if (entry := owner.memory.find(owner.tenant, self._keys)) and entry.label == label:
-            differing = compress(count(), map(operator.ne, items, entry.items))
-            self.num_shared = next(differing, min(len(items), len(entry.items)))
+        self._replaced: _Replaced | None = None
+        entry = owner.memory.find(owner.tenant, self._keys)
+        if entry and (found := entry.content).label == label:
+            differing = compress(count(), map(operator.ne, items, found.items))
+            self.num_shared = next(differing, min(len(items), len(found.items)))
             if self.num_shared:
-                self.value = entry.value
-                is_replaced = len(entry.items) - self.num_shared <= _MAX_REPLACED_ITEMS
-                self._replaced = entry if is_replaced else None
+                self.value = found.value
+                if len(found.items) - self.num_shared <= _MAX_REPLACED_ITEMS:
+                    self._replaced = _Replaced(entry, found, self.num_shared)
 
     def keep(self, value: Value, num_bytes: int) -> None:
         """Remembers `value`, which takes `num_bytes` of memory, for the items."""
         items, (memory, tenant, arrived) = self._items, self._owner
         num_bytes += _ENTRY_BYTES + len(self._label[0])
         num_bytes += sum(map(sys.getsizeof, items)) + _KEY_BYTES * len(items)
-        entry = _Entry(self._label, items, self._keys, value, num_bytes, time.monotonic())
-        memory.add(tenant, arrived, entry, self._replaced)
+        content = _Content(self._label, items, self._keys, value, num_bytes, time.monotonic())
+        memory.add(tenant, arrived, content, self._replaced)

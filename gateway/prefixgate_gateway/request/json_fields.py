@@ -5,7 +5,7 @@ from typing import Any
 import pydantic_core
 
 from prefixgate.internal.rpc.refusals import FieldPath, Refusal
-from prefixgate_gateway.request import shape
+from prefixgate_gateway.request import inline, shape
 from prefixgate_gateway.request.refusals import bad_field
 
 MAX_DEPTH = 64  # A template that indents its JSON pays for the depth on every line.
@@ -19,6 +19,7 @@ def load_object(text: str, field: FieldPath, part: str = "") -> Json:
     def refusal(problem: str) -> Refusal:
         return bad_field(field, f"{part} {problem}".lstrip())
 
+    inline.spend(len(text) // inline.JSON_BYTES_PER_BYTE)
     if len(text) > shape.SPARE_VALUES:
         shape.check_json(text.encode(), shape.SPARE_VALUES)
     try:

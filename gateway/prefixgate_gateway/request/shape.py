@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from prefixgate.internal.rpc.refusals import Refusal
+from prefixgate_gateway.request import inline
 from prefixgate_gateway.request.refusals import bad_field, invalid
 from prefixgate_gateway.request.validation import MAX_MESSAGES
 
@@ -40,6 +41,7 @@ def check_json(body: bytes, limit: int) -> None:
     octets = np.frombuffer(body, np.uint8)
     if sum(np.count_nonzero(octets == mark) for mark in b",[{") < limit:
         return  # Even with those in strings, which take much longer to tell apart.
+    inline.spend(len(body))
     opens, closes, num_commas = _punctuation(body)
     if 1 + np.count_nonzero(opens[:-1] & ~closes[1:]) + num_commas > limit:
         raise _too_many(limit)
@@ -78,6 +80,7 @@ def check_protobuf(data: bytes, message_type: type[Message], limit: int) -> None
     """
     descriptor = message_type.DESCRIPTOR
     if len(data) > limit or (len(data) > 2 * MAX_MESSAGES and _may_have_many(data, descriptor)):
+        inline.spend(len(data))
         _count(data, 0, len(data), descriptor, 0, limit)
 
 

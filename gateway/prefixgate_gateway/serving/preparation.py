@@ -15,7 +15,7 @@ from prefixgate_gateway.answer.sampling import add_constraints, sampling_for
 from prefixgate_gateway.prompt.builder import Input, inputs_of, is_long, scope_of
 from prefixgate_gateway.prompt.memory import PromptMemory, Recalled, TenantMemory
 from prefixgate_gateway.prompt.prompt import Prompt
-from prefixgate_gateway.request import validation
+from prefixgate_gateway.request import inline, validation
 from prefixgate_gateway.serving.served_model import ServedModel
 from prefixgate_gateway.tenants.caller import Caller
 from prefixgate_gateway.tenants.threads import InputThreads
@@ -104,7 +104,7 @@ class Preparer:
         if long:
             caller.account.admit(0)  # A tenant that is over its rate is refused before the work.
         with tracing.span("tokenize"):
-            return await self._threads.run(caller, tokenize, is_long=long)
+            return await self._threads.run(caller, tokenize, is_long=long, may_repeat=True)
 
     def _max_tokens(
         self, request: pb.GenerateRequest, prompt: Prompt, model: ServedModel, most: int | None
@@ -127,10 +127,14 @@ def _form_and_sampling(
     validation.check_token_ids(request, tokenizer.vocab_size)
     form = answer_form(request, tokenizer, prompt.tokens)
     sampling = sampling_for(request, tokenizer.eos_ids, model.sampling_defaults)
-    write = partial(
-        grammar_for, request.response_format, form, tokenizer.markup, tokenizer.added_ids
-    )
-    if prompt.uses_cache and may_compile_schemas(request):  # An agent sends them in every turn.
+    has_schemas = may_compile_schemas(request)
+
+    def write() -> str:
+        if has_schemas:
+            inline.spend()
+        return grammar_for(request.response_format, form, tokenizer.markup, tokenizer.added_ids)
+
+    if has_schemas and prompt.uses_cache:  # An agent sends them in every turn.
         schemas = pb.GenerateRequest(tools=form.tools, response_format=request.response_format)
         source = schemas.SerializeToString(), form.reasoning, form.must_call, form.one_call
         recalled: Recalled[str] = memory.within(prompt.namespace_key).recall(b"grammar", [source])

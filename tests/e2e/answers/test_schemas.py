@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from prefixgate import Error
-from prefixgate_gateway.answer import sampling
+from prefixgate_gateway.serving import preparation
 
 COMPILE_SECONDS = "prefixgate_grammar_compile_seconds_total"
 TEXT, FLAG = {"type": "string"}, {"type": "boolean"}

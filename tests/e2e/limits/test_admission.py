@@ -22,7 +22,7 @@ from prefixgate.v1 import admin_pb2, gateway_pb2
 from prefixgate.v1.gateway_pb2 import GenerateRequest, PurgeRequest, WarmRequest
 from prefixgate_gateway.fleet import broadcast
 from prefixgate_gateway.grpc_api import service as grpc_api
-from prefixgate_gateway.openai import messages, routes
+from prefixgate_gateway.openai import messages
 from prefixgate_gateway.request import shape
 from prefixgate_gateway.request.validation import MAX_MESSAGES
 from prefixgate_gateway.tenants import admission
@@ -232,20 +232,29 @@ async def test_whatever_else_can_repeat_is_counted_too(channel, port):
         assert "values" in (await wire.exchange(port, wire.post(body)))[1]
 
 
-async def test_large_inputs_are_parsed_rendered_and_tokenised_off_the_event_loop(
+async def test_only_a_little_of_a_large_input_is_read_on_the_event_loop(
     system, channel, port, monkeypatch
 ):
-    tokenizer = system.gateway.model.tokenizer
+    tokenizer, loop = system.gateway.model.tokenizer, threading.current_thread()
+    read = record(monkeypatch, messages, "_message")
     steps = [
-        record(monkeypatch, grpc_api, "decode"),
-        record(monkeypatch, routes, "parse_request"),
         record(monkeypatch, tokenizer.template, "render_marked"),
         record(monkeypatch, tokenizer.chat_encoder, "encode_each"),
     ]
-    long = {"messages": [{"role": "user", "content": " international" * 10}] * 300, "max_tokens": 1}
-    assert (await wire.send(channel, "Generate", message(**long), "a"))[0] == Code.OK
+    turns = [{"role": "user", "content": f"{i}" + " international" * 30} for i in range(200)]
+    long = {"messages": turns, "max_tokens": 1}
+    assert (await wire.send(channel, "Generate", message(**long, cache_scope="1"), "a"))[
+        0
+    ] == Code.OK
     assert (await wire.exchange(port, wire.post(long)))[0] == 200
-    assert all(threads and threading.current_thread() not in threads for threads in steps)
+    assert all(threads and loop not in threads for threads in steps)
+    assert read.count(loop) < 120
+
+    for threads in (read, *steps):
+        threads.clear()
+    turns.append({"role": "user", "content": "And now?"})
+    assert (await wire.exchange(port, wire.post(long)))[0] == 200
+    assert (read, steps) == ([loop] * 2, [[loop], [loop]])
 
 
 @pytest.mark.parametrize("bypass_cache", [False, True])

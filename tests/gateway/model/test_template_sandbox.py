@@ -6,7 +6,8 @@ import tracemalloc
 import pytest
 
 from prefixgate_gateway.model import render_budget, template_sandbox
-from prefixgate_gateway.model.render_budget import Budget, NeedsThread, OverBudget, Stopped
+from prefixgate_gateway.model.render_budget import Budget, OverBudget, Stopped
+from prefixgate_gateway.request.inline import NeedsThread, on_event_loop
 
 NUMBERS = {"n": 10**5, "huge": 10**11}
 TEXTS = {"text": "x" * 20_000, "lines": "\n" * 20_000}
@@ -93,7 +94,7 @@ def test_the_checks_change_no_result():
 @pytest.mark.parametrize("source", [ENDLESS, "{{ text }}"], ids=["slow", "long"])
 def test_the_event_loop_hands_over_what_is_not_small(source):
     with pytest.raises(NeedsThread):
-        render_budget.on_event_loop(lambda: render(source))
+        on_event_loop(lambda: render(source))
 
 
 def test_a_rendering_stops_when_its_caller_has_left():

@@ -245,3 +245,11 @@ def test_any_value_is_read_or_refused_by_name(name, value):
         parse_responses_request(parse_json(json.dumps({"input": "x", name: value}).encode()))
     except Refusal as refusal:
         assert refusal.field[:1] in ((), (name,))
+
+
+def test_tools_that_a_long_body_spreads_over_lines_are_echoed_on_one():
+    tools = [{"type": "function", "name": "tide", "description": "Sète\u2028\n100%"}]
+    body = json.dumps({"input": "Hi", "tools": tools}, indent=2, ensure_ascii=False).encode()
+    echoed = parse_responses_request(parse_json(body, is_lazy=True)).echoed
+    assert echoed.isascii() and b"\n" not in echoed
+    assert json.loads(echoed)["tools"] == tools
