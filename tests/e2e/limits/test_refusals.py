@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from prefixgate import Error
+from prefixgate_gateway.request import inline
 from tests.support.system import GREEDY, VOCAB, B, cached, eventually, tokens
 
 Code = grpc.StatusCode
@@ -152,6 +153,7 @@ async def test_abandoned_long_prompts_do_not_take_the_other_tenants_tokenising_t
 
     def slow_for_a(tenant, *arguments):
         if tenant == "a":
+            inline.spend()  # as much new text does
             go_on.wait()
         return prepare(tenant, *arguments)
 
