@@ -7,6 +7,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdbool.h>
 
 #include "attention.h"
 #include "segment.h"
@@ -55,15 +56,18 @@ static void rotate_and_store(const void *argument, int64_t task) {
     }
 }
 
-static void fold(Part *restrict sum, const Part *restrict part) {
+/* A Part in registers. */
+typedef struct {
+    float peak, total;
+    floats out[HEAD_VECTORS];
+} Sum;
+
+INLINE void fold(Sum *sum, const Part *part) {
     const float peak = part->peak > sum->peak ? part->peak : sum->peak;
     const floats fades = exp2_negative((floats){sum->peak, part->peak} - peak);
     sum->peak = peak, sum->total = sum->total * fades[0] + part->total * fades[1];
-    for (int v = 0; v < HEAD_VECTORS; v++) {
-        floats old = head_vector(sum->out, v) * fades[0];
-        floats new = head_vector(part->out, v);
-        store(sum->out + v * LANES, from_vector(v), fused(new, splat(fades[1]), old));
-    }
+    UNROLL for (int v = 0; v < HEAD_VECTORS; v++)
+        sum->out[v] = fused(head_vector(part->out, v), splat(fades[1]), sum->out[v] * fades[0]);
 }
 
 /* Folds a wave's parts of one row and KV head into those of the waves before. */
@@ -74,15 +78,21 @@ static void fold_wave(const void *argument, int64_t number) {
     const int64_t base = job->wave * step->wave_segments;
     const int64_t first = most(step->starts[row] / SEGMENT - base, 0);
     const int64_t end = least(step->positions[row] / SEGMENT + 1 - base, step->wave_segments);
+    const bool is_last = job->wave == step->num_waves - 1;
     const float *sinks = job->layer->sinks;
     for (int head = kv_head * GROUP; head < (kv_head + 1) * GROUP; head++) {
-        Part *sum = part_of(step, row, 0, head);
-        if (job->wave == 0) /* A sink is as a key with no value. */
-            *sum = (Part){sinks ? sinks[head] * (float)M_LOG2E : -FLT_MAX, sinks ? 1 : 0, {0}};
-        for (int64_t i = first; i < end; i++) fold(sum, part_of(step, row, 1 + i, head));
-        float *out = job->out + (row * HEADS + head) * HEAD_SIZE;
-        for (int v = 0; job->wave == step->num_waves - 1 && v < HEAD_VECTORS; v++)
-            store(out + v * LANES, from_vector(v), head_vector(sum->out, v) / sum->total);
+        Part *earlier = part_of(step, row, 0, head);
+        /* A sink is as a key with no value. */
+        Sum sum = {sinks ? sinks[head] * (float)M_LOG2E : -FLT_MAX, sinks ? 1 : 0, {{0}}};
+        if (job->wave) {
+            sum.peak = earlier->peak, sum.total = earlier->total;
+            UNROLL for (int v = 0; v < HEAD_VECTORS; v++) sum.out[v] = head_vector(earlier->out, v);
+        }
+        for (int64_t i = first; i < end; i++) fold(&sum, part_of(step, row, 1 + i, head));
+        if (!is_last) earlier->peak = sum.peak, earlier->total = sum.total;
+        float *out = is_last ? job->out + (row * HEADS + head) * HEAD_SIZE : earlier->out;
+        UNROLL for (int v = 0; v < HEAD_VECTORS; v++)
+            store(out + v * LANES, from_vector(v), is_last ? sum.out[v] / sum.total : sum.out[v]);
     }
 }
 
@@ -92,15 +102,14 @@ static Job job_of(const Operands *o, int64_t rows) {
 
 void store_kv(Threads *threads, int64_t rows, const Operands *operands) {
     const Job job = job_of(operands, rows);
-    threads->run(threads, rotate_and_store, &job, (rows + STORED_ROWS - 1) / STORED_ROWS);
+    threads->run(threads, rotate_and_store, &job, parts_of(rows, STORED_ROWS));
 }
 
 void attend(Threads *threads, int64_t rows, const Operands *operands) {
     store_kv(threads, rows, operands);
     Job job = job_of(operands, rows);
     for (; job.wave < job.step->num_waves; job.wave++) {
-        const int64_t *first_tasks = job.step->first_tasks + job.wave;
-        threads->run(threads, attend_segment, &job, (first_tasks[1] - first_tasks[0]) * KV_HEADS);
+        threads->run(threads, attend_segment, &job, tasks_per_head(&job) * KV_HEADS);
         threads->run(threads, fold_wave, &job, rows * KV_HEADS);
     }
 }

@@ -58,6 +58,17 @@ typedef struct {
     int64_t rows, wave;
 } Job;
 
+INLINE int64_t tasks_per_head(const Job *job) {
+    return job->step->first_tasks[job->wave + 1] - job->step->first_tasks[job->wave];
+}
+
+/* A wave's tasks are numbered for one KV head after another. */
+INLINE const Task *task_of(const Job *job, int64_t number) {
+    return job->step->tasks + job->step->first_tasks[job->wave] + number % tasks_per_head(job);
+}
+
+INLINE int kv_head_of(const Job *job, int64_t number) { return number / tasks_per_head(job); }
+
 /* The numbers that a head has from its vector `v` on, as a constant if it has only whole ones. */
 INLINE int64_t from_vector(int v) { return HEAD_SIZE % LANES ? HEAD_SIZE - v * LANES : LANES; }
 

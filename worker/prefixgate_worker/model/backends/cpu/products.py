@@ -49,12 +49,12 @@ class PackedLinear:
         lanes, strip = constant(library, "lanes"), constant(library, "strip_outputs")
         self._outputs, self._inputs = outputs, inputs = weight.shape
         padded = outputs + -outputs % strip
-        panels = memory.take((padded // (2 * lanes), inputs, 2 * lanes), dtype)
+        strips = memory.take((padded // strip, inputs, strip), dtype)
         if dtype == torch.bfloat16:
-            by_output = panels.unflatten(2, (lanes, 2)).permute(0, 3, 2, 1)
+            by_output = strips.unflatten(2, (-1, lanes, 2)).permute(0, 2, 4, 3, 1)
         else:
-            by_output = panels.unflatten(2, (2, lanes)).permute(0, 2, 3, 1)
-        targets = by_output.split(_ROWS_AT_ONCE // (2 * lanes))
+            by_output = strips.unflatten(2, (-1, 2, lanes)).permute(0, 2, 3, 4, 1)
+        targets = by_output.split(_ROWS_AT_ONCE // strip)
         for target, rows in zip(targets, weight.split(_ROWS_AT_ONCE), strict=True):
             target.copy_(F.pad(rows, (0, 0, 0, -len(rows) % strip)).view(target.shape))
         # In NumPy, whose indexing costs less. It has no bfloat16.
@@ -63,7 +63,7 @@ class PackedLinear:
         if bias is not None:
             self._bias[:outputs] = bias
         # Matrix in products.c.
-        pointers = panels.data_ptr(), self._bias.data_ptr()
+        pointers = strips.data_ptr(), self._bias.data_ptr()
         self._matrix = array("q", [inputs, outputs, _TYPES.index(dtype), *pointers])
         self._multiply = function(library, "multiply")
         self._multiply_and_add = function(library, "multiply_and_add")
@@ -83,7 +83,7 @@ class PackedLinear:
 
     def look_up(self, outputs: Tensor) -> Tensor:
         """The weights of those outputs, as embeddings."""
-        rows = self._by_output[np.unravel_index(outputs.numpy(), self._by_output.shape[:3])]
+        rows = self._by_output[np.unravel_index(outputs.numpy(), self._by_output.shape[:-1])]
         return torch.from_numpy(rows).view(self._dtype).float()
 
 

@@ -30,7 +30,7 @@ static void do_rows(const void *argument, int64_t task) {
 static void run_rows(Threads *threads, int64_t rows, int64_t width, const Operands *operands,
                      void on_row(const Operands *, int64_t)) {
     const Job job = {on_row, operands, rows, most(TASK_FLOATS / width, 1)};
-    threads->run(threads, do_rows, &job, (rows + job.task_rows - 1) / job.task_rows);
+    threads->run(threads, do_rows, &job, parts_of(rows, job.task_rows));
 }
 
 static void normalize_row(const Operands *operands, int64_t row) {

@@ -5,69 +5,52 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdbool.h>
 
 #include "attention.h"
+#include "fetch.h"
 
-#define KEYS (WIDE * LANES)        /* taken at a time, so that their KV stays in the first cache */
 #define SCORES (SEGMENT + STRANDS) /* in a row, which is padded to spread over the cache */
+#define TURN 4                     /* dimensions or positions between two fetches */
 
 /* What a thread holds during a task. Positions are counted from the segment's first. */
 typedef struct {
-    union { /* KEYS of either at a time, in float32 */
-        floats keys[HEAD_VECTORS * LANES][WIDE];
-        floats values[KEYS][HEAD_VECTORS];
-    };
-    floats out[TASK_QUERIES][HEAD_VECTORS];
+    floats keys[HEAD_VECTORS * LANES][WIDE]; /* KEYS at a time, transposed and in float32 */
     floats scores[TASK_QUERIES][SCORES / LANES];
     float q[TASK_QUERIES][HEAD_VECTORS * LANES];
     int32_t starts[TASK_QUERIES], stops[TASK_QUERIES]; /* what each query sees */
-    const Stored *found[SEGMENT + 2 * KEYS];           /* each position's key */
+    Part *parts[TASK_QUERIES];
+    Reads reads;
 } Scratch;
 
-/* Finds `count` keys from `position` on. Past the task's end they repeat its last one, because the
- * table may end there. */
-static void locate(const Step *step, const Task *task, const Stored *keys, int64_t position,
-                   int64_t count, const Stored **found) {
-    const int64_t *block = step->blocks + task->table + position / step->block_size;
-    const Stored **end = found + count, **last = found + least(count, task->stop - position);
-    for (int64_t within = position % step->block_size; found < last; block++, within = 0) {
-        const Stored *key = keys + (*block * step->block_size + within) * HEAD_SIZE;
-        for (int64_t n = least(step->block_size - within, last - found); n--; key += HEAD_SIZE)
-            *found++ = key;
-    }
-    for (; found < end; found++) *found = found[-1];
+/* Fetches in one of a tile's `turns`. A whole tile has others beside it to share the fetching. A
+ * smaller tile usually is alone, and fetches all `count` heads. */
+INLINE void fetch_in_tile(Scratch *s, int rows, int count, int turns) {
+    fetch(&s->reads, rows < TILE_ROWS ? parts_of(count, turns) : 1);
 }
 
-/* Transposes KEYS keys, and meanwhile fetches the next as many from memory. */
-static void transpose_keys(Scratch *s, const Stored *const *found) {
-    for (int k = 0; k < KEYS; k += 4) {
-        const Stored *keys[] = {found[k], found[k + 1], found[k + 2], found[k + 3]};
-        const char *coming = (const char *)found[KEYS + k];
+/* Meanwhile it fetches half as many keys or values. The scoring fetches the other half. */
+static void transpose_keys(Scratch *s, Heads keys) {
+    for (int column = 0; column < WIDE; column++, keys += LANES)
         for (int v = 0; v < HEAD_VECTORS; v++) {
-            UNROLL for (int i = 0; i < 4 * LANES * KV_BYTES; i += LINE, coming += LINE)
-                __builtin_prefetch(coming, 0, 2);
-            floats x[4];
-            UNROLL for (int i = 0; i < 4; i++) x[i] = stored_vector(keys[i], v);
-            transpose_fours(x);
-            UNROLL for (int d = 0; d < LANES; d++)
-                ((four_floats *)s->keys[v * LANES + d])[k / 4] = four_of(x[d % 4], d / 4);
+            fetch(&s->reads, parts_of(KEYS / 2, WIDE * HEAD_VECTORS));
+            floats x[LANES];
+            UNROLL for (int k = 0; k < LANES; k++) x[k] = stored_vector(keys[k], v);
+            transpose(x);
+            UNROLL for (int d = 0; d < LANES; d++) s->keys[v * LANES + d][column] = x[d];
         }
-    }
 }
 
 /* Scores the transposed keys, which start at `first`, for `rows` queries from `query` on. */
-INLINE void score(int rows, int vectors, Scratch *s, int query, int first, int64_t to_values) {
+INLINE void score(int rows, int vectors, Scratch *s, int query, int first) {
     for (int column = 0; column < WIDE; column += vectors) {
         const float *q = s->q[query];
         Tile sums = {0};
-        IN_FOURS for (size_t d = 0; d < HEAD_SIZE; d++) {
-            if (rows < TILE_ROWS) { /* Few queries wait for memory: it fetches their values. */
-                const Stored *value = s->found[first + d * KEYS / HEAD_SIZE] + to_values;
-                UNROLL for (int i = 0; i < KEYS * KV_BYTES; i += LINE)
-                    __builtin_prefetch((const char *)(value + d * KEYS % HEAD_SIZE) + i, 0, 2);
-            }
-            ADD_PRODUCTS(sums, rows, vectors, q[r * HEAD_VECTORS * LANES + d],
-                         s->keys[d][column + v]);
+        for (size_t turn = 0; turn < HEAD_SIZE; turn += TURN) { /* A head is padded with zeros. */
+            fetch_in_tile(s, rows, KEYS / 2, parts_of(HEAD_SIZE, TURN));
+            UNROLL for (int d = 0; d < TURN; d++)
+                ADD_PRODUCTS(sums, rows, vectors, q[r * HEAD_VECTORS * LANES + turn + d],
+                             s->keys[turn + d][column + v]);
         }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < vectors; v++)
@@ -81,8 +64,8 @@ INLINE floats soften(floats x, float cap) {
     return where(x < 0, splat(-cap), splat(cap)) * (1 - small) / (1 + small);
 }
 
-/* Turns a query's scores into weights. What it does not see gets 0, which changes no sum. */
-static void exponentiate(Scratch *s, int query, int start, int stop, float cap, Part *part) {
+/* Caps a query's scores, masks those that it does not see, and returns the largest. */
+static float find_peak(Scratch *s, int query, int start, int stop, float cap) {
     floats *scores = s->scores[query];
     const int from = s->starts[query], to = s->stops[query];
     const int first = start / LANES, end = stop / LANES;
@@ -94,50 +77,56 @@ static void exponentiate(Scratch *s, int query, int start, int stop, float cap, 
     floats peaks = splat(-FLT_MAX);
     for (const floats *x = scores + first; x < scores + end; x += WIDE)
         peaks = larger(peaks, larger(larger(x[0], x[1]), larger(x[2], x[3])));
-    const float peak = largest(peaks);
+    return largest(peaks);
+}
+
+/* Turns scores into weights, and returns their total. A masked one gets 0, and changes no sum. */
+static float exponentiate(floats *scores, int start, int stop, float peak) {
     Strands totals = {0};
-    for (floats *x = scores + first; x < scores + end; x += WIDE) {
+    for (floats *x = scores + start / LANES; x < scores + stop / LANES; x += WIDE) {
         floats weights[WIDE];
         UNROLL for (int v = 0; v < WIDE; v++) weights[v] = x[v] - peak;
         exp2_negatives(WIDE, weights);
         UNROLL for (int v = 0; v < WIDE; v++) totals[v % (STRANDS / LANES)] += x[v] = weights[v];
     }
-    part->peak = peak, part->total = join(totals);
+    return join(totals);
 }
 
-/* For whole tiles, which read each value many times. It fetches the next as many meanwhile. */
-static void widen_values(Scratch *s, const Stored *const *found, int64_t to_values) {
-    for (int k = 0; k < KEYS; k++) {
-        UNROLL for (int i = 0; i < HEAD_SIZE * KV_BYTES; i += LINE)
-            __builtin_prefetch((const char *)(found[KEYS + k] + to_values) + i, 0, 2);
-        const Stored *value = found[k] + to_values;
-        UNROLL for (int v = 0; v < HEAD_VECTORS; v++) s->values[k][v] = stored_vector(value, v);
+/* Up to KEYS positions, whose values are weighed together. */
+typedef struct {
+    Heads values;
+    int first, count;
+    bool is_first; /* in the task, so that the parts hold nothing yet */
+} Stretch;
+
+INLINE void weigh_columns(int rows, int vectors, Scratch *s, int query, int column, Stretch at) {
+    Part *const *parts = s->parts + query;
+    Tile sums = {0};
+    if (!at.is_first) {
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[r][v] = head_vector(parts[r]->out, column + v);
+    }
+    const float *weights = (const float *)s->scores[query] + at.first;
+    for (int64_t turn = 0; turn < at.count; turn += TURN) { /* The padding weighs 0. */
+        fetch_in_tile(s, rows, TURN, parts_of(HEAD_VECTORS, WIDE));
+        UNROLL for (int k = 0; k < TURN; k++)
+            ADD_PRODUCTS(sums, rows, vectors, weights[r * SCORES + turn + k],
+                         stored_vector(at.values[turn + k], column + v));
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        float *out = parts[r]->out + column * LANES;
+        UNROLL for (int v = 0; v < vectors; v++)
+            store(out + v * LANES, from_vector(column + v), sums[r][v]);
     }
 }
 
-INLINE void weigh_columns(int rows, int vectors, Scratch *s, int query, int column, int first,
-                          int stop, int64_t to_values) {
-    Tile sums;
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = s->out[query + r][column + v];
-    const float *weights = (const float *)s->scores[query] + first;
-    IN_FOURS for (int64_t k = 0; k < stop - first; k++) {
-        const Stored *value = s->found[first + k] + to_values;
-        ADD_PRODUCTS(sums, rows, vectors, weights[r * SCORES + k],
-                     rows == TILE_ROWS ? s->values[k][column + v]
-                                       : stored_vector(value, column + v));
-    }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) s->out[query + r][column + v] = sums[r][v];
-}
-
-/* Adds the weighted values of positions `first` to `stop`, for `rows` queries from `query` on. */
-INLINE void weigh(int rows, int vectors, Scratch *s, int query, int first, int stop,
-                  int64_t to_values) {
+/* Adds a stretch's weighted values to the parts of `rows` queries from `query` on. */
+INLINE void weigh(int rows, int vectors, Scratch *s, int query, Stretch at) {
     const int rest = HEAD_VECTORS % vectors;
     for (int column = 0; column < HEAD_VECTORS - rest; column += vectors)
-        weigh_columns(rows, vectors, s, query, column, first, stop, to_values);
-    if (rest) weigh_columns(rows, rest, s, query, HEAD_VECTORS - rest, first, stop, to_values);
+        weigh_columns(rows, vectors, s, query, column, at);
+    if (rest) weigh_columns(rows, rest, s, query, HEAD_VECTORS - rest, at);
 }
 
 /* Runs a function on each tile of the queries that may see position `first` or a later one. With
@@ -159,52 +148,50 @@ static int first_seeing(const Scratch *s, int count, int position) {
     return query;
 }
 
+/* Scales the task's queries, and notes what each sees and where its part goes. */
+static void list_queries(Scratch *s, const Job *job, const Task *task, int kv_head, int start) {
+    const Step *step = job->step;
+    const int64_t segment = task->start / SEGMENT, base = segment * SEGMENT;
+    const int64_t index = 1 + segment % step->wave_segments;
+    const float scale = job->layer->scale * M_LOG2E; /* Scores are in base 2. */
+    for (int i = 0; i < task->num_queries; i++) {
+        const int64_t query = task->first_query + i, row = query / GROUP;
+        const int head = kv_head * GROUP + query % GROUP;
+        const float *x = job->qkv + (row * QKV_HEADS + head) * HEAD_SIZE;
+        UNROLL for (int v = 0; v < HEAD_VECTORS; v++)
+            store(s->q[i] + v * LANES, LANES, head_vector(x, v) * scale);
+        s->starts[i] = most(step->starts[row] - base, start);
+        s->stops[i] = least(step->positions[row] + 1, task->stop) - base;
+        s->parts[i] = part_of(step, row, index, head);
+    }
+}
+
 static void attend_segment(const void *argument, int64_t number) {
     static _Thread_local Scratch scratch;
     Scratch *s = &scratch;
     __asm__("" : "+r"(s)); /* Or the compiler asks the loader for the address again and again. */
     const Job *job = argument;
-    const Step *step = job->step;
-    const int64_t *first_tasks = step->first_tasks + job->wave;
-    const int64_t num_tasks = first_tasks[1] - first_tasks[0];
-    const Task *task = step->tasks + first_tasks[0] + number % num_tasks;
-    const int kv_head = number / num_tasks, count = task->num_queries;
-    const int64_t segment = task->start / SEGMENT, base = segment * SEGMENT;
-    const int64_t plane = step->num_slots * HEAD_SIZE, to_values = KV_HEADS * plane;
+    const Task *task = task_of(job, number);
+    const int64_t base = task->start / SEGMENT * SEGMENT;
     const int start = (task->start - base) / KEYS * KEYS, stop = task->stop - base;
-    const int padded = (stop + KEYS - 1) / KEYS * KEYS;
-    /* Scores are in base 2. */
-    const float scale = job->layer->scale * M_LOG2E, cap = job->layer->softcap * M_LOG2E;
-
-    locate(step, task, job->layer->kv + kv_head * plane, base + start, padded + KEYS - start,
-           s->found + start);
-    for (int i = 0; i < count; i++) {
-        const int64_t query = task->first_query + i, row = query / GROUP;
-        const float *x = job->qkv + (row * QKV_HEADS + kv_head * GROUP + query % GROUP) * HEAD_SIZE;
-        for (int v = 0; v < HEAD_VECTORS; v++) {
-            store(s->q[i] + v * LANES, LANES, head_vector(x, v) * scale);
-            s->out[i][v] = splat(0);
-        }
-        s->starts[i] = most(step->starts[row] - base, start);
-        s->stops[i] = least(step->positions[row] + 1 - base, stop);
-    }
+    const int padded = parts_of(stop, KEYS) * KEYS, count = task->num_queries;
+    const float cap = job->layer->softcap * M_LOG2E;
+    list_reads(&s->reads, job, number, base + start, padded - start);
+    list_queries(s, job, task, kv_head_of(job, number), start);
 
     for (int first = start; first < stop; first += KEYS) {
-        transpose_keys(s, s->found + first);
-        FOR_TILES(score, s, count, first_seeing(s, count, first), first, to_values)
+        transpose_keys(s, take(&s->reads, first - start));
+        FOR_TILES(score, s, count, first_seeing(s, count, first), first)
     }
-    Part *parts[TASK_QUERIES];
+    float peaks[TASK_QUERIES]; /* All come first, so that no exponential waits for its own. */
+    for (int i = 0; i < count; i++) peaks[i] = find_peak(s, i, start, padded, cap);
     for (int i = 0; i < count; i++) {
-        const int64_t query = task->first_query + i, index = 1 + segment % step->wave_segments;
-        parts[i] = part_of(step, query / GROUP, index, kv_head * GROUP + query % GROUP);
-        exponentiate(s, i, start, padded, cap, parts[i]);
+        s->parts[i]->peak = peaks[i];
+        s->parts[i]->total = exponentiate(s->scores[i], start, padded, peaks[i]);
     }
     for (int first = start; first < stop; first += KEYS) {
-        if (count >= TILE_ROWS) widen_values(s, s->found + first, to_values);
-        FOR_TILES(weigh, s, count, first_seeing(s, count, first), first,
-                  least(first + KEYS, stop), to_values)
+        const Heads values = take(&s->reads, padded - start + first - start);
+        const Stretch at = {values, first, least(stop - first, KEYS), first == start};
+        FOR_TILES(weigh, s, count, first_seeing(s, count, first), at)
     }
-    for (int i = 0; i < count; i++)
-        UNROLL for (int v = 0; v < HEAD_VECTORS; v++)
-            store(parts[i]->out + v * LANES, from_vector(v), s->out[i][v]);
 }

@@ -34,7 +34,7 @@
 
 /* A loop with constant bounds over an array of vectors, unrolled, keeps the array in registers. */
 #define INLINE static inline __attribute__((always_inline))
-#define IN_FOURS _Pragma("GCC unroll 4")
+#define IN_TWOS _Pragma("GCC unroll 2")
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
@@ -48,13 +48,15 @@ typedef uint16_t half; /* the bits of a float16 */
 typedef half halves __attribute__((vector_size(2 * LANES)));
 typedef floats loose_floats __attribute__((aligned(4), may_alias));
 typedef halves loose_halves __attribute__((aligned(2), may_alias));
-typedef float four_floats __attribute__((vector_size(16), may_alias));
 typedef floats Strands[STRANDS / LANES];
 typedef floats Tile[TILE_ROWS][WIDE];
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* The fewest parts of `size` that hold `count`. */
+INLINE int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 /* x86's intrinsics are avoided, because their header takes as long to compile as a kernel. */
 #ifdef __F16C__
@@ -161,10 +163,15 @@ INLINE floats shuffle(floats a, floats b, ints picks) {
 #endif
 }
 
+/* A literal, because GCC does not see through a copy of the widest vector from an array. */
 INLINE ints lane_numbers(void) {
-    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    ints lanes;
-    return memcpy(&lanes, numbers, sizeof lanes), lanes;
+#if LANES == 16
+    return (ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif LANES == 8
+    return (ints){0, 1, 2, 3, 4, 5, 6, 7};
+#else
+    return (ints){0, 1, 2, 3};
+#endif
 }
 
 INLINE float largest(floats x) {
@@ -193,11 +200,21 @@ INLINE void transpose_fours(floats x[4]) {
     x[2] = shuffle(b, d, twos), x[3] = shuffle(b, d, twos + 2);
 }
 
-INLINE four_floats four_of(floats x, int index) {
-#ifdef __AVX__
-    __asm__("" : "+v"(x)); /* Or GCC makes the shuffles that led to x again for each four. */
-#endif
-    return ((four_floats *)&x)[index];
+/* Swaps runs of `apart` lanes between the vectors that are as far apart. */
+INLINE void swap_runs(floats x[LANES], int apart) {
+    const ints lane = lane_numbers(), low = (lane & ~apart) + (((lane & apart) != 0) & LANES);
+    UNROLL for (int pair = 0; pair < LANES / 2; pair++) {
+        const int v = pair + pair / apart * apart;
+        const floats a = x[v], b = x[v + apart];
+        x[v] = shuffle(a, b, low), x[v + apart] = shuffle(a, b, low + apart);
+    }
+}
+
+/* Lane j of vector i becomes lane i of vector j. */
+INLINE void transpose(floats x[LANES]) {
+    UNROLL for (int v = 0; v < LANES; v += 4) transpose_fours(x + v);
+    if (LANES > 4) swap_runs(x, 4);
+    if (LANES > 8) swap_runs(x, 8);
 }
 
 /* sums[r][v] += X * Y, where the number X depends on r and the vector Y on v. Only the shorter
