@@ -43,7 +43,7 @@ _COLD = "cold first token"
 _WARM = "warm first token"
 _ONE_STREAM = "one warm stream of 64 tokens"
 _STREAMS = "8 warm requests of 32 tokens"
-_DEFAULT_MODEL_TARGETS = {_COLD: 1.3, _WARM: 1.45, _ONE_STREAM: 1.2, _STREAMS: 1.9}
+_DEFAULT_MODEL_TARGETS = {_COLD: 1.2, _WARM: 1.35, _ONE_STREAM: 1.45, _STREAMS: 2.0}
 _TARGET_KV_DTYPE = "float16"  # as the peers' KV
 
 

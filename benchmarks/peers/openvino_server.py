@@ -103,6 +103,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--kv-tokens", type=int, default=8192, help="the size of its pool")
     parser.add_argument("--step-tokens", type=int, help="the most in one step; by default its own")
+    parser.add_argument(
+        "--precision",
+        choices=["f32", "bf16"],
+        default="f32",
+        help="of its arithmetic. OpenVINO itself picks bf16 where the processor has it",
+    )
     arguments = parser.parse_args()
 
     scheduler = genai.SchedulerConfig()
@@ -112,6 +118,7 @@ def main() -> None:
         scheduler.max_num_batched_tokens = arguments.step_tokens
     properties = {
         "KV_CACHE_PRECISION": "f16",  # Its default has 8 bits.
+        "INFERENCE_PRECISION_HINT": arguments.precision,
         "INFERENCE_NUM_THREADS": arguments.threads,
         "ENABLE_HYPER_THREADING": True,  # Otherwise two virtual CPUs of one core get one thread.
     }
