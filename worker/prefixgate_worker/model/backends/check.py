@@ -21,7 +21,7 @@ TrialStep = list[tuple[int, int]]  # for each chunk, the tokens before it and th
 # The largest error of any row, relative to that row.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _MIN_TRIAL_SHARED_TOKENS = 288
-_TRIAL_ROWS = [1, 2, 3, 4, 5, 19]  # Each has a product kernel of its own.
+_TRIAL_ROWS = [1, 2, 3, 4, 5, 6, 23]  # Together they reach every size of a CPU product's tile.
 
 
 def check_dense(backend: Backend) -> None:

@@ -139,7 +139,7 @@ def test_a_block_outside_the_kv_memory_is_refused(ours, block):
 def test_products_are_right_and_write_nothing_else(ours, guarded, outputs, inputs, dtype):
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)
     linear = ours.linear(weight, bias)
-    for rows in [*range(1, 14), 133, 270]:
+    for rows in [*range(1, 18), 145, 290]:
         x, out = torch.randn(rows, inputs), torch.randn(rows + 2, outputs)
         product, expected = F.linear(x, weight.float(), bias), out.clone()
         torch.testing.assert_close(linear(x), product, atol=1e-4, rtol=0)
@@ -166,8 +166,8 @@ def test_float32_weights_are_held_in_the_smallest_type_that_loses_nothing(ours, 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_a_product_does_not_depend_on_the_other_rows(ours, dtype):
-    linear, x = ours.linear(torch.randn(100, 300).to(dtype), None), torch.randn(140, 300)
-    for rows in range(1, 8):
+    linear, x = ours.linear(torch.randn(100, 300).to(dtype), None), torch.randn(153, 300)
+    for rows in range(1, 11):
         assert torch.equal(linear(x), torch.cat([linear(part) for part in x.split(rows)]))
 
 
