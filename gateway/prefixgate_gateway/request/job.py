@@ -2,11 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prefixgate.internal.cache.hashing import purge_covers
 from prefixgate.internal.rpc.refusals import Refusal, purged
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.request.rates import FREE, Bill, Rates
+
+
+class Usage(NamedTuple):
+    """A request's work, as prefixgate.v1.Usage describes it. This is much quicker to make."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    loaded_tokens: int = 0
+    completion_tokens: int = 0
+
+    def message(self) -> pb.Usage:
+        return pb.Usage(**self._asdict())
 
 
 @dataclass(eq=False, slots=True)
@@ -75,7 +88,7 @@ class Job:
         """Whether a worker has done any work for it."""
         return any(answer.worker_id for answer in self.answers)
 
-    def usage(self) -> pb.Usage:
+    def usage(self) -> Usage:
         """Returns the work so far, as the caller, the limits, the metrics and the ledger count it.
 
         An input that several answers share counts once. It counts again as far as another answer
@@ -93,14 +106,9 @@ class Job:
             prompt += answer.extra_tokens
             # A worker may run past a stop string before it is told. That is not the caller's doing.
             completion += len(answer.generated) if answer.finish_reason else answer.generated_tokens
-        return pb.Usage(
-            prompt_tokens=prompt,
-            cached_tokens=cached,
-            loaded_tokens=loaded,
-            completion_tokens=completion,
-        )
+        return Usage(prompt, cached, loaded, completion)
 
-    def bill(self, usage: pb.Usage) -> Bill:
+    def bill(self, usage: Usage) -> Bill:
         """Returns what `usage` comes to. A warm pays only for the tokens that it computes."""
         rates, cached = self.rates, 0 if self.warms else usage.cached_tokens
         cost = (usage.prompt_tokens - usage.cached_tokens) * rates.input

@@ -64,7 +64,7 @@ class Generation:
         run = partial(run_answer, caller, prepared, self._metrics, self._loop_shares)
         async with Watchdog(job, outlet, self._stall_seconds) as watched:
             last = await fan_out(caller, run, watched)
-        last.usage.CopyFrom(job.usage())
+        last.usage.CopyFrom(job.usage().message())
         return last
 
     async def warm(self, caller: Caller, request: pb.WarmRequest) -> pb.WarmResponse:
@@ -82,7 +82,7 @@ class Generation:
             pin_seconds = request.pin_seconds if prompt.private_hashes else 0
             work = Work(whole_blocks, pin_seconds=pin_seconds)
             await model.dispatcher.run(caller, answer, work, Receiver())
-        usage = job.usage()
+        usage = job.usage().message()
         usage.prompt_tokens += prompt.num_tokens - num_warmed  # Reported, but not billed.
         return pb.WarmResponse(usage=usage, warmed_tokens=num_warmed, worker_id=answer.worker_id)
 

@@ -39,8 +39,13 @@ class Budgets:
     async def keep_ending_answers(self) -> None:
         while True:
             await asyncio.sleep(CATCH_UP_SECONDS)
+            within_budget = set()
             for caller, month in self._running.items():
-                if caller.job.interrupt and (refusal := self._refusal(caller, month)):
+                if (payer := (caller.account, id(caller.key), month)) in within_budget:
+                    continue
+                if not (refusal := self._refusal(caller, month)):
+                    within_budget.add(payer)
+                elif caller.job.interrupt:
                     caller.job.interrupt(refusal)
 
     def use(self, accounts: Iterable[Account]) -> Iterator[BudgetUse]:

@@ -3,21 +3,20 @@
 import asyncio
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from prefixgate_gateway.request.job import Job
+from prefixgate_gateway.request.job import Job, Usage
 from prefixgate_gateway.tenants.usage import UsageCounts, UsageKey, add_counts, hour_of
 
 CATCH_UP_SECONDS = 0.25
-_NOTHING = UsageCounts()
 
 
 @dataclass(slots=True)
 class _Running:
     hour: int
     key_id: str
-    recorded: UsageCounts = _NOTHING
+    recorded: tuple[int, ...] = (0,) * 6  # its `_progress`
 
 
 class Meter:
@@ -49,23 +48,38 @@ class Meter:
 
         A change can be negative, since a request that moves to another worker may find less cached.
         """
-        changes: dict[UsageKey, UsageCounts] = {}
+        # Requests with the same row and price are added up first, and then billed together.
+        groups: dict[object, tuple[Job, _Running, list[Iterable[int]]]] = {}
         for job, running in jobs:
-            if (now := _counts(job)) != running.recorded:
-                key = UsageKey(running.hour, job.tenant, running.key_id, job.model)
-                change = UsageCounts._make(map(operator.sub, now, running.recorded))
-                add_counts(changes, key, change)
+            if (now := _progress(job)) != running.recorded:
+                alike = running.hour, job.tenant, running.key_id, job.model, job.rates, job.warms
+                _, _, steps = groups.setdefault(alike, (job, running, []))
+                steps.append(map(operator.sub, now, running.recorded))
                 running.recorded = now
+        changes: dict[UsageKey, UsageCounts] = {}
+        for job, running, steps in groups.values():
+            key = UsageKey(running.hour, job.tenant, running.key_id, job.model)
+            if any(change := _counts(job, [*map(sum, zip(*steps, strict=True))])):
+                add_counts(changes, key, change)
         if changes:
             self._record(changes)
 
 
-def _counts(job: Job) -> UsageCounts:
-    usage = job.usage()
-    estimated = int(any(answer.is_estimate for answer in job.answers))
-    bill = job.bill(usage)
+def _progress(job: Job) -> tuple[int, ...]:
+    """Returns whether the request counts, whether its usage is an estimate, and that usage."""
+    has_begun = is_estimate = False
+    for answer in job.answers:
+        has_begun |= bool(answer.worker_id)
+        is_estimate |= answer.is_estimate
+    return has_begun, is_estimate, *job.usage()
+
+
+def _counts(job: Job, progress: Sequence[int]) -> UsageCounts:
+    """Returns the row for the progress of requests that are billed as `job` is."""
+    requests, estimated, *tokens = progress
+    bill = job.bill(usage := Usage(*tokens))
     if job.warms:
         computed = usage.prompt_tokens - usage.cached_tokens
         return UsageCounts(warm_tokens=computed, estimated_requests=estimated, cost=bill.cost)
-    tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-    return UsageCounts(int(job.has_reached_a_worker), *tokens, 0, estimated, *bill)
+    billed = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+    return UsageCounts(requests, *billed, 0, estimated, *bill)
