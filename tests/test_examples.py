@@ -34,7 +34,7 @@ async def test_its_second_request_hits(start, real_model, example):
         "PREFIXGATE_BASE_URL": f"{system.http_url}/v1",
     }
     printed = await asyncio.to_thread(subprocess.check_output, command, env=env, text=True)
-    hits = [int(n) for n in re.findall(r'cached_?tokens"?: (\d+)', printed, re.IGNORECASE)]
+    hits = [int(n) for n in re.findall(r'cached_?tokens"?: ?(\d+)', printed, re.IGNORECASE)]
     assert hits[-1] >= 32
     assert "None\n" not in printed  # A choice's last delta has no content.
     assert await system.gateway.metric("prefixgate_cached_tokens_total") == hits[-1]
