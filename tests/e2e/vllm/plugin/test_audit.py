@@ -23,8 +23,8 @@ async def check_audit(system, rounds, words):
 
 @on("plain", also=VARIANTS)
 async def test_the_audit_passes_and_leaves_nothing(serve):
-    served = await serve(step_tokens=128)  # A cold prompt takes several steps, and a hit takes one.
-    await check_audit(served.system, 20, 128)
+    served = await serve(step_tokens=64)  # A cold prompt takes several steps, and a hit takes one.
+    await check_audit(served.system, 20, 64)
     assert await served.is_empty()
 
 
