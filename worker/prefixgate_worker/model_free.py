@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
-from prefixgate_worker.runner import Chunk, Sampled, Swaps
+from prefixgate_worker.runner import Chunk, Sampled, StateShape, Swaps
 from prefixgate_worker.verification import Draw, verify
 
 
@@ -21,6 +21,7 @@ class ModelFreeRunner:
     context_tokens = 1 << 20
     step_tokens = 8192
     refused_ids = ()
+    state_shape = StateShape()
     is_exact = False  # So it drafts only if told to. Checksums seldom repeat.
     fingerprint = layout = "model-free"
 

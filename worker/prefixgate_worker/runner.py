@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -51,6 +51,39 @@ class Steering:
         return allowed if allowed.any() else by_grammar
 
 
+class StateShape(NamedTuple):
+    """What a request needs beside its blocks. A page is a block of the pool that holds state.
+
+    A model that needs only blocks has zeros here, so `any(shape)` says whether it keeps a state.
+    """
+
+    state_pages: int = 0  # for one copy of the recurrent state
+    window_pages: int = 0  # for one block of tokens, in all layers that have a sliding window
+    window_blocks: int = 0  # how many blocks before its own a token can see in those layers
+
+
+class Stop(NamedTuple):
+    """Pages that get the recurrent state after all the tokens before `position`."""
+
+    position: int
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class StateTable:
+    """The physical pages of a chunk's state."""
+
+    source: Sequence[int] = ()  # the recurrent state at the chunk's start; none at position 0
+    # In order of position. The last is at the chunk's end, and its pages may be the source's.
+    stops: Sequence[Stop] = ()
+    # The recurrent state at the start of the block in which the chunk starts, and the tokens
+    # between the two. No stop has these pages, so they outlast a step that fails.
+    checkpoint: Sequence[int] = ()
+    since_checkpoint: Sequence[int] = ()
+    window: Sequence[Sequence[int]] = ()  # the pages of each block that the chunk sees or fills
+    window_start: int = 0  # the depth of the first of those blocks
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one request, to be computed in one step."""
@@ -61,6 +94,18 @@ class Chunk:
     sampling: Sampling | None  # set when the token after those that are known is wanted
     steering: Steering | None = None
     num_drafted: int = 0  # the last of `token_ids`, which are guesses at what will be sampled
+    state: StateTable | None = None  # set if the model keeps a state
+
+    def rewound(self) -> "Chunk":
+        """Returns the chunk to run after a step that failed, which may have spoilt its source."""
+        if not (state := self.state) or not state.since_checkpoint:
+            return self
+        return replace(
+            self,
+            token_ids=[*state.since_checkpoint, *self.token_ids],
+            start=self.start - len(state.since_checkpoint),
+            state=replace(state, source=state.checkpoint, since_checkpoint=()),
+        )
 
 
 class Sampled(NamedTuple):
@@ -90,6 +135,9 @@ class Runner(BlockIO, Protocol):
     def num_host_blocks(self) -> int: ...
 
     @property
+    def state_shape(self) -> StateShape: ...
+
+    @property
     def context_tokens(self) -> int:
         """The most positions that one request may have."""
 
@@ -112,7 +160,8 @@ class Runner(BlockIO, Protocol):
         """Writes each chunk's KV into its blocks, and returns its tokens, as `verify` does.
 
         Chunks may share blocks that earlier steps filled. Positions not yet written may hold
-        anything, NaN included. After any exception but DeviceLost, each chunk can be run again.
+        anything, NaN included. After any exception but DeviceLost, each chunk's `rewound` form can
+        be run.
         """
 
     def zero(self, physical_ids: Sequence[int]) -> None:

@@ -73,5 +73,5 @@ def _compute(runner: Runner, chunks: Sequence[Chunk]) -> Sequence[Outcome]:
         if len(chunks) == 1:
             return [error]
     # The retry is outside the handler, whose traceback would keep the failed step's tensors alive.
-    middle = len(chunks) // 2
+    middle, chunks = len(chunks) // 2, [chunk.rewound() for chunk in chunks]
     return [*_compute(runner, chunks[:middle]), *_compute(runner, chunks[middle:])]

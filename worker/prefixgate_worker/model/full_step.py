@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layout import Layout
 from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.sampling import working_bytes
 from prefixgate_worker.model.torch_runner import TorchRunner
@@ -57,7 +58,7 @@ def rehearse_on_cuda(
     """
     device = backend.device
     torch.cuda.empty_cache()
-    per_token = block_bytes(decoder.layers, 1, kv_dtype)
+    per_token = Layout(decoder.layers, 1, kv_dtype).block_bytes
     longest = torch.cuda.mem_get_info(device)[0] // per_token
     context = max(min(decoder.context_tokens, _MAX_CONTEXT_TOKENS, longest), 1)
     memory = KVMemory(decoder.layers, 1, block_size, kv_dtype, device)

@@ -1,21 +1,23 @@
 """The paged KV memory."""
 
+import copy
 import math
 import mmap
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.layers import AttentionLayer, stored_heads
+from prefixgate_worker.model.layers import AttentionLayer
+from prefixgate_worker.model.layout import Layout
 
 
 class KVMemory:
     """A tensor for each shape that the layers have: [layers, K and V, kv_heads, slots, head_size].
 
     A slot is `block id * block_size + offset`. With heads outside slots, attention reads a run
-    of consecutive blocks as one stretch of memory per head. A layer with a window keeps all of a
-    request's blocks too, since the index lists only whole chains.
+    of consecutive blocks as one stretch of memory per head. `Layout` says where the state lies.
     """
 
     def __init__(
@@ -25,19 +27,30 @@ class KVMemory:
         block_size: int,
         dtype: torch.dtype,
         device: torch.device,
+        state_floats: int = 0,
+        trims_windows: bool = False,
     ) -> None:
         self.num_blocks, self.block_size, self.device = num_blocks, block_size, device
         self.dtype = dtype
-        by_shape: dict[tuple[int, int], list[int]] = {}
-        for index, heads in stored_heads(layers).items():
-            by_shape.setdefault((heads.num_kv, heads.size), []).append(index)
+        self.layout = Layout(layers, block_size, dtype, state_floats, trims_windows)
         self.tensors: list[Tensor] = []
         self.layers: dict[int, Tensor] = {}  # views of those, by `kv_index`
-        for (num_kv, size), indices in by_shape.items():
-            shape = len(indices), 2, num_kv, num_blocks * block_size, size
+        for (num_layers, num_kv, size), indices in self.layout.shapes.items():
+            shape = num_layers, 2, num_kv, num_blocks * block_size, size
             self.tensors.append(zeros(shape, dtype, device))
-            self.layers.update(zip(indices, self.tensors[-1], strict=True))
+            self.layers.update(zip(indices, self.tensors[-1], strict=False))
         self.by_block = [kv.unflatten(3, (-1, block_size)) for kv in self.tensors]
+        num_pages = self.layout.state_shape.window_pages
+        self.window_views = [self._window_view(page) for page in range(num_pages)]
+
+    @cached_property
+    def state_planes(self) -> Tensor:
+        """The memory as float32 [planes, pages, floats], for recurrent state.
+
+        A state is one flat array. It fills the planes of its first page in turn, and then those of
+        its next page.
+        """
+        return self.by_block[0].flatten(0, 2).flatten(2).view(torch.float32)
 
     @property
     def num_bytes(self) -> int:
@@ -59,10 +72,17 @@ class KVMemory:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-
-def block_bytes(layers: Sequence[AttentionLayer], block_size: int, dtype: torch.dtype) -> int:
-    per_token = sum(2 * heads.num_kv * heads.size for heads in stored_heads(layers).values())
-    return per_token * block_size * dtype.itemsize
+    def _window_view(self, page: int) -> "KVMemory":
+        """Returns the memory as attention sees it in the layers whose lanes are in one page."""
+        view, planes = copy.copy(self), self.tensors[0].flatten(0, 2)
+        view.layers = {}
+        for index, lane in self.layout.lanes.items():
+            if lane.page == page:
+                heads = self.layout.heads[index]
+                own = planes[lane.first_plane : lane.first_plane + 2 * heads.num_kv]
+                view.layers[index] = own.view(2, heads.num_kv, -1, heads.size)
+                view.num_blocks = self.num_blocks * lane.num_parts
+        return view
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

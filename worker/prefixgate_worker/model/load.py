@@ -15,6 +15,7 @@ from prefixgate_worker.model.backends.pick import pick_backend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.exactness import rounding_of, why_not_exact
 from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layout import Layout
 from prefixgate_worker.model.native.config import ModelConfig, NotNative, parse_config
 from prefixgate_worker.model.native.decoder import NativeDecoder
 from prefixgate_worker.model.operations import Decoder
@@ -98,8 +99,10 @@ def load_runner(
             )
         if (inexact := why_not_exact(model, backend)) and exact:
             raise ConfigError(f"--exact: answers cannot be identical, because {inexact}")
-        num_blocks = pool_blocks(pool, model, backend, weights, kv_type)
-        memory = KVMemory(model.layers, num_blocks, block_size, kv_type, torch_device)
+        state = model.state_floats, not model.is_static
+        layout = Layout(model.layers, block_size, kv_type, *state)
+        num_blocks = pool_blocks(pool, layout, model, backend, weights, kv_type)
+        memory = KVMemory(model.layers, num_blocks, block_size, kv_type, torch_device, *state)
         fingerprint = _fingerprint(described, torch_dtype, kv_type, weights, threads)
         untouched = memory.num_bytes if torch_device.type == "cpu" else 0
         on_host = host_blocks(host_bytes, memory.num_bytes // num_blocks, untouched)
@@ -108,6 +111,8 @@ def load_runner(
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
+    state_pages, window_pages, window_blocks = runner.state_shape
+    snapshot_pages = state_pages + window_pages * window_blocks
     log.info(
         "model loaded",
         device=str(torch_device),
@@ -120,6 +125,7 @@ def load_runner(
         num_blocks=memory.num_blocks,
         host_blocks=runner.num_host_blocks,
         pool_gib=round(memory.num_bytes / _GIB, 2),
+        snapshot_mib=round(snapshot_pages * runner.block_bytes / (1 << 20), 1),
         seconds=round(time.monotonic() - started, 1),
     )
     if inexact:

@@ -52,12 +52,19 @@ class Decoder(Protocol):
     def layers(self) -> Sequence[AttentionLayer]: ...
 
     @property
+    def state_floats(self) -> int:
+        """The size of a request's recurrent state, which is 0 for most models."""
+
+    @property
     def joins_chunks(self) -> bool:
         """Whether one forward pass can take the rows of several chunks."""
 
     @property
     def is_static(self) -> bool:
-        """Whether a CUDA graph can hold it: one shape of heads, and no branch on the tokens."""
+        """Whether a CUDA graph can hold it: one shape of heads, and no branch on the tokens.
+
+        A graph has one block table, so such a decoder's windows keep all of their KV.
+        """
 
     @property
     def context_tokens(self) -> int: ...

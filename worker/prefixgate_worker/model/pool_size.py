@@ -10,7 +10,7 @@ from prefixgate.internal.config.errors import ConfigError
 from prefixgate_worker.model import host
 from prefixgate_worker.model.full_step import FullStep, estimate_on_cpu, rehearse_on_cuda
 from prefixgate_worker.model.host import size_text
-from prefixgate_worker.model.kv_memory import block_bytes
+from prefixgate_worker.model.layout import Layout
 from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.torch_runner import default_step_tokens
 from prefixgate_worker.model.weights import CheckpointWeights
@@ -50,27 +50,35 @@ class _Room(NamedTuple):
 
 def pool_blocks(
     options: PoolOptions,
+    layout: Layout,
     decoder: Decoder,
     backend: Backend,
     weights: CheckpointWeights,
     kv_dtype: torch.dtype,
 ) -> int:
     """Returns the number of blocks on the device, or raises ConfigError with the sizes."""
-    device = backend.device
-    per_block = block_bytes(decoder.layers, options.block_size, kv_dtype)
+    device, per_block, shape = backend.device, layout.block_bytes, layout.state_shape
+    # One block of tokens in every layer, and a request's two copies of its recurrent state.
+    least = 1 + shape.window_pages + 2 * shape.state_pages
     if options.num_blocks:
-        if (size := options.num_blocks * per_block) > (free := _free_bytes(device)):
+        num_blocks = options.num_blocks * (1 + shape.window_pages)
+        if (size := num_blocks * per_block) > (free := _free_bytes(device)):
             raise ConfigError(
                 f"a KV memory of {options.num_blocks} blocks ({size_text(size)}) "
                 f"does not fit in the {size_text(free)} free on {device}"
             )
-        return options.num_blocks
+        if num_blocks < least:
+            raise ConfigError(
+                f"--kv-blocks must be at least {-(-least // (1 + shape.window_pages))}, "
+                "to hold one request's recurrent state"
+            )
+        return num_blocks
 
     usual = default_step_tokens(device)
     drafting = drafting_tokens(usual, options.speculative_tokens)
     step = FullStep(options.step_tokens or usual, max(options.max_running, drafting))
     if device.type == "cuda":
-        room = _room_on_cuda(options, step, decoder, backend, kv_dtype)
+        room = _room_on_cuda(options, step, decoder, backend, kv_dtype, per_block)
     else:
         widest = weights.widest_except(decoder.vocab_size)
         host_records = options.host_bytes // per_block * RECORD_BYTES
@@ -78,13 +86,14 @@ def pool_blocks(
         per_block += RECORD_BYTES
     fraction = options.memory_fraction
     size = min(int(room.free * fraction) if fraction else room.default, room.free - room.needed)
-    if size < per_block:
+    if size < least * per_block:
         within = f"a memory fraction of {fraction} of " if fraction else ""
+        smallest = "a request's state" if shape.state_pages else "a KV block"
         raise ConfigError(
-            f"a KV block of {per_block} bytes does not fit in {within}the {size_text(room.free)} "
-            f"that this worker has free on {device}, where it needs {size_text(room.needed)} "
-            "beside the pool; give it more memory, or lower --step-tokens or "
-            "--max-running-requests"
+            f"{smallest} of {least * per_block} bytes does not fit in {within}the "
+            f"{size_text(room.free)} that this worker has free on {device}, where it needs "
+            f"{size_text(room.needed)} beside the pool; give it more memory, or lower "
+            "--step-tokens or --max-running-requests"
         )
     return size // per_block
 
@@ -114,11 +123,15 @@ def _room_on_cpu(options: PoolOptions, other_bytes: int) -> _Room:
 
 
 def _room_on_cuda(
-    options: PoolOptions, step: FullStep, decoder: Decoder, backend: Backend, kv_dtype: torch.dtype
+    options: PoolOptions,
+    step: FullStep,
+    decoder: Decoder,
+    backend: Backend,
+    kv_dtype: torch.dtype,
+    per_block: int,
 ) -> _Room:
     taken, free = rehearse_on_cuda(step, decoder, backend, options.block_size, kv_dtype)
     needed = taken + max(_MIN_CUDA_SLACK_BYTES, int(taken * _CUDA_SLACK_FRACTION))
-    per_block = block_bytes(decoder.layers, options.block_size, kv_dtype)
     if options.host_bytes:  # A step sets aside the blocks that leave, for new ones and for hits.
         new_blocks = -(-step.prompt_tokens // options.block_size) + options.max_running
         needed += min(MAX_COPIED_BYTES + new_blocks * per_block, options.host_bytes)

@@ -38,8 +38,11 @@ class TorchRunner:
         self.num_blocks = memory.num_blocks
         self.num_host_blocks = num_host_blocks
         self.block_bytes = memory.num_bytes // memory.num_blocks
+        self.state_shape = memory.layout.state_shape
         self.is_exact = rounding is not None
         self.layout = f"{backend.name} {backend.device.type} {rounding} {tiers.layout}"
+        if any(self.state_shape):
+            self.layout += f" {tuple(self.state_shape)}"
         self.context_tokens = decoder.context_tokens
         self.vocab_size = decoder.vocab_size
         self.refused_ids = decoder.refused_ids

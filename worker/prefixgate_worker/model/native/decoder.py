@@ -17,6 +17,7 @@ from prefixgate_worker.model.weights import Weights
 class NativeDecoder:
     joins_chunks = is_static = True
     refused_ids = ()
+    state_floats = 0
 
     def __init__(self, config: ModelConfig, weights: Weights, backend: Backend) -> None:
         self.layers = config.attention_layers()

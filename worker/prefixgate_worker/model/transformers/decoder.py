@@ -14,6 +14,7 @@ from prefixgate_worker.model.transformers.hooks import Caller, Positions
 
 class TransformersDecoder:
     is_static = False  # Which experts run, for one, depends on the tokens.
+    state_floats = 0
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from prefixgate_worker.model.operations import (
     Norm,
     Stack,
 )
+from prefixgate_worker.model.windows import WindowedAttention
 
 
 class TorchBackend:
@@ -64,7 +65,11 @@ class TorchBackend:
     def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
         def forward(batch: Batch) -> Tensor:
             inputs = torch.tensor([batch.token_ids, batch.positions], device=self.device)
-            attention = self.attention(memory, batch)
+            attention = (
+                WindowedAttention(self.attention, memory, batch)
+                if memory.window_views
+                else self.attention(memory, batch)
+            )
             wanted = None if len(batch.sampled_rows) == len(batch.slots) else batch.sampled_rows
             return decoder.forward(inputs[0], inputs[1], attention, wanted)
 
