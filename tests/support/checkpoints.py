@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,6 +91,22 @@ def make_tiny(folder: Path, model_type: str, **overrides) -> Path:
     return save_random(folder, config)
 
 
+def _make_hybrid(model_type, dense, folder, **overrides):
+    return make_tiny(folder, model_type, **{"max_position_embeddings": 8192} | dense | overrides)
+
+
+_NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
+# Each makes a dense model with one kind of recurrent layer beside attention, whose answers are
+# exact: (folder, **config_overrides) -> folder.
+HYBRIDS = {
+    "gated_delta": partial(_make_hybrid, "qwen3_5_text", {}),
+    "kimi_delta": partial(_make_hybrid, "kimi_linear", {"mlp_layer_types": ["dense"] * 4}),
+    "mamba2": partial(_make_hybrid, "granitemoehybrid", _NO_EXPERTS),
+    "mamba1": partial(_make_hybrid, "jamba", {"num_experts": 1, "num_experts_per_tok": 1}),
+    "conv": partial(_make_hybrid, "lfm2", {}),
+}
+
+
 def _save_without_towers(folder, config):
     """For a family whose vision tower needs timm. The names are those of the whole model."""
     from safetensors.torch import load_file, save_file
@@ -118,6 +135,8 @@ def save_random(folder, config, *, seed=0, sharded=False, dtype="bfloat16"):
         noise = _scaled(name, torch.randn(parameter.shape, generator=generator))
         is_scale = parameter.dim() == 1 and len(parameter.unique()) == 1 and parameter.all()
         parameter.data.copy_(noise * parameter if is_scale else noise)
+        if name.endswith("A_log"):
+            parameter.data.copy_(_slow_rates(parameter.shape, generator))
     for table in model.modules():  # As training leaves it: no model should answer with padding.
         if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
             table.weight.data[table.padding_idx] = 0
@@ -135,6 +154,14 @@ def _scaled(name, noise):
         return 1 + 0.2 * noise
     gain = 2.0 if any(part in name for part in ("embed", "lm_head")) else 1.5
     return gain * noise / noise.shape[1] ** 0.5
+
+
+def _slow_rates(shape, generator):
+    """The logarithms of decay rates by which a state lasts from ten to thousands of tokens."""
+    import torch
+
+    rates = torch.linspace(-8, -2, shape.numel())
+    return rates[torch.randperm(len(rates), generator=generator)].view(shape)
 
 
 def byte_tokenizer():

@@ -29,6 +29,13 @@ _SIZES = [
     (2, "eos_token_id"),
     (True, "is_decoder use_sliding_window"),
     (2, "max_window_layers"),
+    (8, "mamba_n_heads mamba_num_heads"),
+    (16, "mamba_d_head mamba_head_dim mamba_d_state ssm_state_size state_size"),
+    (16, "linear_key_head_dim linear_head_dim"),
+    (24, "linear_value_head_dim"),
+    (2, "linear_num_key_heads"),
+    (4, "linear_num_value_heads linear_num_heads"),
+    (32, "mamba_chunk_size"),
 ]
 _SHRUNK = {name: value for value, names in _SIZES for name in names.split()}
 # Latent attention has as many KV heads as heads, and values narrower than its keys.
@@ -51,6 +58,7 @@ _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # For exact answers: torch's GELU takes up to 32 values at once, and rounds the rest differently.
 _WHOLE_VECTORS = {"intermediate_size": 96}
 _OWN = {
+    "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 101},
     "cohere_compass_text": {
         **_ALTERNATING,
@@ -61,6 +69,7 @@ _OWN = {
     "dots1": {"n_shared_experts": 1},
     "emu3": {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 1}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 16},
+    "falcon_h1": {"mamba_d_ssm": 128},
     "gemma2": _WHOLE_VECTORS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 12},
     "gemma3_text": _WHOLE_VECTORS,
     "gemma3n_text": _SHARED_KV,
@@ -68,17 +77,22 @@ _OWN = {
     "gemma4_unified_text": {"global_head_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granite": {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
-    "granitemoehybrid": {"layer_types": ["full_attention"] * 4, "position_embedding_type": "rope"},
+    "granitemoehybrid": {
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "position_embedding_type": "rope",
+    },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"attention_chunk_size": 20, "floor_scale": 50},
-    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 32},
+    "nemotron_h": {"n_groups": 2, "chunk_size": 32},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 16, "indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": _HYBRID},
-    "zamba2": {"layers_block_type": _HYBRID},
+    "zamba2": {"layers_block_type": _HYBRID, "chunk_size": 32},
     "zaya": {"num_experts_per_tok": 1},
 }
 

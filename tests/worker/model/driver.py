@@ -3,19 +3,28 @@
 import contextlib
 import functools
 import random
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.v1.worker_pb2 import Sampling
-from prefixgate_worker.model.backends.cpu import attention, backend, calls, products, rowwise
+from prefixgate_worker.model.backends.cpu import (
+    attention,
+    backend,
+    calls,
+    products,
+    recurrence,
+    rowwise,
+)
 from prefixgate_worker.model.backends.cpu.compiler import compile_library
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads, Window
 from prefixgate_worker.model.load import load_runner
-from prefixgate_worker.runner import Chunk
+from prefixgate_worker.runner import Chunk, StateTable, Stop
 
 GREEDY = Sampling()
 
@@ -37,7 +46,7 @@ def recompiled(**environment):
         for name, value in environment.items():
             patch.setenv(name, value)
         anew = functools.cache(compile_library.__wrapped__)
-        for module in (attention, backend, calls, products, rowwise):
+        for module in (attention, backend, calls, products, recurrence, rowwise):
             patch.setattr(module, "compile_library", anew)
         yield
 
@@ -97,10 +106,51 @@ class Request:
         return Chunk(known[start : self.computed], start, self.blocks, sampling)
 
 
+class Pages:
+    """Gives chunks their state, from the top of the pool. Tests name blocks from its bottom.
+
+    The state at the end of each block is kept as a snapshot, so any cached prefix can be resumed.
+    """
+
+    def __init__(self, runner):
+        self._shape, self._block_size = runner.state_shape, runner.memory.block_size
+        self._lowest, self._pages = runner.num_blocks, {}
+
+    def add_state(self, request, chunk):
+        (state_pages, window_pages, window_blocks), size = self._shape, self._block_size
+        start, end, blocks = chunk.start, chunk.start + len(chunk.token_ids), chunk.blocks
+
+        def state_at(position):
+            owner = request if position % size else blocks[position // size - 1]
+            return self._take(("state", owner), state_pages)
+
+        positions = [*range(start - start % size + size, end, size), end] if state_pages else []
+        first = max(0, start // size - window_blocks)
+        state = StateTable(
+            source=state_at(start) if start else (),
+            stops=[Stop(position, state_at(position)) for position in positions],
+            window=[self._take(block, window_pages) for block in blocks[first : -(-end // size)]],
+            window_start=first,
+        )
+        assert max(blocks) < self._lowest, "the pool is too small for the test's state"
+        return replace(chunk, state=state)
+
+    def _take(self, owner, count):
+        if owner not in self._pages:
+            self._pages[owner] = range(self._lowest - 1, self._lowest - 1 - count, -1)
+            self._lowest -= count
+        return self._pages[owner]
+
+
+_pages = weakref.WeakKeyDictionary()
+
+
 def run(runner, *requests, chunk_tokens=10_000):
     """Steps the requests together until each has its tokens."""
     while active := [r for r in requests if len(r.token_ids) < r.max_tokens]:
         chunks = [request.next_chunk(chunk_tokens) for request in active]
+        if any(runner.state_shape):
+            chunks = [*map(_pages.setdefault(runner, Pages(runner)).add_state, active, chunks)]
         for request, chunk, tokens in zip(active, chunks, runner.step(chunks), strict=True):
             assert len(tokens) == (chunk.sampling is not None)
             for sampled in tokens:

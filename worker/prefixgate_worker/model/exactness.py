@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.kv_memory import trial_memory
 from prefixgate_worker.model.native.decoder import NativeDecoder
 from prefixgate_worker.model.operations import Backend, Decoder
-from prefixgate_worker.runner import Chunk
+from prefixgate_worker.runner import Chunk, StateTable, Stop
 
 _CUTS = (0, 1, 2, 3, 4, 6, 9, 20)
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "baddbmm", "einsum"}
@@ -42,11 +42,14 @@ def rounding_of(decoder: Decoder, backend: Backend) -> str:
 def _fault_in_trial(decoder: Decoder, backend: Backend) -> str | None:
     """Runs a prompt whole and then in small chunks, and compares the bits of all its logits."""
     prompt = random.Random(0).choices(range(decoder.vocab_size), k=_CUTS[-1])
-    memory = KVMemory(decoder.layers, 1, len(prompt), backend.dtype, backend.device)
+    memory, (pages,) = trial_memory(
+        decoder.layers, 1, len(prompt), backend.dtype, backend.device, decoder.state_floats, 1
+    )
     forward = backend.prepare(decoder, memory)
 
     def logits(start: int, stop: int) -> Tensor:
-        chunk = Chunk(prompt[start:stop], start, [0], Sampling(), num_drafted=stop - start - 1)
+        state = StateTable(pages if start else (), [Stop(stop, pages)])
+        chunk = Chunk(prompt[start:stop], start, [0], Sampling(), None, stop - start - 1, state)
         return decoder.logits(forward(Batch.of([chunk], len(prompt)))).clone()
 
     with _NotingProducts() as noted:

@@ -31,7 +31,7 @@ class KVMemory:
         trims_windows: bool = False,
     ) -> None:
         self.num_blocks, self.block_size, self.device = num_blocks, block_size, device
-        self.dtype = dtype
+        self.dtype, self.state_floats = dtype, state_floats
         self.layout = Layout(layers, block_size, dtype, state_floats, trims_windows)
         self.tensors: list[Tensor] = []
         self.layers: dict[int, Tensor] = {}  # views of those, by `kv_index`
@@ -83,6 +83,22 @@ class KVMemory:
                 view.layers[index] = own.view(2, heads.num_kv, -1, heads.size)
                 view.num_blocks = self.num_blocks * lane.num_parts
         return view
+
+
+def trial_memory(
+    layers: Sequence[AttentionLayer],
+    num_blocks: int,
+    block_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    state_floats: int,
+    num_states: int,
+) -> tuple[KVMemory, list[range]]:
+    """Returns a memory with room for some recurrent states after its blocks, and their pages."""
+    num_pages = Layout(layers, block_size, dtype, state_floats).state_shape.state_pages
+    end = num_blocks + num_states * num_pages
+    memory = KVMemory(layers, end, block_size, dtype, device, state_floats)
+    return memory, [range(num_blocks + i, end, num_states) for i in range(num_states)]
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,8 +1,8 @@
 """What a decoder and a backend know of each other.
 
-A decoder is written once, over four operations: linear, norm, gate and attention. A backend
-supplies them for one kind of device. Activations have a row for each of a step's tokens; linear,
-norm and gate take the rows in any number of leading dimensions.
+A decoder is written once, over six operations: linear, norm, gate, attention, conv and scan. A
+backend supplies them for one kind of device. Activations have a row for each of a step's tokens;
+linear, norm and gate take the rows in any number of leading dimensions.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer
+from prefixgate_worker.model.recurrent_layers import ConvLayer, ScanInputs, ScanLayer
 
 Norm = Callable[[Tensor], Tensor]  # [rows, size] -> [rows, size]
 HeadNorm = Callable[[Tensor], object]  # changes [rows, heads, head_size] in place
@@ -41,6 +42,20 @@ class Attention(Protocol):
 
     def store(self, layer: AttentionLayer, qkv: Tensor, rotations: Tensor | None) -> None:
         """Only rotates the queries and keys, and writes the keys and values to their slots."""
+
+
+class Recurrence(Protocol):
+    """One step's convolutions and scans, which know the rows' chunks and their states' pages.
+
+    Each call takes every chunk on from its source, and writes the layer's part of the state at each
+    of the chunk's stops. The arithmetic and the state are float32.
+    """
+
+    def conv(self, layer: ConvLayer, x: Tensor) -> Tensor:
+        """[rows, channels], with any strides -> [rows, channels]"""
+
+    def scan(self, layer: ScanLayer, inputs: ScanInputs) -> Tensor:
+        """Returns [rows, heads, value_size], in the type of the values."""
 
 
 # Layers that change their input in place: it, the rotations, and the step's attention.
@@ -77,9 +92,17 @@ class Decoder(Protocol):
         """Tokens that `forward` would not treat as transformers does."""
 
     def forward(
-        self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        wanted: list[int] | None,
+        recurrence: Recurrence | None = None,
     ) -> Tensor:
-        """Stores every row's KV. Returns what `logits` takes, for the wanted rows or for all."""
+        """Stores every row's KV. Returns what `logits` takes, for the wanted rows or for all.
+
+        `recurrence` is needed if the decoder has a recurrent state.
+        """
 
     def logits(self, x: Tensor) -> Tensor: ...
 
@@ -112,6 +135,8 @@ class Backend(Protocol):
         """SwiGLU: the SiLU of each row's first half, times its second half."""
 
     def attention(self, memory: KVMemory, batch: Batch) -> Attention: ...
+
+    def recurrence(self, memory: KVMemory, batch: Batch) -> Recurrence: ...
 
     def stack(self, layers: Stack) -> Stack:
         """Returns what does the same, perhaps faster.

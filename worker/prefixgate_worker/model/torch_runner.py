@@ -76,6 +76,11 @@ class TorchRunner:
         num_slots = self.num_blocks * self.memory.block_size
         if not 0 <= min(batch.slots) <= max(batch.slots) < num_slots:
             raise IndexError(f"a block lies outside the KV memory of {self.num_blocks} blocks")
+        if self.state_shape.window_pages:
+            tables = (chunk.state.window for chunk in batch.chunks if chunk.state)
+            pages = [page for table in tables for block in table for page in block]
+            if not 0 <= min(pages, default=0) <= max(pages, default=0) < self.num_blocks:
+                raise IndexError(f"a page lies outside the KV memory of {self.num_blocks} blocks")
 
     @contextmanager
     def _using_device(self) -> Iterator[None]:

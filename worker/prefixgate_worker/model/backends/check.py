@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,16 @@ from torch import Tensor
 
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import KVMemory
-from prefixgate_worker.model.layers import AttentionLayer
+from prefixgate_worker.model.kv_memory import KVMemory, trial_memory
+from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.model.operations import Backend
-from prefixgate_worker.runner import Chunk
+from prefixgate_worker.model.recurrent_layers import (
+    ConvLayer,
+    RecurrentLayer,
+    ScanInputs,
+    ScanLayer,
+)
+from prefixgate_worker.runner import Chunk, StateTable, Stop
 
 TrialStep = list[tuple[int, int]]  # for each chunk, the tokens before it and the tokens in it
 
@@ -22,6 +29,10 @@ TrialStep = list[tuple[int, int]]  # for each chunk, the tokens before it and th
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _MIN_TRIAL_SHARED_TOKENS = 288
 _TRIAL_ROWS = [1, 2, 3, 4, 5, 6, 23]  # Together they reach every size of a CPU product's tile.
+# Its pages cut a state at odd places.
+_TRIAL_ATTENTION = AttentionLayer.plain(0, Heads(3, 3, 22))
+_TRIAL_OFFSET = 5
+_TRIAL_BLOCK_SIZE = 32
 
 
 def check_dense(backend: Backend) -> None:
@@ -87,6 +98,47 @@ def check_attention(
             results.append((out, kv.nan_to_num(1.0)))
         for what, actual, expected in zip(("attention", "stored KV"), *results, strict=True):
             _compare(f"{what} on {step}", actual, expected, kv_dtype)
+
+
+def check_recurrence(backend: Backend, layer: RecurrentLayer) -> None:
+    """Raises unless the outputs and the stored states agree with torch's.
+
+    One step has a new chunk, a decode in place, and a chunk that goes on from a snapshot.
+    """
+    reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
+    layer = replace(layer, offset=_TRIAL_OFFSET)
+    floats, device = layer.offset + layer.state_floats, backend.device
+    memory, states = trial_memory(
+        [_TRIAL_ATTENTION], 1, _TRIAL_BLOCK_SIZE, backend.dtype, device, floats, num_states=6
+    )
+    tables = [
+        (0, StateTable((), [Stop(2, states[0]), Stop(9, states[1])])),
+        (7, StateTable(states[2], [Stop(8, states[2])])),
+        (4, StateTable(states[3], [Stop(9, states[4]), Stop(10, states[5])])),
+    ]
+    chunks = [Chunk([0] * (x.stops[-1].position - at), at, [0], None, state=x) for at, x in tables]
+    batch, planes = Batch.of(chunks, _TRIAL_BLOCK_SIZE), memory.state_planes
+    before, rows = torch.full_like(planes, torch.nan), len(batch.slots)
+    for source in states[2:4]:
+        before[:, source] = noise(before[:, source].shape).float()
+    if isinstance(layer, ConvLayer):
+        run = methodcaller("conv", layer, noise(rows, layer.channels + 3)[:, 3:])
+    else:
+        run = methodcaller("scan", layer, _scan_inputs(layer, rows, noise))
+    results = []
+    for each in (backend, reference):
+        planes.copy_(before)
+        out = run(each.recurrence(memory, batch)).flatten(1)
+        results.append((out, planes.transpose(0, 1).flatten(1).nan_to_num(1.0)))
+    name = "convolution" if isinstance(layer, ConvLayer) else "scan"
+    for what, actual, expected in zip((name, f"{name}'s state"), *results, strict=True):
+        _compare(what, actual, expected)
+
+
+def _scan_inputs(layer: ScanLayer, rows: int, noise: Callable[..., Tensor]) -> ScanInputs:
+    q, k, v, log_decay, beta = (noise(shape) for shape in layer.input_shapes(rows))
+    k *= layer.shape.key_size**-0.5
+    return ScanInputs(q, k, v, -(3 * log_decay.float() - 2).exp(), beta.float().sigmoid())
 
 
 def _noise(backend: Backend) -> Callable[..., Tensor]:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import structlog
 import torch
 
-from prefixgate_worker.model.backends.check import check_attention, check_dense
+from prefixgate_worker.model.backends.check import check_attention, check_dense, check_recurrence
 from prefixgate_worker.model.backends.cpu.backend import CpuBackend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.operations import Backend
+from prefixgate_worker.model.recurrent_layers import RecurrentLayer
 
 log = structlog.get_logger()
 
@@ -31,6 +32,7 @@ def pick_backend(
     kv_dtype: torch.dtype | None = None,
     exact: bool = False,
     rotates: bool = True,
+    recurrent_layers: Sequence[RecurrentLayer] = (),
 ) -> Backend:
     """`rotates` says whether the decoder leaves rotations to the attention."""
     kinds = {(x.heads, x.window, x.softcap, x.sinks is None): x for x in layers}
@@ -48,6 +50,8 @@ def pick_backend(
                 rotates=rotates,
                 kv_dtype=kv_dtype,
             )
+        for recurrent in {x.kind: x for x in recurrent_layers}.values():
+            check_recurrence(backend, recurrent)
         check_dense(backend)
     except torch.OutOfMemoryError:
         raise

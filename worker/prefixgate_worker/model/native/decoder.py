@@ -10,7 +10,7 @@ from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.native.config import ModelConfig
 from prefixgate_worker.model.native.parameters import Parameters
 from prefixgate_worker.model.native.rope import Rope
-from prefixgate_worker.model.operations import Attention, Backend
+from prefixgate_worker.model.operations import Attention, Backend, Recurrence
 from prefixgate_worker.model.weights import Weights
 
 
@@ -42,7 +42,12 @@ class NativeDecoder:
         self._norm = load.norm("model.norm")
 
     def forward(
-        self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        wanted: list[int] | None,
+        recurrence: Recurrence | None = None,
     ) -> Tensor:
         x = self._embed(token_ids)
         rotations = self._rope.rotations(positions)

@@ -15,13 +15,18 @@ from transformers import (
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate_worker.model.transformers.errors import BYPASSES, Unservable
+from prefixgate_worker.model.transformers.mixers import has_mixers
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
-_STATEFUL_LAYER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+_RECURRENT_LAYER_TYPES = {"linear_attention", "conv"}
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"),
+    *("hybrid", "hybrid_sliding", *_RECURRENT_LAYER_TYPES),
+}
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_CONTEXT_WITHOUT_ATTENTION = 131_072  # A pure Mamba has no positions, and states no limit.
 
 
 def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
@@ -47,7 +52,8 @@ def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
         each.update({name: False for name in _OUTPUTS if getattr(each, name, False)})
         each.return_dict = True
     _check_layers(text)
-    if not config.sub_configs and not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
+    module = inspect.getmodule(kind)
+    if not (config.sub_configs or hasattr(module, "ALL_ATTENTION_FUNCTIONS") or has_mixers(module)):
         raise Unservable(BYPASSES)
     _check_rotations(text)
     return kind, config
@@ -56,6 +62,8 @@ def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
 def context_tokens(config: Any) -> int:
     text = config.get_text_config()
     stated = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
+    if stated is None and (kinds := _layer_types(text)) and kinds <= _RECURRENT_LAYER_TYPES:
+        return _CONTEXT_WITHOUT_ATTENTION
     if not isinstance(stated, int) or stated < 1:
         raise Unservable(f"config.json has no positive {_CONTEXT_KEYS[0]}")
     # Publishers tell users to add YaRN to config.json, and to leave the stated length as it is.
@@ -105,16 +113,14 @@ def _needs_timm(config: Any) -> bool:
     return hasattr(getattr(config, "vision_config", None), "architecture")
 
 
+def _layer_types(text: Any) -> set[str]:
+    return set(getattr(text, "layer_types", None) or ())
+
+
 def _check_layers(text: Any) -> None:
     if getattr(text, "is_causal", None) is False:
         raise Unservable("with is_causal false, no prefix can be reused")
-    others = set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES
-    if stateful := others & _STATEFUL_LAYER_TYPES:
-        raise Unservable(
-            f"its {' and '.join(sorted(stateful))} layers keep a recurrent or convolutional "
-            "state, which the cache does not hold"
-        )
-    if others:
+    if others := _layer_types(text) - _LAYER_TYPES:
         raise Unservable(f"its {' and '.join(sorted(others))} layers are of an unknown kind")
 
 

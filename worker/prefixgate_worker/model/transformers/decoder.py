@@ -1,6 +1,6 @@
 """A forward pass of transformers' model, with a step's tokens as one row of its batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,38 +8,48 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixgate_worker.model.layers import AttentionLayer
-from prefixgate_worker.model.operations import Attention
+from prefixgate_worker.model.operations import Attention, Recurrence
+from prefixgate_worker.model.recurrent_layers import (
+    ConvLayer,
+    RecurrentLayer,
+    ScanInputs,
+    ScanLayer,
+    total_floats,
+)
 from prefixgate_worker.model.transformers.hooks import Caller, Positions
 
 
 class TransformersDecoder:
     is_static = False  # Which experts run, for one, depends on the tokens.
-    state_floats = 0
 
     def __init__(
         self,
         caller: Caller,
         layers: Sequence[AttentionLayer],
+        recurrent_layers: Sequence[RecurrentLayer],
         style: Positions,
         context_tokens: int,
         refused_ids: Sequence[int] = (),
     ) -> None:
-        """`layers` are in the order in which the model calls attention."""
+        """The layers of both kinds are in the order in which the model calls them."""
         self._caller, self._style = caller, style
         self.layers, self.context_tokens = layers, context_tokens
+        self.recurrent_layers, self.state_floats = recurrent_layers, total_floats(recurrent_layers)
         self.refused_ids = refused_ids
         self.joins_chunks = not style.from_cache
         self.vocab_size: int = caller.model.config.get_text_config().vocab_size
 
     def forward(
-        self, token_ids: Tensor, positions: Tensor, attention: Attention, wanted: list[int] | None
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        wanted: list[int] | None,
+        recurrence: Recurrence | None = None,
     ) -> Tensor:
-        layers = iter(self.layers)
-        logits = self._caller.logits(
-            _Paged(layers, attention), token_ids, positions, self._style, wanted
-        )
-        if next(layers, None):
-            raise RuntimeError("the model left out an attention layer, whose KV is now missing")
+        hooks = _Paged(self, attention, recurrence)
+        logits = self._caller.logits(hooks, token_ids, positions, self._style, wanted)
+        hooks.check_all_ran()
         return logits
 
     def logits(self, x: Tensor) -> Tensor:
@@ -50,8 +60,27 @@ class TransformersDecoder:
 class _Paged:
     """The survey has read each layer's mask and arguments, so none is looked at here."""
 
-    def __init__(self, layers: Iterator[AttentionLayer], attention: Attention) -> None:
-        self._layers, self._attention = layers, attention
+    def __init__(
+        self, decoder: TransformersDecoder, attention: Attention, recurrence: Recurrence | None
+    ) -> None:
+        self._layers, self._attention = iter(decoder.layers), attention
+        self._recurrent_layers, self._recurrence = iter(decoder.recurrent_layers), recurrence
+
+    def check_all_ran(self) -> None:
+        if next(self._layers, None):
+            raise RuntimeError("the model left out an attention layer, whose KV is now missing")
+        if next(self._recurrent_layers, None):
+            raise RuntimeError("the model left out a recurrent layer, whose state is now missing")
+
+    def conv(self, describe: Callable[[int], ConvLayer], x: Tensor) -> Tensor:
+        layer = next(self._recurrent_layers)
+        assert self._recurrence and isinstance(layer, ConvLayer)
+        return self._recurrence.conv(layer, x)
+
+    def scan(self, describe: Callable[[int], ScanLayer], inputs: ScanInputs) -> Tensor:
+        layer = next(self._recurrent_layers)
+        assert self._recurrence and isinstance(layer, ScanLayer)
+        return self._recurrence.scan(layer, inputs)
 
     def mask(self, arguments: dict[str, Any]) -> Tensor:
         return torch.empty(1, 1, 1, 1, dtype=arguments["dtype"], device=arguments["device"])

@@ -1,10 +1,11 @@
-"""Calls transformers' model with our attention and our masks in place of its own.
+"""Calls transformers' model with our attention, masks, convolutions and scans in place of its own.
 
-transformers looks both up by name in registries of its own, and not every model passes arguments
-on to them. So the hooks of the call under way lie in a context variable.
+transformers looks them up by name, in its registries or files, and not every model passes
+arguments on to them. So the hooks of the call under way lie in a context variable.
 """
 
 import inspect
+from collections.abc import Callable, Set
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,7 +14,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
+from prefixgate_worker.model.recurrent_layers import ConvLayer, ScanInputs, ScanLayer
+from prefixgate_worker.model.transformers.errors import Unservable
+
 IMPLEMENTATION = "prefixgate"
+# The mask says what the first does. The rest are passed through the model, and are for others.
+_IDLE_ARGUMENTS = {
+    *("sliding_window", "dropout", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
 
 
 class Hooks(Protocol):
@@ -25,8 +34,24 @@ class Hooks(Protocol):
     ) -> Tensor:
         """q, k and v are [1, heads, rows, size], and rotated. Returns [1, rows, heads, size]."""
 
+    def conv(self, describe: Callable[[int], ConvLayer], x: Tensor) -> Tensor:
+        """As in `Recurrence`. `describe` makes the layer, given its offset in the state."""
+
+    def scan(self, describe: Callable[[int], ScanLayer], inputs: ScanInputs) -> Tensor: ...
+
 
 _hooks: ContextVar[Hooks] = ContextVar("hooks")
+
+
+def current_hooks() -> Hooks | None:
+    return _hooks.get(None)
+
+
+def refuse_unknown(what: str, arguments: dict[str, Any], read: Set[str] = frozenset()) -> None:
+    """Raises Unservable if an operation was given an argument that might change its result."""
+    given = {name for name, value in arguments.items() if value is not None}
+    if unknown := given - read - _IDLE_ARGUMENTS:
+        raise Unservable(f"its {what} takes an unknown {' and '.join(sorted(unknown))}")
 
 
 def _attend(
@@ -103,6 +128,17 @@ class _Length(Cache):  # type: ignore[misc]
         self, keys: Tensor, values: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
         return keys, values
+
+    def get_conv_state(self, *_: object, **__: object) -> None:
+        return None
+
+    get_recurrent_state = update_recurrent_state = get_conv_state
+
+    def update_conv_state(self, inputs: Tensor, *_: object, **__: object) -> Tensor:
+        return inputs
+
+    def get_recurrent_states_to_keep(self, *_: object, **__: object) -> int:
+        return 0
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._length

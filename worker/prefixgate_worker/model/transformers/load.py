@@ -1,7 +1,8 @@
 """Loads a model through transformers, and serves it only once it has passed its trial."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,19 +11,20 @@ from torch import Tensor
 
 from prefixgate.internal.config.checkpoint import Checkpoint
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_worker.model.layers import AttentionLayer
 from prefixgate_worker.model.operations import Backend
 from prefixgate_worker.model.transformers import config, survey, swaps, trial
 from prefixgate_worker.model.transformers.decoder import TransformersDecoder
 from prefixgate_worker.model.transformers.errors import Unservable
+from prefixgate_worker.model.transformers.evenness import Unevenness
 from prefixgate_worker.model.transformers.hooks import IMPLEMENTATION, Caller
+from prefixgate_worker.model.transformers.mixers import install_mixers
 from prefixgate_worker.model.transformers.reading import Reader
 from prefixgate_worker.model.transformers.usage import Usage
 from prefixgate_worker.model.transformers.widening import Widening
 from prefixgate_worker.model.weights import CheckpointWeights
 
 ReadWeights = Callable[[], CheckpointWeights]
-PickBackend = Callable[[Sequence[AttentionLayer]], Backend]
+PickBackend = Callable[..., Backend]  # `pick_backend`, which still needs the layers
 
 _MAX_QUOTED_CHARS = 300
 
@@ -65,7 +67,8 @@ def _load(
     reader = Reader(weights, dtype, plain.device)
     model = reader.build(kind, settings)
     model.set_attn_implementation(IMPLEMENTATION)
-    usage = Usage(model)
+    install_mixers(model)
+    usage, unevenness = Usage(model), Unevenness(model)
     caller, prompts = Caller(model), _prompts(model, plain.device)
 
     # The experts' plain loop widens one expert at a time.
@@ -76,19 +79,22 @@ def _load(
             caller, prompts[0, : survey.NUM_TOKENS], config.context_tokens(settings)
         )
         comparison = trial.Trial(caller, found, prompts)
-        comparison.check(plain)
+        with unevenness.noting() if found.recurrent_layers else nullcontext():
+            comparison.check(plain)
     model.set_experts_implementation(experts)
 
-    backend = pick(found.layers)
+    backend = pick(found.layers, recurrent_layers=found.recurrent_layers)
     swaps.drop_unused_towers(model, usage)
     if reader.leaves_matrices:
         reader.unload(model)
-        swaps.swap_operations(model, backend, usage)
+        swaps.swap_operations(model, backend, usage, unevenness)
     comparison.check(backend)
     refused = [*found.refused_ids, *config.media_ids(checkpoint)]
     if ends := checkpoint.eos_ids().intersection(refused):
         raise Unservable(f"it does not read its end-of-sequence token {min(ends)} as text")
-    decoder = TransformersDecoder(caller, found.layers, found.style, found.context_tokens, refused)
+    decoder = TransformersDecoder(
+        caller, found.layers, found.recurrent_layers, found.style, found.context_tokens, refused
+    )
     return Loaded(decoder, backend, weights, config.describe(checkpoint))
 
 

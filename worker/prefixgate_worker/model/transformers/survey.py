@@ -1,34 +1,38 @@
-"""Finds out what a model asks of attention, and that attention is all that joins its tokens.
+"""Finds a model's attention, convolutions and scans, and that nothing else joins its tokens.
 
-In these passes each row attends only to itself. A model that the cache can serve is then a
-function of one token and its position, so any other influence on a row shows at once: also one
-that is too slight for the trial, or that begins far beyond the trial's length.
+In these passes each row attends only to itself, and starts from a state of zeros. A model that the
+cache can serve is then a function of one token and its position, so any other influence on a row
+shows at once: also one that is too slight for the trial, or that begins far beyond its length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from prefixgate_worker.model.backends.torch import recurrence
 from prefixgate_worker.model.layers import AttentionLayer, Heads
+from prefixgate_worker.model.recurrent_layers import (
+    ConvLayer,
+    RecurrentLayer,
+    ScanInputs,
+    ScanLayer,
+    total_floats,
+)
 from prefixgate_worker.model.transformers.errors import BYPASSES, Unservable
-from prefixgate_worker.model.transformers.hooks import Caller, Positions
+from prefixgate_worker.model.transformers.hooks import Caller, Positions, refuse_unknown
 from prefixgate_worker.model.transformers.masks import window_of
 
 NUM_TOKENS = 7  # that `survey` takes
 
 _TOLERANCE = 1e-4  # relative, in float32
 _READ_ARGUMENTS = {"scaling", "softcap", "s_aux", "is_causal"}
-# The mask says what the first does. The rest are passed through the model, and are for others.
-_IDLE_ARGUMENTS = {
-    *("sliding_window", "dropout", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
-    *("output_attentions", "output_hidden_states", "output_router_logits"),
-}
 
 
 class Survey(NamedTuple):
     layers: list[AttentionLayer]
+    recurrent_layers: list[RecurrentLayer]
     style: Positions
     context_tokens: int
     refused_ids: list[int]  # Tokens that the model leaves out when it counts positions.
@@ -49,6 +53,8 @@ class _Alone:
         self._num_rows = num_rows
         self.masks: list[tuple[Tensor, dict[str, Any]]] = []
         self.calls: list[_Call] = []
+        self.recurrent_layers: list[RecurrentLayer] = []
+        self.recurrent_inputs: list[Tensor] = []
 
     def mask(self, arguments: dict[str, Any]) -> Tensor:
         shape = 1, 1, arguments["q_length"], arguments["kv_length"]
@@ -63,17 +69,39 @@ class _Alone:
         self.calls.append(_Call(q, k, v, mask, arguments))
         return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
 
+    def conv(self, describe: Callable[[int], ConvLayer], x: Tensor) -> Tensor:
+        layer = describe(total_floats(self.recurrent_layers))
+        zeros = self._note(layer, [x])
+        return torch.cat([recurrence.convolve(layer, zeros, row)[0] for row in x.split(1)])
+
+    def scan(self, describe: Callable[[int], ScanLayer], inputs: ScanInputs) -> Tensor:
+        layer = describe(total_floats(self.recurrent_layers))
+        zeros = self._note(layer, inputs)
+        if [x.shape for x in inputs] != layer.input_shapes(self._num_rows):
+            raise Unservable("its scan takes inputs of unknown shapes")
+        rows = map(ScanInputs._make, zip(*(x.split(1) for x in inputs), strict=True))
+        return torch.cat([recurrence.scan(layer, zeros, row)[0] for row in rows])
+
+    def _note(self, layer: RecurrentLayer, inputs: Sequence[Tensor]) -> Tensor:
+        """Returns the layer's state at position 0."""
+        if any(len(x) != self._num_rows for x in inputs):
+            raise Unservable("a convolution or a scan does not have one input for each token")
+        self.recurrent_layers.append(layer)
+        self.recurrent_inputs += [x.flatten(1) for x in inputs]
+        return torch.zeros(layer.state_floats, device=inputs[0].device)
+
 
 def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
     """Raises Unservable."""
 
     def traces(ids: Tensor, positions: Sequence[int] | None, style: Positions) -> list[Tensor]:
-        """What each row gave to each layer's attention, and its logits."""
+        """What each row gave to each layer's attention, convolution or scan, and its logits."""
         hooks, at = _Alone(len(ids)), None if positions is None else ids.new_tensor(positions)
         logits = caller.logits(hooks, ids, at, style)
-        passes.append(hooks)
+        if not passes:
+            passes.append(hooks)
         given = (x[0].transpose(0, 1).flatten(1) for call in hooks.calls for x in call[:3])
-        return [*given, logits.clamp(min=-1e4)]
+        return [*given, *hooks.recurrent_inputs, logits.clamp(min=-1e4)]
 
     passes: list[_Alone] = []
     ids, near = token_ids[:4], range(4)
@@ -101,8 +129,8 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
 
     if not _agree(traces(torch.cat([token_ids[4:], ids[3:]]), near, style), own, slice(3, 4)):
         raise Unservable(
-            "a token depends on earlier ones by another way than attention, such as a recurrent "
-            "or convolutional state, which the cache does not hold"
+            "a token depends on earlier ones by another way than attention and the known "
+            "convolutions and scans, so it keeps a state that the cache does not hold"
         )
     beside_far = traces(ids, [0, 1, 2, last], style)
     if not _agree(beside_far, own, slice(0, 3)):
@@ -113,7 +141,7 @@ def survey(caller: Caller, token_ids: Tensor, context_tokens: int) -> Survey:
     counted = Positions(style.offset, from_cache=True)
     if not _agree(beside_far, traces(ids[3:], [last], counted), slice(-1, None)):
         style = counted
-    return Survey(layers, style, last + 1, refused_ids)
+    return Survey(layers, passes[0].recurrent_layers, style, last + 1, refused_ids)
 
 
 def _agree(ours: list[Tensor], theirs: list[Tensor], rows: slice) -> bool:
@@ -128,13 +156,12 @@ def _is_intact(mask: object, made: Tensor) -> bool:
 
 
 def _layers(seen: _Alone, context_tokens: int) -> list[AttentionLayer]:
-    if not seen.calls:
+    if not seen.calls and not seen.recurrent_layers:
         raise Unservable(BYPASSES)
     layers = []
     for q, k, v, mask, arguments in seen.calls:
         given = {name: value for name, value in arguments.items() if value is not None}
-        if unknown := given.keys() - _READ_ARGUMENTS - _IDLE_ARGUMENTS:
-            raise Unservable(f"its attention takes an unknown {' and '.join(sorted(unknown))}")
+        refuse_unknown("attention", given, _READ_ARGUMENTS)
         asked = next((asked for made, asked in seen.masks if _is_intact(mask, made)), None)
         if asked is None or given.get("is_causal") is False:
             raise Unservable("it makes an attention mask of its own")

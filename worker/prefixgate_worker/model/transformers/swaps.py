@@ -18,6 +18,7 @@ from transformers import Conv1D, PreTrainedModel
 
 from prefixgate_worker.model.operations import Backend, Linear, Lookup
 from prefixgate_worker.model.transformers import pages
+from prefixgate_worker.model.transformers.evenness import Unevenness
 from prefixgate_worker.model.transformers.experts import Experts, is_experts, matrix_names
 from prefixgate_worker.model.transformers.rotation import swap_rotation
 from prefixgate_worker.model.transformers.usage import Usage
@@ -35,7 +36,7 @@ def drop_unused_towers(model: Any, usage: Usage) -> None:
                 _drop(module, *dict(module.named_parameters(recurse=False)))
 
 
-def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
+def swap_operations(model: Any, backend: Backend, usage: Usage, unevenness: Unevenness) -> None:
     """Afterwards no parameter lies in a file, or has another type than the backend's."""
     # A module that was never called is read by its parent, which needs the real weights.
     modules = usage.called()
@@ -56,6 +57,7 @@ def swap_operations(model: Any, backend: Backend, usage: Usage) -> None:
             _swap_swiglu(module, linears, backend)
             _swap_linears(module, linears, backend, usage)
             swap_rotation(module)
+    unevenness.mend(backend)
     for module in modules:
         _shorten_calls(module)
     for tensor in (*model.parameters(), *model.buffers()):

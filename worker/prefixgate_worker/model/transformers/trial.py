@@ -9,21 +9,21 @@ from torch import Tensor
 from transformers import masking_utils
 
 from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.kv_memory import trial_memory
 from prefixgate_worker.model.operations import Backend
 from prefixgate_worker.model.transformers.decoder import TransformersDecoder
 from prefixgate_worker.model.transformers.errors import Unservable
 from prefixgate_worker.model.transformers.hooks import IMPLEMENTATION, Caller
 from prefixgate_worker.model.transformers.masks import window_of
 from prefixgate_worker.model.transformers.survey import Survey
-from prefixgate_worker.runner import Chunk
+from prefixgate_worker.runner import Chunk, StateTable, Stop
 
 # Where each prompt is cut into chunks. Each step takes the next chunk of all three.
 _CUTS = [(0, 5, 19, 20), (0, 9, 10, 20), (0, 13, 17, 20)]
 NUM_PROMPTS, NUM_TOKENS = len(_CUTS), _CUTS[0][-1]
 
 _WINDOW = 6  # Any window is shrunk to this, so that the prompts outgrow it.
-_BLOCK_SIZE = 4
+_BLOCK_SIZE = _SNAPSHOT_POSITION = 4
 _LOGITS = 4096  # of each row, that are compared
 _TOLERANCE = 1e-3  # of a row's logits, relative to their spread
 _HALF_PRECISION_TOLERANCE = 0.5  # Only float32 tells rounding from a small fault.
@@ -37,7 +37,9 @@ class Trial:
             self._expected = _centred(model(input_ids=prompts, use_cache=False).logits)
         self._prompts: list[list[int]] = prompts.tolist()
         layers = [layer.narrowed(_WINDOW) for layer in survey.layers]
-        self._decoder = TransformersDecoder(caller, layers, survey.style, survey.context_tokens)
+        self._decoder = TransformersDecoder(
+            caller, layers, survey.recurrent_layers, survey.style, survey.context_tokens
+        )
 
     def check(self, backend: Backend) -> None:
         """Raises Unservable unless the prompts, run in chunks beside each other, give the same."""
@@ -58,28 +60,38 @@ class Trial:
 
     def _run(self, backend: Backend) -> Tensor:
         decoder, num_blocks = self._decoder, NUM_PROMPTS * NUM_TOKENS // _BLOCK_SIZE
-        memory = KVMemory(decoder.layers, num_blocks, _BLOCK_SIZE, backend.dtype, backend.device)
+        sizes = num_blocks, _BLOCK_SIZE, backend.dtype, backend.device, decoder.state_floats
+        memory, states = trial_memory(decoder.layers, *sizes, num_states=NUM_PROMPTS + 1)
         logits = torch.empty_like(self._expected)
         for step in range(len(_CUTS[0]) - 1):
-            chunks = [
-                Chunk(
-                    prompt[cuts[step] : cuts[step + 1]],
-                    cuts[step],
-                    range(i, num_blocks, NUM_PROMPTS),
-                    None,
-                )
-                for i, (prompt, cuts) in enumerate(zip(self._prompts, _CUTS, strict=True))
-            ][::-1]  # Later steps are sorted by block, so no prompt always comes first.
+            # Later steps are sorted by block, so no prompt always comes first.
+            chunks = [self._chunk(i, step, states) for i in reversed(range(NUM_PROMPTS))]
             for group in [chunks] if decoder.joins_chunks else [[chunk] for chunk in chunks]:
                 batch = Batch.of(group, _BLOCK_SIZE)
                 ids, positions = torch.tensor(
                     [batch.token_ids, batch.positions], device=backend.device
                 )
                 wanted = list(range(len(ids))) if step else None  # both ways to ask for all
-                rows = decoder.forward(ids, positions, backend.attention(memory, batch), wanted)
+                attention = backend.attention(memory, batch)
+                recurrence = backend.recurrence(memory, batch) if decoder.state_floats else None
+                rows = decoder.forward(ids, positions, attention, wanted, recurrence)
                 owners = [chunk.blocks[0] for chunk in batch.chunks for _ in chunk.token_ids]
                 logits[owners, positions] = _centred(rows)
         return logits
+
+    def _chunk(self, prompt: int, step: int, states: list[range]) -> Chunk:
+        """With a recurrent state, the first prompt's second chunk resumes from a snapshot."""
+        (start, end), own = _CUTS[prompt][step : step + 2], states[prompt]
+        source, stops = own if start else range(0), [Stop(end, own)]
+        if prompt == 0 and self._decoder.state_floats and step < 2:
+            snapshot = Stop(_SNAPSHOT_POSITION, states[-1])
+            if step == 0:
+                stops.insert(0, snapshot)
+            else:
+                start, source = snapshot
+        blocks = range(prompt, NUM_PROMPTS * NUM_TOKENS // _BLOCK_SIZE, NUM_PROMPTS)
+        token_ids = self._prompts[prompt][start:end]
+        return Chunk(token_ids, start, blocks, None, state=StateTable(source, stops))
 
 
 def _centred(logits: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from prefixgate_worker.model.backends.cpu.attention import CpuAttention
 from prefixgate_worker.model.backends.cpu.calls import Caller
 from prefixgate_worker.model.backends.cpu.compiler import compile_library, constant
 from prefixgate_worker.model.backends.cpu.products import PackedLinear, WeightMemory
+from prefixgate_worker.model.backends.cpu.recurrence import CpuRecurrence
 from prefixgate_worker.model.backends.cpu.replay import ReplayedStack
 from prefixgate_worker.model.backends.cpu.rowwise import RmsNorm, SiluGate
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
@@ -23,6 +24,7 @@ from prefixgate_worker.model.operations import (
     Linear,
     Lookup,
     Norm,
+    Recurrence,
     Stack,
 )
 
@@ -60,6 +62,9 @@ class CpuBackend(TorchBackend):
 
     def attention(self, memory: KVMemory, batch: Batch) -> Attention:
         return CpuAttention(memory, batch, self._caller)
+
+    def recurrence(self, memory: KVMemory, batch: Batch) -> Recurrence:
+        return CpuRecurrence(memory, batch, self._caller)
 
     def stack(self, layers: Stack) -> Stack:
         return ReplayedStack(layers, self._caller)

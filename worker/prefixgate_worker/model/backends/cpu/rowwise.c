@@ -38,13 +38,7 @@ static void normalize_row(const Operands *operands, int64_t row) {
     const int64_t size = norm->size;
     for (int64_t first = 0; first < norm->count * size; first += size) {
         const float *x = operands->x + row * norm->width + first, *weights = norm->weights + first;
-        Strands squares = {0};
-        for (int64_t i = 0; i < size; i += STRANDS)
-            UNROLL for (int v = 0; v < STRANDS / LANES; v++) {
-                floats each = load(x + i + v * LANES, most(size - i - v * LANES, 0));
-                squares[v] = fused(each, each, squares[v]);
-            }
-        const float scale = 1 / sqrtf(join(squares) / size + (float)norm->eps);
+        const float scale = 1 / sqrtf(sum_of_squares(x, size) / size + (float)norm->eps);
         float *out = operands->out + row * norm->width + first;
         for (int64_t i = 0; i < size; i += LANES)
             store(out + i, size - i, load(x + i, size - i) * scale * load(weights + i, size - i));
@@ -61,9 +55,7 @@ static void gate_row(const Operands *operands, int64_t row) {
     float *out = operands->out + row * size;
     for (int64_t i = 0; i < size; i += LANES) {
         floats gate = load(x + i, size - i), up = load(x + size + i, size - i);
-        floats small = exp2_negative(larger(gate, -gate) * (float)-M_LOG2E);
-        floats sigmoid = where(gate < 0, small, splat(1)) / (1 + small);
-        store(out + i, size - i, gate * sigmoid * up);
+        store(out + i, size - i, silu(gate) * up);
     }
 }
 

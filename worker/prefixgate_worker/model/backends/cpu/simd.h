@@ -6,6 +6,7 @@
 
 #pragma once
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -189,6 +190,16 @@ INLINE float join(Strands strands) {
     return x[0];
 }
 
+INLINE float sum_of_squares(const float *x, int64_t size) {
+    Strands squares = {0};
+    for (int64_t i = 0; i < size; i += STRANDS)
+        UNROLL for (int v = 0; v < STRANDS / LANES; v++) {
+            floats each = load(x + i + v * LANES, most(size - i - v * LANES, 0));
+            squares[v] = fused(each, each, squares[v]);
+        }
+    return join(squares);
+}
+
 /* Transposes each square of four lanes by four vectors. */
 INLINE void transpose_fours(floats x[4]) {
     const ints lane = lane_numbers(), four = lane & ~3;
@@ -258,3 +269,8 @@ INLINE void exp2_negatives(int count, floats *x) {
 }
 
 INLINE floats exp2_negative(floats x) { return exp2_negatives(1, &x), x; }
+
+INLINE floats silu(floats x) {
+    floats small = exp2_negative(larger(x, -x) * (float)-M_LOG2E);
+    return x * (where(x < 0, small, splat(1)) / (1 + small));
+}

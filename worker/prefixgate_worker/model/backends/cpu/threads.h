@@ -14,7 +14,7 @@ typedef struct Threads {
 typedef struct {
     const void *fixed; /* describes the operation */
     float *x, *out;
-    const void *step; /* This and the next are for attention. */
+    const void *step; /* for attention, convolutions and scans */
     const float *rotations;
 } Operands;
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from prefixgate_worker.model.backends.torch.attention import SdpaAttention
 from prefixgate_worker.model.backends.torch.products import Product, held, make_product
+from prefixgate_worker.model.backends.torch.recurrence import TorchRecurrence
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.operations import (
@@ -16,6 +17,7 @@ from prefixgate_worker.model.operations import (
     Linear,
     Lookup,
     Norm,
+    Recurrence,
     Stack,
 )
 from prefixgate_worker.model.windows import WindowedAttention
@@ -59,6 +61,9 @@ class TorchBackend:
     def attention(self, memory: KVMemory, batch: Batch) -> Attention:
         return SdpaAttention(memory, batch)
 
+    def recurrence(self, memory: KVMemory, batch: Batch) -> Recurrence:
+        return TorchRecurrence(memory, batch)
+
     def stack(self, layers: Stack) -> Stack:
         return layers
 
@@ -71,7 +76,8 @@ class TorchBackend:
                 else self.attention(memory, batch)
             )
             wanted = None if len(batch.sampled_rows) == len(batch.slots) else batch.sampled_rows
-            return decoder.forward(inputs[0], inputs[1], attention, wanted)
+            recurrence = self.recurrence(memory, batch) if decoder.state_floats else None
+            return decoder.forward(inputs[0], inputs[1], attention, wanted, recurrence)
 
         return forward
 
