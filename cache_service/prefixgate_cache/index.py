@@ -92,6 +92,8 @@ class Index:
         sizes = _SIZES.pack(
             len(candidates), gaps.count, gaps.stride, run_gaps.count, run_gaps.stride
         )
+        if request.needs_snapshots:
+            sizes += bytes(request.needs_snapshots)
         answer = await self.run(_ACQUIRE, keys, *lease, request.hashes, sizes, claim, *chains)
         if not answer:
             return pb.AcquireResponse(needs_whole_chains=True)
@@ -103,7 +105,8 @@ class Index:
             for at in range(0, 2 * len(candidates), 2):
                 reply.plans.add(num_blocks=numbers[at], last_block=numbers[at + 1])
             if chains:
-                reply.stored_runs[:] = numbers[2 * len(candidates) :]
+                reply.stored_runs[:] = numbers[2 * len(candidates) :: 2]
+                reply.resumable_runs[:] = numbers[2 * len(candidates) + 1 :: 2]
             if leased:
                 reply.pool_id = trees[leased - 1]
                 reply.plan.CopyFrom(reply.plans[leased - 1])

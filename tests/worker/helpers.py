@@ -9,11 +9,19 @@ from prefixgate.internal.config.tenants import Tenant
 from prefixgate.internal.settings.worker import ComputeOptions
 from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate_worker.engine.engine import Engine
+from prefixgate_worker.kv.snapshot_pool import SnapshotPool
 from prefixgate_worker.model_free import ModelFreeRunner
 from prefixgate_worker.request import Request
+from prefixgate_worker.runner import NO_STATE, StateShape
 from tests.support.system import VOCAB, expected_tokens
 
 B = 4
+# What a model-free runner keeps beside its blocks.
+SHAPES = {
+    "recurrent": StateShape(state_pages=3),
+    "windows": StateShape(window_pages=2, window_blocks=3),
+    "both": StateShape(state_pages=2, window_pages=1, window_blocks=2),
+}
 
 
 def make_engine(
@@ -23,9 +31,10 @@ def make_engine(
     host_blocks=0,
     storage=None,
     clock=time.monotonic,
+    shape=NO_STATE,
     **options,
 ):
-    runner = ModelFreeRunner(num_blocks, B, VOCAB, host_bytes=host_blocks * B * TOKEN_BYTES)
+    runner = ModelFreeRunner(num_blocks, B, VOCAB, 0, host_blocks * B * TOKEN_BYTES, shape)
     parts = {"grammars": grammars, "storage": storage, "max_tenant_labels": 10, "clock": clock}
     engine = Engine(runner, B, ComputeOptions(**options), **parts)
     engine.kv.quotas.update(
@@ -62,7 +71,12 @@ def any_lifetimes(rng):
 
 
 def assert_counts_are_right(kv):
-    """Counts each tenant's referenced and kept blocks afresh."""
+    """Counts each tenant's referenced and kept blocks afresh, and checks each snapshot's pages."""
+    if isinstance(kv.pool, SnapshotPool):
+        cached = [block for each in kv.pool.holdings.values() for block in each.cached.values()]
+        assert {block for block in cached if block.resumable} == kv.pool.snapshots.keys()
+        for block in kv.pool.snapshots:
+            assert all(page.hash for part in kv.pool.parts_of(block) for page in part.pages)
     held = [kv.pool.block(n) for n in range(kv.pool.num_blocks) if kv.pool.is_held(n)]
     for tenant, holding in kv.pool.holdings.items():
         kept = set()

@@ -3,6 +3,9 @@
 A block holds its own token ids, and the next token is a checksum of all that the request's table
 holds. So, as with a model, a wrong or erased block changes the answer. Under a mask, the checksum
 picks among the tokens allowed. Penalties and biases have no effect.
+
+The runner can also keep a state. A page of recurrent state then holds the checksum of the tokens so
+far, and a window's page holds its block's tokens. A wrong page changes the answer too.
 """
 
 import contextlib
@@ -13,7 +16,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES, pack_tokens
-from prefixgate_worker.runner import Chunk, Sampled, StateShape, Swaps
+from prefixgate_worker.runner import NO_STATE, Chunk, Sampled, StateShape, Swaps
 from prefixgate_worker.verification import Draw, verify
 
 
@@ -21,7 +24,6 @@ class ModelFreeRunner:
     context_tokens = 1 << 20
     step_tokens = 8192
     refused_ids = ()
-    state_shape = StateShape()
     is_exact = False  # So it drafts only if told to. Checksums seldom repeat.
     fingerprint = layout = "model-free"
 
@@ -32,7 +34,9 @@ class ModelFreeRunner:
         vocab_size: int,
         step_seconds: float = 0,
         host_bytes: int = 0,
+        state_shape: StateShape = NO_STATE,
     ) -> None:
+        self.state_shape = state_shape
         self.block_bytes = block_size * TOKEN_BYTES
         self.num_blocks = num_blocks
         self.num_host_blocks = host_bytes // self.block_bytes
@@ -43,9 +47,10 @@ class ModelFreeRunner:
     def step(self, chunks: Sequence[Chunk]) -> list[list[Sampled]]:
         if self._step_seconds:
             time.sleep(self._step_seconds)
-        for chunk in chunks:
-            self._store(chunk)
-        return verify(chunks, lambda draws: [self._sample(chunks[d.chunk], d) for d in draws])
+        faults = [self._compute(chunk) for chunk in chunks]
+        return verify(
+            chunks, lambda draws: [self._sample(chunks[d.chunk], d, faults[d.chunk]) for d in draws]
+        )
 
     def zero(self, physical_ids: Sequence[int]) -> None:
         for physical_id in physical_ids:
@@ -76,18 +81,49 @@ class ModelFreeRunner:
         for target, block in under_way:
             self.blocks[target] = block
 
-    def _store(self, chunk: Chunk) -> None:
+    def _compute(self, chunk: Chunk) -> bytes:
+        """Writes the chunk's blocks and pages. Returns what it found wrong in its pages, if any."""
+        self._store(chunk, chunk.blocks, 0)
+        if not (state := chunk.state):
+            return b""
+        context = self._context(chunk.blocks, chunk.start + len(chunk.token_ids))
+        found, expected = [], []
+        for table in zip(*state.window, strict=True):
+            self._store(chunk, table, state.window_start)
+            expected.append(context[state.window_start * self.block_bytes :])
+            found.append(self._context(table, len(expected[-1]) // TOKEN_BYTES))
+        if state.stops and chunk.start:
+            found += [self.blocks[page] for page in state.source]
+            expected += self._state_after(context[: chunk.start * TOKEN_BYTES])
+        fault = b"" if found == expected else b"fault"
+        for position, pages in state.stops:
+            after = self._state_after(fault + context[: position * TOKEN_BYTES])
+            for page, content in zip(pages, after, strict=True):
+                self.blocks[page] = content
+        return fault
+
+    def _state_after(self, context: bytes) -> list[bytes]:
+        checksum, repeats = zlib.crc32(context), self.block_bytes // TOKEN_BYTES
+        return [pack_tokens([checksum ^ n] * repeats) for n in range(self.state_shape.state_pages)]
+
+    def _store(self, chunk: Chunk, table: Sequence[int], first_depth: int) -> None:
+        """Writes the chunk's tokens into a table that starts at `first_depth`."""
         depth, offset = divmod(chunk.start * TOKEN_BYTES, self.block_bytes)
-        data = self.blocks[chunk.blocks[depth]][:offset] + pack_tokens(chunk.token_ids)
+        depth -= first_depth
+        data = self.blocks[table[depth]][:offset] + pack_tokens(chunk.token_ids)
         for start in range(0, len(data), self.block_bytes):
-            self.blocks[chunk.blocks[depth]] = data[start : start + self.block_bytes]
+            self.blocks[table[depth]] = data[start : start + self.block_bytes]
             depth += 1
 
-    def _sample(self, chunk: Chunk, draw: Draw) -> Sampled:
+    def _context(self, table: Sequence[int], num_tokens: int) -> bytes:
+        size = num_tokens * TOKEN_BYTES
+        return b"".join([self.blocks[each] for each in table[: -(-size // self.block_bytes)]])[
+            :size
+        ]
+
+    def _sample(self, chunk: Chunk, draw: Draw, fault: bytes) -> Sampled:
         seed = draw.sampling.seed & 0xFFFFFFFF if draw.sampling.temperature else 0
-        size = draw.position * TOKEN_BYTES
-        table = chunk.blocks[: -(-size // self.block_bytes)]
-        context = b"".join([self.blocks[block] for block in table])[:size]
+        context = self._context(chunk.blocks, draw.position) + fault
         if draw.steering and (allowed := draw.steering.allowed(self.vocab_size)) is not None:
             token_id = int(np.flatnonzero(allowed)[next_token(context, int(allowed.sum()), seed)])
         else:

@@ -13,6 +13,7 @@ from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime.serving import background
 from prefixgate.internal.v1 import worker_pb2 as pb
 from prefixgate_worker.request import Request
+from prefixgate_worker.runner import NO_STATE, StateShape
 from prefixgate_worker.serving import ServingEngine
 
 # A prefix's pin is renewed for as long as the prefix is declared. The pin is long enough to outlast
@@ -25,9 +26,11 @@ log = structlog.get_logger()
 
 
 @contextlib.asynccontextmanager
-async def holding(engine: ServingEngine, watch: pb.WatchRequest) -> AsyncIterator["PublicPrefixes"]:
+async def holding(
+    engine: ServingEngine, watch: pb.WatchRequest, shape: StateShape = NO_STATE
+) -> AsyncIterator["PublicPrefixes"]:
     """Keeps a gateway's public prefixes pinned inside an `async with` statement."""
-    public = PublicPrefixes(engine, watch.public_prefixes, watch.public_sealing_key)
+    public = PublicPrefixes(engine, watch.public_prefixes, watch.public_sealing_key, shape)
     async with background(public.hold()):
         yield public
 
@@ -36,12 +39,17 @@ class PublicPrefixes:
     """The public prefixes that one gateway has declared."""
 
     def __init__(
-        self, engine: ServingEngine, prefixes: Sequence[bytes], sealing_key: bytes
+        self,
+        engine: ServingEngine,
+        prefixes: Sequence[bytes],
+        sealing_key: bytes,
+        shape: StateShape,
     ) -> None:
         self.state = pb.PUBLIC_STATE_UNSPECIFIED if prefixes else pb.PUBLIC_STATE_HELD
         self._engine = engine
         self._prefixes = prefixes
         self._sealing_key = sealing_key
+        self._shape = shape
 
     async def hold(self) -> None:
         """Keeps the prefixes pinned and `state` current, until cancelled."""
@@ -62,6 +70,7 @@ class PublicPrefixes:
         engine = self._engine
         requests = [self._request(prefix) for prefix in self._prefixes]
         needed = len({block_hash for request in requests for block_hash in request.hashes})
+        needed += needed * self._shape.window_pages + len(requests) * self._shape.state_pages
         if needed > (num_blocks := engine.cache.pool.num_blocks) // 2:
             return f"they need {needed} blocks, over half of the pool's {num_blocks}"
         try:
@@ -80,13 +89,15 @@ class PublicPrefixes:
 
     def _request(self, prefix: bytes) -> Request:
         size = self._engine.block_size
+        num_runs = len(prefix) // TOKEN_BYTES // size // run_blocks(size)
         spec = pb.RunRequest(
             tenant=PUBLIC,
             namespace_key=PUBLIC_KEY,
             token_ids=prefix,
             pin_seconds=_PIN_SECONDS,
             # No gateway has asked the index about this prefix, so the store is tried for every run.
-            stored_runs=len(prefix) // TOKEN_BYTES // size // run_blocks(size),
+            stored_runs=num_runs,
+            resumable_runs=num_runs,
         )
         request = Request(spec, size)
         request.sealing_key = self._sealing_key  # Anyone could forge objects under PUBLIC_KEY.

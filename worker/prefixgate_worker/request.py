@@ -15,6 +15,7 @@ from prefixgate.internal.v1.worker_pb2 import RunRequest
 from prefixgate.v1 import gateway_pb2 as public
 from prefixgate_worker.elsewhere import corrected_miss_reason
 from prefixgate_worker.grammars.constraint import Constraint
+from prefixgate_worker.page_table import PageTable
 from prefixgate_worker.penalties import Penalties, moves_logits
 from prefixgate_worker.runner import Mask, Sampled, Steering
 
@@ -75,6 +76,7 @@ class Request:
             self.hashes = hashing.chain_spans(self.spans, packed, block_size, known_hashes)
 
         self.blocks: list[int] = []  # its block table
+        self.pages: PageTable | None = None  # set at its submission, if the model keeps a state
         self.num_computed = 0  # tokens whose KV is in `blocks`
         self.num_cached_blocks = 0  # the leading blocks that have been offered to the cache
         self.has_added_to_cache = False
@@ -129,8 +131,22 @@ class Request:
         return -(-len(self.tokens) // self.block_size)
 
     @property
+    def page_table(self) -> PageTable:
+        """`pages`, for code that runs only for a model that keeps a state."""
+        assert self.pages
+        return self.pages
+
+    @property
+    def num_pages_needed(self) -> int:
+        return self.pages.num_needed(self.num_blocks_needed) if self.pages else 0
+
+    @property
     def num_blocks_lacking(self) -> int:
-        return self.num_blocks_needed - len(self.blocks)
+        """How many more of the pool's blocks the tokens so far need, pages included."""
+        lacking = self.num_blocks_needed - len(self.blocks)
+        if self.pages:
+            lacking += max(0, self.num_pages_needed - self.pages.num_held)
+        return lacking
 
     @property
     def num_reusable(self) -> int:
@@ -146,7 +162,8 @@ class Request:
             return 0
         num_had = self.num_computed
         if self.state is not State.RUNNING or self.awaits_kv:
-            stored = self.spec.stored_runs * run_blocks(self.block_size)
+            num_runs = self.spec.resumable_runs if self.pages else self.spec.stored_runs
+            stored = num_runs * run_blocks(self.block_size)
             num_had = max(self.num_public + self.spec.plan.num_blocks, stored) * self.block_size
         uncomputed = max(0, len(self.tokens) - num_had)
         return load_tokens(uncomputed, self.spec.max_tokens - len(self.logprobs))

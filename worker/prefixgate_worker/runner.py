@@ -62,6 +62,9 @@ class StateShape(NamedTuple):
     window_blocks: int = 0  # how many blocks before its own a token can see in those layers
 
 
+NO_STATE = StateShape()
+
+
 class Stop(NamedTuple):
     """Pages that get the recurrent state after all the tokens before `position`."""
 

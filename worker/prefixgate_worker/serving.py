@@ -1,6 +1,6 @@
 """What the worker's API asks of an engine, be it our own or vLLM, and what both refuse alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
@@ -126,9 +126,9 @@ def queue_is_full(max_waiting: int) -> Refusal:
     return Refusal(Kind.WORKER_FULL, message, retry_seconds=1)
 
 
-def pin_refusal(over: OverLimit, block_size: int) -> Refusal:
+def pin_refusal(over: OverLimit, tokens_in: Callable[[int], int]) -> Refusal:
     if over.unit == "blocks":
-        wanted, share = over.wanted * block_size, over.allowed * block_size
+        wanted, share = tokens_in(over.wanted), tokens_in(over.allowed)
         problem = f"pins would hold {wanted} tokens, over the share of {share}"
     else:
         problem = f"a tenant can have {over.allowed} pins on a worker"

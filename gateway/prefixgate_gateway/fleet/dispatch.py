@@ -184,7 +184,6 @@ class Dispatcher:
             num_public_blocks=route.num_public_blocks,
             lease_id=route.lease_id,
             plan=route.plan,
-            stored_runs=route.stored_runs,
             max_tokens=work.max_tokens - len(answer.generated),
             sampling=work.sampling,
             pin_seconds=work.pin_seconds,
@@ -196,6 +195,10 @@ class Dispatcher:
             allowed_tokens=allowed,
         )
         spec.elsewhere.num_workers = self._fleet.num_serving
+        if stored := route.stored:
+            spec.stored_runs, spec.resumable_runs = stored.num_runs, stored.num_resumable
+        if prompt.hints:
+            spec.instruction_tokens, spec.history_tokens, spec.is_question = prompt.hints
         if kept := prompt.kept_instructions:
             spec.kept_instructions.num_blocks, spec.kept_instructions.seconds = kept
         if num_omitted:

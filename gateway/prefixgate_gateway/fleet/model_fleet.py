@@ -25,6 +25,7 @@ class ModelFleet:
         self.declared_prefixes: list[bytes] = []  # those that its workers are asked to hold
         self.public_prefixes: list[bytes] = []  # those held by every serving worker that can
         self.shares_instructions = True  # Every serving worker can share them between end users.
+        self.uses_snapshots = False  # Some serving worker can resume a prompt only at a snapshot.
         # Called when the first worker starts serving, and when the last one stops.
         self.on_serving_changed: list[Callable[[], None]] = []
         self._weights = Weights()
@@ -61,6 +62,7 @@ class ModelFleet:
         self._review_public_prefixes()
         sharing = self.workers_with({pb.CAPABILITY_SHARED_INSTRUCTIONS})
         self.shares_instructions = len(sharing) == len(self.serving)
+        self.uses_snapshots = any(w.status.uses_snapshots for w in self.serving.values())
         if was_serving != bool(self.serving):
             for listener in self.on_serving_changed:
                 listener()

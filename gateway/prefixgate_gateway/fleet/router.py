@@ -15,7 +15,7 @@ from prefixgate.internal.v1.limits_pb2 import LIMIT_CONCURRENCY
 from prefixgate.internal.v1.worker_pb2 import Elsewhere
 from prefixgate_gateway.fleet.gaps import NO_GAPS, Gaps
 from prefixgate_gateway.fleet.index_client import IndexClient
-from prefixgate_gateway.fleet.stored_prefix import RunChains
+from prefixgate_gateway.fleet.stored_prefix import RunChains, Stored
 from prefixgate_gateway.fleet.worker import Worker
 from prefixgate_gateway.limits.permit import Input, Permit
 from prefixgate_gateway.prompt.prompt import Prompt
@@ -39,7 +39,7 @@ class Route:
     lease_id: bytes
     num_public_blocks: int
     plan: pb.Plan
-    stored_runs: int | None  # None keeps the worker from using the store
+    stored: Stored | None  # None keeps the worker from using the store
     elsewhere: Elsewhere
     load: int = 0  # Change it with `set_load`.
 
@@ -192,7 +192,7 @@ class _Lookup:
         workers, order, public, size = self._workers, self._order, self._public, self._block_size
         if reply:
             plans = dict(zip(self._by_load, reply.plans, strict=True))
-            stored = self._chains.stored(reply.stored_runs)
+            stored = self._chains.stored(reply)
         else:
             plans, stored = dict.fromkeys(order, _NO_PLAN), {}
         cached = {i: (public[i] + plans[i].num_blocks) * size for i in order}
@@ -214,9 +214,8 @@ class _Lookup:
                 elsewhere.stored_tokens = most_stored
         else:
             elsewhere.unasked_tokens = self._chains.storable_tokens
-        stored_runs = own.num_runs if own else None
         route = Route(
-            workers[best], best, self._lease_id, public[best], plans[best], stored_runs, elsewhere
+            workers[best], best, self._lease_id, public[best], plans[best], own, elsewhere
         )
         return route, max(cached[best], loadable.get(best, 0))
 

@@ -1,7 +1,8 @@
 """Works out how much of a prompt each worker could load from the store."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
 from prefixgate.internal.cache.runs import run_ends, run_name
@@ -14,7 +15,8 @@ from prefixgate_gateway.prompt.prompt import Prompt
 class Stored(NamedTuple):
     """The prefix that one worker can load. Its tokens count from the start of the prompt."""
 
-    num_runs: int
+    num_runs: int  # that are stored
+    num_resumable: int  # the part of those that ends at a snapshot, if the worker needs one
     num_tokens: int
 
 
@@ -34,6 +36,9 @@ class RunChains:
             and worker.public_blocks(num_public) == num_public
         }
         self._chains = [*{*self._fingerprints.values()}]  # the fingerprint of each
+        self._needing_snapshots = {
+            each for i, each in self._fingerprints.items() if workers[i].status.uses_snapshots
+        }
         self._ends = run_ends(num_public, prompt.num_tokens // block_size, block_size)
 
     def add_to(self, request: pb.AcquireRequest, num_repeated_blocks: int) -> None:
@@ -47,15 +52,22 @@ class RunChains:
             b"".join([run_name(each, fingerprint) for each in hashes])
             for fingerprint in self._chains
         ]
+        if self._needing_snapshots:
+            request.needs_snapshots[:] = [each in self._needing_snapshots for each in self._chains]
 
-    def stored(self, stored_runs: Sequence[int]) -> dict[str, Stored]:
+    def stored(self, reply: pb.AcquireResponse) -> dict[str, Stored]:
         """Returns each worker's stored prefix, given the index's answer, if it gave any."""
-        if not self._chains or len(stored_runs) != len(self._chains):
+        if not self._chains or len(reply.stored_runs) != len(self._chains):
             return {}
-        found = {
-            fingerprint: Stored(count, self._num_tokens(count))
-            for fingerprint, count in zip(self._chains, stored_runs, strict=True)
-        }
+        found = {}
+        for fingerprint, num_runs, num_resumable in zip_longest(
+            self._chains, reply.stored_runs, reply.resumable_runs, fillvalue=0
+        ):
+            if fingerprint not in self._needing_snapshots:
+                num_resumable = num_runs
+            elif num_resumable and self._ends[num_resumable - 1] > len(self._prompt.hashes):
+                num_resumable = 0  # That snapshot is past the last token, which must be computed.
+            found[fingerprint] = Stored(num_runs, num_resumable, self._num_tokens(num_resumable))
         return {i: found[fingerprint] for i, fingerprint in self._fingerprints.items()}
 
     @property

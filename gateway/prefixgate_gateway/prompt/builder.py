@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from prefixgate.internal.cache import hashing, scopes
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
+from prefixgate.internal.cache.snapshots import Hints
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.config.tenants import PublicPrefix
 from prefixgate.internal.rpc.refusals import Refusal
@@ -86,11 +87,13 @@ class PromptBuilder:
         tenants_memory: TenantMemory | None = None,
         *,
         shares_instructions: bool = True,
+        finds_hints: bool = False,
     ) -> Prompt:
         """Tokenises an input, divides it into spans, and hashes it. Safe on any thread.
 
         With a memory, it works only on what the namespace's earlier inputs did not have. Without
-        `shares_instructions`, all of an end user's input is that user's.
+        `shares_instructions`, all of an end user's input is that user's. With `finds_hints`, a
+        chat's prompt also says where snapshots would serve later requests.
         Raises Refusal for a bad input, or one that is far over `limit` tokens.
         """
         scope_id, size = self.scope_id(tenant, request), self.block_size
@@ -101,16 +104,18 @@ class PromptBuilder:
             hashing.user_key(key, request.user, request.user_qualifier) if request.user else b""
         )
         own_memory = tenants_memory and tenants_memory.within(user_key or key)
-        source = InputTokens(request, self.tokenizer, own_memory)
+        source = InputTokens(request, self.tokenizer, own_memory, finds_history=finds_hints)
         tokens, stride = source.tokenize(limit), size * TOKEN_BYTES
 
         keep_seconds, instruction_seconds = _lifetimes(request)
         is_split = bool(user_key) and shares_instructions
-        num_instruction_blocks = 0
-        if is_split or instruction_seconds:
+        num_instruction_blocks, hints = 0, None
+        if is_split or instruction_seconds or finds_hints:
             memory = tenants_memory and tenants_memory.within(key)
             count = count_instruction_tokens(request, tokens, self.tokenizer, memory, limit)
             num_instruction_blocks = count // size
+            if finds_hints and request.messages:
+                hints = Hints(count, source.history_tokens, request.messages[-1].role == "user")
         num_shared = num_instruction_blocks if is_split else 0
         if isinstance(request, pb.WarmRequest) and 0 < num_shared == len(tokens) // stride:
             # It warms only instructions. Their one pin must outlast a purge of this user.
@@ -130,6 +135,7 @@ class PromptBuilder:
             keep_seconds=keep_seconds,
             kept_instructions=kept if instruction_seconds else None,
             in_memory=request.in_memory,
+            hints=hints,
         )
         if prompt.num_tokens <= limit:
             source.remember(prompt)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES, Span, chain_spans
+from prefixgate.internal.cache.snapshots import Hints
 
 
 class Lifetime(NamedTuple):
@@ -34,6 +35,7 @@ class Prompt:
     keep_seconds: int = 0  # the lifetime of the whole input, and of its answer
     kept_instructions: Lifetime | None = None  # if they have a longer one
     in_memory: bool = False  # It must not be written to the store.
+    hints: Hints | None = None  # for a chat, if its model uses snapshots
 
     @property
     def num_tokens(self) -> int:

@@ -95,7 +95,10 @@ class Preparer:
         limit, public_prefixes = model.context_tokens(), model.fleet.public_prefixes
         memory = self._memory.of(job.tenant, caller.arrived)
         prepare = partial(
-            model.prompts.prepare, job.tenant, shares_instructions=model.fleet.shares_instructions
+            model.prompts.prepare,
+            job.tenant,
+            shares_instructions=model.fleet.shares_instructions,
+            finds_hints=model.fleet.uses_snapshots,
         )
 
         def tokenize() -> tuple[list[Prompt], Result]:

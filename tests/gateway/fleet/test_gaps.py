@@ -55,7 +55,7 @@ class Deployment:
         route = await self.router.route(tenant, prompt, B, workers, 0, 1, permit)
         async with self.index._scripts.connection() as redis:
             leases = [await redis.hvals(tree_keys(tenant, i, ["leases"])[0]) for i in workers]
-        chosen = route.worker_id, route.plan, route.stored_runs, route.elsewhere, route.load
+        chosen = route.worker_id, route.plan, route.stored, route.elsewhere, route.load
         return *chosen, leases, self.released, permit.verdicts
 
 

@@ -10,10 +10,12 @@ from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime.serving import background
 from prefixgate_worker.engine import erasure, status
 from prefixgate_worker.index_sync.outbox import Outbox
+from prefixgate_worker.page_table import page_hashes
 from prefixgate_worker.policy.events import Cause, Dropped
-from prefixgate_worker.runner import DeviceLost
+from prefixgate_worker.runner import NO_STATE, DeviceLost
 from tests.support.system import tokens
 from tests.worker.helpers import (
+    SHAPES,
     B,
     any_lifetimes,
     assert_counts_are_right,
@@ -32,6 +34,8 @@ async def purge_user(engine, tenant, user, requests):
     """Purges one user, and checks that exactly that user's blocks and requests have gone."""
     own = [r for r in requests if r.tenant == tenant and r.spec.user_key == user.encode()]
     private = {block_hash for r in own for block_hash in r.hashes[r.num_shared :]}
+    for kind, count in [(b"state", 3), (b"window", 2)]:
+        private |= {page for each in private for page in page_hashes(each, kind, count)}
     events = engine.kv.cache.events.subscribe()
     await erasure.purge(engine, tenant, purge_of(user))
     purged = {e.hash for e in events.take() if isinstance(e, Dropped) and e.cause is Cause.PURGE}
@@ -39,8 +43,10 @@ async def purge_user(engine, tenant, user, requests):
     assert all(request.done for request in own)
 
 
-@pytest.mark.parametrize("seed", range(12))
-async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed):
+@pytest.mark.parametrize(
+    ("seed", "state"), [*enumerate([""] * 12), *enumerate(sorted([*SHAPES] * 4))]
+)
+async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed, state):
     rng, now = random.Random(seed), [1.0]
     quotas = [
         {},
@@ -51,8 +57,9 @@ async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed):
     ]
     tenants = {name: rng.choice(quotas) for name in "abcde"}
     engine = make_engine(
-        40,
+        100 if state else 40,
         tenants,
+        shape=SHAPES.get(state, NO_STATE),
         host_blocks=rng.choice([0, 0, 40]),
         clock=lambda: now[0],
         step_tokens=rng.choice([1, 7, 64]),
@@ -117,14 +124,15 @@ def fail_on(engine, token_id, error):
     engine.runner.step = failing
 
 
-async def test_when_the_runner_raises_for_one_request_only_that_one_ends():
-    engine = make_engine()
+@pytest.mark.parametrize("shape", [NO_STATE, *SHAPES.values()], ids=str)
+async def test_when_the_runner_raises_for_one_request_only_that_one_ends(shape):
+    engine = make_engine(shape=shape)
     fail_on(engine, 0, ValueError("no good"))
     others = [submit(engine, "ab"[n % 2], tokens(10, n), max_tokens=20) for n in range(7)]
-    await steps(engine, 3)
+    await steps(engine, 4)
     bad = submit(engine, "c", [0, *tokens(10, 9)])
     others.append(submit(engine, "c", tokens(10, 10), max_tokens=5))
-    await steps(engine, 17)
+    await steps(engine, 16)
     assert (bad.refusal.code.name, bad.logprobs) == ("INTERNAL", [])
     assert "no good" not in bad.refusal.message
     assert not engine.kv.match(bad), "what a failed step wrote must not be cached"

@@ -22,7 +22,7 @@ def make_room_on_device(
 
     The preempted request's full blocks stay cached, and can be swapped out to the host.
     """
-    if request.num_blocks_needed > kv.block_map.num_on_device:
+    if request.num_blocks_needed + request.num_pages_needed > kv.block_map.num_on_device:
         return Verdict.NEVER_FITS
     excess = device_excess(kv, demand)
     borrowers = [each for each in running if excess.get(each.tenant, 0) > 0]

@@ -28,6 +28,7 @@ from prefixgate_worker.engine.transfers import PrefixHit, StepTransfers, Transfe
 from prefixgate_worker.grammars.grammars import Grammars
 from prefixgate_worker.kv.manager import KVManager
 from prefixgate_worker.kv.miss_reasons import MissMemory
+from prefixgate_worker.kv.states import StatefulKVManager
 from prefixgate_worker.policy.events import Dropped
 from prefixgate_worker.policy.queues import Queues
 from prefixgate_worker.request import Request, State
@@ -72,12 +73,15 @@ class Engine:
         self.grammars = grammars
         self.grammar_queue = GrammarQueue(grammars, self.stats)
         self.misses = MissMemory(clock)
-        self.kv = kv = KVManager(
-            runner.num_blocks, block_size, options.protection_seconds, clock, runner.num_host_blocks
+        step_tokens, shape = options.step_tokens or runner.step_tokens, runner.state_shape
+        pool = runner.num_blocks, block_size, options.protection_seconds, clock
+        self.kv = kv = (
+            StatefulKVManager(*pool, runner.num_host_blocks, shape, step_tokens, bool(storage))
+            if any(shape)
+            else KVManager(*pool, runner.num_host_blocks)
         )
         self.store = storage and StoreTier(storage, runner, block_size, self.wake)
         self.queues: Queues[Request] = Queues(kv.quotas, fair=options.scheduling == "fair")
-        step_tokens = options.step_tokens or runner.step_tokens
         will_load = self.store.will_load if self.store else None
         self.scheduler = Scheduler(
             kv, self.queues, step_tokens, options.max_running_requests, will_load
@@ -85,6 +89,8 @@ class Engine:
         self._transfers = Transfers(kv, self.store, step_tokens, runner.block_bytes)
         usual = _SPECULATIVE_TOKENS if runner.is_exact else 0
         self.max_drafted = usual if (asked := options.speculative_tokens) is None else asked
+        if shape.state_pages:  # A recurrent state cannot take back a wrong guess.
+            self.max_drafted = 0
         self._drafting_tokens = drafting_tokens(runner.step_tokens, self.max_drafted)
         self._max_waiting = options.max_waiting_requests
         self._executor = executor
@@ -97,7 +103,7 @@ class Engine:
     def context_tokens(self) -> int:
         """The most tokens that one request may have, given the model, the pool and the device."""
         private_blocks = self.kv.pool.num_blocks - self.kv.quotas.held(PUBLIC)
-        num_blocks = min(private_blocks, self.runner.num_blocks)
+        num_blocks = self.kv.max_request_blocks(min(private_blocks, self.runner.num_blocks))
         return min(self.runner.context_tokens, num_blocks * self.block_size)
 
     async def run(self) -> None:
@@ -120,11 +126,14 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Queues a request, or raises Refusal. In both cases the caller must call `end` later."""
         self.kv.cache.lease(request, request.num_public + request.spec.plan.num_blocks)
+        self.kv.prepare(request)
         try:
             self._check(request)
         except Refusal as refusal:
             self.end(request, refusal)
             raise
+        if self.store and request.pages:
+            self.store.plan_snapshots(request)
         if request.sampling.grammar:
             self.grammar_queue.add(request, then=self._enqueue)
         else:
@@ -181,8 +190,10 @@ class Engine:
 
     def _pin_refusal(self, request: Request) -> Refusal | None:
         """Returns a refusal if the request asks for a pin that its tenant may not have."""
-        over = self.kv.pins.over_limit(request) if request.spec.pin_seconds else None
-        return serving.pin_refusal(over, self.block_size) if over else None
+        if not request.spec.pin_seconds:
+            return None
+        over = self.kv.pins.over_limit(request, self.kv.pinned_pages(request))
+        return serving.pin_refusal(over, self.kv.quotas.tokens_in) if over else None
 
     def _enqueue(self, request: Request, refusal: Refusal | None = None) -> None:
         if refusal:
@@ -206,7 +217,7 @@ class Engine:
         erase_waiters, self._erase_waiters = self._erase_waiters, []
         drafts = propose_drafts(scheduled.num_tokens, self.max_drafted, self._drafting_tokens)
         chunks = {
-            request: chunk_of(request, count, block_map, drafts.get(request, ()))
+            request: chunk_of(request, count, self.kv, drafts.get(request, ()))
             for request, count in scheduled.num_tokens.items()
             if count
         }
@@ -241,7 +252,8 @@ class Engine:
         if not request.record_hit(num_blocks * self.block_size):
             return
         num_stored = self.store.num_planned(request) if self.store else 0
-        request.miss_reason = self.misses.explain(request, num_blocks, num_stored)
+        num_cached = request.pages.num_matched if request.pages else 0
+        request.miss_reason = self.misses.explain(request, num_blocks, num_stored, num_cached)
         self.stats.admitted(request, hit.reused, hit.num_from_host)
 
     # Run
@@ -296,7 +308,7 @@ class Engine:
                 self._advance(request, 1, sampled)
         elif request.constraint and wants_token(request, num_tokens):
             # The grammar's mask was late or failed. The last token is computed again with the mask.
-            self._advance(request, num_tokens - 1, None)
+            self._advance(request, self.kv.num_to_keep(request, num_tokens - 1), None)
             self._wait_for_mask(request, request.constraint.mask)
         else:
             self._advance(request, num_tokens, None)

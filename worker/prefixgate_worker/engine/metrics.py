@@ -21,8 +21,8 @@ def collect(engine: Engine) -> Iterator[Metric]:
     yield from engine_metrics.of_pool(
         status.occupancy_by_label(engine),
         engine.kv.quotas.reserved_ratio(),
-        runner.num_blocks,
-        runner.num_host_blocks,
+        runner.num_blocks // engine.kv.width,
+        runner.num_host_blocks // engine.kv.width,
     )
     if engine.store:
         yield from engine_metrics.of_store(engine.store)

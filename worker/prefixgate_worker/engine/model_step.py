@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from prefixgate_worker.kv.block_map import BlockMap
+from prefixgate_worker.kv.manager import KVManager
 from prefixgate_worker.policy.protocols import Transfer
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import Chunk, DeviceLost, Runner, Sampled, Swaps
@@ -30,18 +30,16 @@ def wants_token(request: Request, num_tokens: int) -> bool:
     return num_tokens == request.num_uncomputed and request.spec.max_tokens > 0
 
 
-def chunk_of(
-    request: Request, num_tokens: int, block_map: BlockMap, draft: Sequence[int] = ()
-) -> Chunk:
+def chunk_of(request: Request, num_tokens: int, kv: KVManager, draft: Sequence[int] = ()) -> Chunk:
     """Returns the request's next `num_tokens` as a chunk, and maps their blocks to the device."""
     start, end = request.num_computed, request.num_computed + num_tokens
     token_ids = request.tokens[start:end].tolist()
-    table = block_map.device_table(request, -(-end // request.block_size))
+    table = kv.block_map.device_table(request, -(-end // request.block_size))
+    state = kv.state_table(request, num_tokens)
     if not wants_token(request, num_tokens):
-        return Chunk(token_ids, start, table, None)
-    return Chunk(
-        [*token_ids, *draft], start, table, request.sampling, request.steering(), len(draft)
-    )
+        return Chunk(token_ids, start, table, None, state=state)
+    steering = request.steering()
+    return Chunk([*token_ids, *draft], start, table, request.sampling, steering, len(draft), state)
 
 
 def execute(runner: Runner, step: ModelStep) -> Sequence[Outcome]:

@@ -59,6 +59,7 @@ class NativeEngine:
             context_tokens=self.engine.context_tokens,
             tokenizer_fingerprint=self._tokenizer_fingerprint,
             weights_fingerprint=self.engine.runner.fingerprint,
+            uses_snapshots=any(self.engine.runner.state_shape),
         )
         if store := self.engine.store:
             response.store.fingerprint = store.fingerprint
@@ -87,7 +88,7 @@ class NativeEngine:
         await erasure.update_tenants(self.engine, changes)
 
     def holding(self, watch: pb.WatchRequest) -> AbstractAsyncContextManager[HeldPrefixes]:
-        return public_prefixes.holding(self, watch)
+        return public_prefixes.holding(self, watch, self.engine.runner.state_shape)
 
     def is_saving(self) -> bool:
         return bool(self.engine.store and self.engine.store.writer.num_pending)
@@ -102,7 +103,8 @@ class NativeEngine:
         return status.cache_status(self.engine, tenant)
 
     def held_tokens(self) -> dict[str, int]:
-        return self.stats.held_tokens_by_label(self.cache.pool, self.block_size)
+        held = self.stats.held_tokens_by_label(self.cache.pool, self.block_size)
+        return {label: tokens // self.engine.kv.width for label, tokens in held.items()}
 
     def num_leaked(self) -> int:
         return status.num_leaked(self.engine)
@@ -142,7 +144,8 @@ async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[Nat
         if host.has_own_memory_limit():
             jobs.append(grammars.guard_memory(host.free_memory_bytes))
         async with background(*jobs, *([engine.store.run()] if engine.store else [])):
-            log.info("loaded", kv_blocks=runner.num_blocks, speculative_tokens=engine.max_drafted)
+            kv_blocks = runner.num_blocks // engine.kv.width
+            log.info("loaded", kv_blocks=kv_blocks, speculative_tokens=engine.max_drafted)
             yield NativeEngine(engine, fingerprint)
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from prefixgate_worker.engine.device_shares import device_excess, make_room_on_device
 from prefixgate_worker.kv.manager import KVManager
+from prefixgate_worker.kv.states import StatefulKVManager
 from prefixgate_worker.policy.blocks import Block
 from prefixgate_worker.policy.queues import Queues, TenantQueue
+from prefixgate_worker.policy.quotas import Need
 from prefixgate_worker.policy.scheduling import FairScheduler, StepPlan
 from prefixgate_worker.policy.slots import Slots
 from prefixgate_worker.request import Request, State
@@ -37,6 +39,7 @@ class Scheduler(FairScheduler[Request]):
         slots = Slots(queues, kv.cache, max_running)
         super().__init__(kv.cache, kv.pins, kv.lifetimes, queues, slots)
         self._kv = kv
+        self._states = kv if isinstance(kv, StatefulKVManager) else None
         self._step_tokens = step_tokens
         self._will_load = will_load
         self._prefix: list[Block] = []  # the latest result of `_match`
@@ -70,8 +73,43 @@ class Scheduler(FairScheduler[Request]):
             if not (self._fit_device(request, []) and self._fit_pool(request, missing)):
                 return False
             self._kv.allocate(request, missing)
+        if self._states and total:
+            return self._schedule_state(self._states, request, total)
         self._plan.num_tokens[request] = total
         return True
+
+    def _schedule_state(self, kv: StatefulKVManager, request: Request, num_tokens: int) -> bool:
+        """Gives the request the pages for up to `num_tokens`, and adds those tokens to the plan.
+
+        Each snapshot inside the chunk needs a slot of its own. Nobody is preempted for that: the
+        chunk then ends at the snapshot, and the next step goes on from there.
+        """
+        table = request.page_table
+        if request.num_uncomputed > 1:
+            kv.plan_for_followers(request, self._queues.of(request).waiting)
+        num_tokens = kv.plan_chunk(request, num_tokens)
+        if missing := kv.num_pages_missing(request, num_tokens):
+            if not (self._fit_device(request, []) and self._fit_pool(request, missing)):
+                return False
+            kv.allocate_pages(request, num_tokens)
+        while len(table.slots) < len(table.stops) and self._evict_for(
+            request, kv.shape.state_pages
+        ):
+            kv.allocate_slot(request)
+        if len(table.slots) < len(table.stops):
+            del table.stops[len(table.slots) :]
+            num_tokens = table.stops[-1] - request.num_computed
+        self._plan.num_tokens[request] = num_tokens
+        return True
+
+    def _evict_for(self, request: Request, count: int) -> bool:
+        """Frees `count` blocks for the request if ordinary eviction can. Returns whether it did."""
+        kv = self._kv
+        if kv.block_map.demand().total() + count > kv.block_map.num_on_device:
+            return False
+        if count > kv.pool.num_free:
+            kv.cache.evict(Need(request.tenant, count))
+        return count <= kv.pool.num_free
 
     def _match(self, request: Request) -> int:
         self._prefix = self._kv.match(request)
@@ -79,11 +117,13 @@ class Scheduler(FairScheduler[Request]):
 
     def _admit(self, request: Request, queue: TenantQueue[Request]) -> bool:
         kv, prefix = self._kv, self._prefix
-        reused = [block.id for block in prefix]
+        pages = kv.pages_of(request, prefix)
+        reused = [block.id for block in (*prefix, *pages)]
         missing = request.num_blocks_needed - len(prefix)
+        missing_pages = max(0, request.num_pages_needed - len(pages))
 
         def num_wanted() -> int:
-            return missing + sum(each.num_blocks_lacking for each in queue.running)
+            return missing + missing_pages + sum(each.num_blocks_lacking for each in queue.running)
 
         if request.keep_seconds:
             self._lifetimes.make_way(request, num_wanted())
@@ -94,20 +134,22 @@ class Scheduler(FairScheduler[Request]):
         if not self._fit_device(request, reused):
             return False
         will_load = bool(self._will_load and self._will_load(request, len(prefix)))
-        if missing > kv.pool.num_free:
-            with kv.cache.touching(request, prefix):
+        if missing + missing_pages > kv.pool.num_free:
+            with kv.cache.touching(request, prefix, pages):
                 if not will_load and self._fits_share(request, num_wanted()):
                     # Its share guarantees the other blocks. The index evicts for them meanwhile.
-                    missing = kv.pool.num_free
-                elif not self._fit_pool(request, missing):
+                    missing = min(missing, kv.pool.num_free)
+                elif not self._fit_pool(request, missing + missing_pages):
                     return False
         kv.reuse(request, prefix)
         kv.allocate(request, missing)
+        if will_load and self._states:
+            self._states.allocate_for_load(request)
         request.state = State.RUNNING
         request.awaits_kv = will_load or kv.block_map.num_on_host(reused) > 0
         self._queues.start(request)
         self._slots.holders.add(queue)
-        self._plan.admitted.append((request, reused))
+        self._plan.admitted.append((request, reused[: len(prefix)]))
         return True
 
     def _release(self, request: Request, *, was_paused: bool) -> None:

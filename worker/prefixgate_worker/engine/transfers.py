@@ -5,10 +5,12 @@ step copies a bounded number of blocks, so the other requests keep getting token
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefixgate_worker.kv.manager import KVManager
+from prefixgate_worker.kv.states import StatefulKVManager
 from prefixgate_worker.policy.protocols import Transfer
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import MAX_COPIED_BYTES
@@ -31,6 +33,9 @@ class PrefixHit:
     num_from_host: int  # how many of `reused` were swapped out
     load: Load | None  # reads the blocks after `reused` from the store
     num_loaded: int = 0  # how many blocks `load` has delivered
+    # If the model keeps a state, the pages of the snapshot that the request resumes from:
+    cached_pages: Sequence[int] = ()  # those in the pool, until they are on the device
+    awaited_pages: Sequence[int] = ()  # those that `load` has yet to deliver
 
 
 class _LoadedPiece(NamedTuple):
@@ -61,6 +66,7 @@ class Transfers:
         self, kv: KVManager, store: StoreTier | None, step_tokens: int, block_bytes: int
     ) -> None:
         self._kv = kv
+        self._states = kv if isinstance(kv, StatefulKVManager) else None
         self._store = store
         self._step_tokens = step_tokens
         self._block_bytes = block_bytes
@@ -75,6 +81,9 @@ class Transfers:
         hit = PrefixHit(request, reused, self._kv.block_map.num_on_host(reused), load)
         if not request.awaits_kv:
             return hit
+        if self._states:
+            hit.awaited_pages = self._states.pages_to_load(request) if load else []
+            hit.cached_pages = [*set(request.page_table.ids()).difference(hit.awaited_pages)]
         if not (request.loading_at or request.prefill_at):
             request.loading_at = time.monotonic()
         self._pending[request] = hit
@@ -111,11 +120,13 @@ class Transfers:
         for hit, piece, transfer in step.from_store:
             piece.spent.set()
             if not hit.request.done:
-                self._record_loaded(hit, len(transfer.physical_ids))
+                self._record_loaded(hit, piece, len(transfer.physical_ids))
         complete = [hit for hit in self._pending.values() if self._is_complete(hit)]
         for hit in complete:
             del self._pending[hit.request]
             hit.request.awaits_kv = False
+            if self._states and hit.load:
+                self._finish_snapshot(self._states, hit)
         return complete
 
     def _plan_swaps(self, hit: PrefixHit, budget: int) -> int:
@@ -125,34 +136,58 @@ class Transfers:
             end = min(start + budget, len(reused))
             budget -= block_map.num_on_host(reused[start:end])
             block_map.device_table(request, end)
+        while budget > 0 and hit.cached_pages:
+            pages, hit.cached_pages = hit.cached_pages[:budget], hit.cached_pages[budget:]
+            budget -= block_map.num_on_host(pages)
+            block_map.device_ids(pages)
         return budget
 
     def _plan_pieces(self, step: StepTransfers, hit: PrefixHit, budget: int) -> int:
         """Adds to `step` the hit's runs that the store has sent. Returns the budget left."""
-        request, load, size = hit.request, hit.load, self._block_bytes
-        start = len(hit.reused) + hit.num_loaded
+        request, load, block_map = hit.request, hit.load, self._kv.block_map
+        start, pages = len(hit.reused) + hit.num_loaded, hit.awaited_pages
         while budget > 0 and load and load.has_piece:
             piece = load.take()
             assert piece.blocks
-            end, skipped = min(piece.run.end, request.num_reusable), start - piece.run.start
-            buffer = piece.blocks[skipped * size : (skipped + end - start) * size]
-            physical_ids = self._kv.block_map.device_table(request, end)[start:end]
-            step.from_store.append(_LoadedPiece(hit, piece, Transfer(physical_ids, buffer)))
-            budget, start = budget - (end - start), end
+            run = piece.run
+            if run.snapshot:  # The request may have the first pages of its window already.
+                first = request.page_table.num_pages_at(run.snapshot) - len(pages)
+                physical_ids = block_map.device_ids(pages[: run.end - first])
+                pages = pages[len(physical_ids) :]
+            else:
+                first, start = start, min(run.end, request.num_reusable)
+                physical_ids = block_map.device_table(request, start)[first:start]
+            buffer = piece.blocks[(first - run.start) * self._block_bytes :]
+            transfer = Transfer(physical_ids, buffer[: len(physical_ids) * self._block_bytes])
+            step.from_store.append(_LoadedPiece(hit, piece, transfer))
+            budget -= len(physical_ids)
         return budget
 
-    def _record_loaded(self, hit: PrefixHit, num_blocks: int) -> None:
-        request = hit.request
+    def _record_loaded(self, hit: PrefixHit, piece: Piece, num_blocks: int) -> None:
+        if piece.run.snapshot:
+            hit.awaited_pages = hit.awaited_pages[num_blocks:]
+            return
         hit.num_loaded += num_blocks
-        request.num_computed += num_blocks * request.block_size
-        # The tokens count now. After a preemption, the request would find them in the pool instead.
+        if not self._states:
+            hit.request.num_computed += num_blocks * self._kv.block_size
+            self._count_loaded(hit.request, num_blocks)
+            self._kv.cache_full_blocks(hit.request)
+
+    def _finish_snapshot(self, kv: StatefulKVManager, hit: PrefixHit) -> None:
+        """Ends the load of a model that keeps a state. It counts only with the whole snapshot."""
+        if hit.awaited_pages:
+            hit.num_loaded = 0
+        self._count_loaded(hit.request, hit.num_loaded)
+        kv.finish_load(hit.request, hit.num_loaded and len(hit.reused) + hit.num_loaded)
+
+    def _count_loaded(self, request: Request, num_blocks: int) -> None:
+        """The tokens count now. After a preemption, the request would find them in the pool."""
         if request.cached_tokens is None:
             request.loaded_tokens += num_blocks * request.block_size
-        self._kv.cache_full_blocks(request)
 
     def _is_complete(self, hit: PrefixHit) -> bool:
         is_swapped_in = self._kv.block_map.num_mapped(hit.request) >= len(hit.reused)
-        return is_swapped_in and not (hit.load and hit.load.pieces)
+        return is_swapped_in and not (hit.cached_pages or (hit.load and hit.load.pieces))
 
     def _budget(self, num_computed: int) -> int:
         """Returns how many blocks a step may copy if it computes `num_computed` tokens."""

@@ -29,6 +29,16 @@ class BlockMap:
     def release(self, request: Request) -> None:
         """Undoes `hold`, if the request is held. Call this before its blocks are freed."""
 
+    def replace(self, request: Request, depth: int, block_id: int) -> None:
+        """Gives a held request another block with the same KV, in place of one that it computed."""
+        request.blocks[depth] = block_id
+
+    def hold_pages(self, page_ids: Iterable[int]) -> None:
+        """Keeps pages that a held request has gained from being swapped out."""
+
+    def release_pages(self, page_ids: Iterable[int]) -> None:
+        """Undoes `hold_pages`. Call this before the pages are freed."""
+
     def demand(self, newcomer: Request | None = None, prefix: Iterable[int] = ()) -> Counter[str]:
         """Counts the device blocks that each tenant's running requests need.
 
@@ -54,6 +64,10 @@ class BlockMap:
         The ids are valid once the runner has done the swaps that `take_swaps` returns.
         """
         return request.blocks
+
+    def device_ids(self, page_ids: Sequence[int]) -> Sequence[int]:
+        """Does the same as `device_table`, for held pages."""
+        return page_ids
 
     def num_mapped(self, request: Request) -> int:
         """Returns how many of the request's blocks `device_table` has put on the device."""
@@ -88,17 +102,32 @@ class SwappingBlockMap(BlockMap):
         self._swaps = Swaps([], [])
 
     def hold(self, request: Request) -> None:
-        for block_id in request.blocks[self._num_held.get(request, 0) :]:
-            if not self._holds[block_id]:
-                self._held_by_tenant[self._pool.block(block_id).tenant] += 1
-                self._idle.pop(block_id, None)
-            self._holds[block_id] += 1
+        self.hold_pages(request.blocks[self._num_held.get(request, 0) :])
         self._num_held[request] = len(request.blocks)
 
     def release(self, request: Request) -> None:
         self._tables.pop(request, None)
         # The last blocks are swapped out first, since fewer requests share them.
-        for block_id in reversed(request.blocks[: self._num_held.pop(request, 0)]):
+        self.release_pages(reversed(request.blocks[: self._num_held.pop(request, 0)]))
+
+    def replace(self, request: Request, depth: int, block_id: int) -> None:
+        old, physical = request.blocks[depth], self._physical
+        if block_id in self._swapped_out:  # The two change places, which spares a copy.
+            physical[old], physical[block_id] = physical[block_id], physical[old]
+            self._swapped_out[old] = self._swapped_out.pop(block_id)
+        self.hold_pages([block_id])
+        self.release_pages([old])
+        request.blocks[depth], self._tables[request][depth] = block_id, physical[block_id]
+
+    def hold_pages(self, page_ids: Iterable[int]) -> None:
+        for block_id in page_ids:
+            if not self._holds[block_id]:
+                self._held_by_tenant[self._pool.block(block_id).tenant] += 1
+                self._idle.pop(block_id, None)
+            self._holds[block_id] += 1
+
+    def release_pages(self, page_ids: Iterable[int]) -> None:
+        for block_id in page_ids:
             if not _count_down(self._holds, block_id):
                 _count_down(self._held_by_tenant, self._pool.block(block_id).tenant)
                 if block_id in self._physical and block_id not in self._swapped_out:
@@ -110,7 +139,7 @@ class SwappingBlockMap(BlockMap):
             demand[request.tenant] += request.num_blocks_lacking
         if newcomer:
             num_shared = sum(block_id in self._holds for block_id in prefix)
-            demand[newcomer.tenant] += newcomer.num_blocks_needed - num_shared
+            demand[newcomer.tenant] += newcomer.num_blocks_lacking - num_shared
         return demand
 
     def num_on_host(self, block_ids: Iterable[int]) -> int:
@@ -126,6 +155,9 @@ class SwappingBlockMap(BlockMap):
         table = self._tables.setdefault(request, [])
         table += [self._map_to_device(each) for each in request.blocks[len(table) : num_blocks]]
         return table
+
+    def device_ids(self, page_ids: Sequence[int]) -> Sequence[int]:
+        return [*map(self._map_to_device, page_ids)]
 
     def num_mapped(self, request: Request) -> int:
         return len(self._tables.get(request, ()))

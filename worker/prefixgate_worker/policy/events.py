@@ -14,6 +14,7 @@ class Cause(StrEnum):
     WORKER = "worker"  # The worker evicted the block, because the index had not freed enough.
     TTL = "ttl"
     PURGE = "purge"
+    SUPERSEDED = "superseded"  # The block held a snapshot that its conversation has left behind.
 
 
 class Cached(NamedTuple):

@@ -1,6 +1,6 @@
 """Pins: prefixes that stay referenced and leased for a set time, so that nothing evicts them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -22,12 +22,23 @@ class OverLimit(NamedTuple):
     retry_seconds: float  # until the tenant's next pin expires, and at least 1
 
 
+class Attachment(NamedTuple):
+    """Blocks that a pin holds beside its sequence's own, such as the pages of a snapshot."""
+
+    hashes: Sequence[bytes] = ()
+    restore: Callable[[], object] = lambda: None  # caches them again, if they were dropped
+
+
+_NO_ATTACHMENT = Attachment()
+
+
 @dataclass
 class _Pin:
     sequence: TenantSequence
     block_ids: list[int]
     num_full: int
     until: float
+    attachment: Attachment
 
 
 class Pins:
@@ -44,8 +55,10 @@ class Pins:
 
     def pinned_hashes(self, tenant: str) -> set[bytes]:
         """Returns the hashes of the tenant's own pinned blocks, without any public prefix."""
-        sequences = (pin.sequence for pin in self._pins.get(tenant, {}).values())
-        return {block_hash for each in sequences for block_hash in each.hashes[each.num_public :]}
+        hashes: set[bytes] = set()
+        for pin in self._pins.get(tenant, {}).values():
+            hashes.update(pin.sequence.hashes[pin.sequence.num_public :], pin.attachment.hashes)
+        return hashes
 
     def num_pinned(self, tenant: str) -> int:
         """Returns the size of `pinned_hashes`. The call is cheap while the pins stay the same."""
@@ -53,13 +66,16 @@ class Pins:
             self._num_pinned[tenant] = len(self.pinned_hashes(tenant))
         return self._num_pinned.get(tenant, 0)
 
-    def over_limit(self, sequence: TenantSequence) -> OverLimit | None:
-        """Returns the limit that forbids pinning the sequence, or None if it may be pinned."""
+    def over_limit(
+        self, sequence: TenantSequence, attached: Sequence[bytes] = ()
+    ) -> OverLimit | None:
+        """Returns the limit that forbids pinning the sequence and the `attached` hashes, if any."""
         tenant = sequence.tenant
         if tenant == PUBLIC:
             return None
         own = self._pins.get(tenant, {})
-        num_pinned = len(self.pinned_hashes(tenant).union(sequence.hashes[sequence.num_public :]))
+        new = sequence.hashes[sequence.num_public :]
+        num_pinned = len(self.pinned_hashes(tenant).union(new, attached))
         if num_pinned > (share := self._cache.quotas.usage(tenant).share):
             return OverLimit("blocks", num_pinned, share, self._retry_seconds(own))
         if len(own) >= MAX_PINS_PER_TENANT and sequence.hashes[-1] not in own:
@@ -67,12 +83,18 @@ class Pins:
         return None
 
     def add(
-        self, sequence: TenantSequence, block_ids: list[int], num_full: int, seconds: float
+        self,
+        sequence: TenantSequence,
+        block_ids: list[int],
+        num_full: int,
+        seconds: float,
+        attachment: Attachment = _NO_ATTACHMENT,
     ) -> None:
         """Pins a finished sequence for `seconds`. Call this instead of the cache's `free_blocks`.
 
-        `num_full` is the value last given to `cache_full_blocks`. A second pin on the same prefix
-        replaces the first, and lasts until the later of their ends.
+        `num_full` is the value last given to `cache_full_blocks`. `block_ids` ends with those of
+        the attachment. A second pin on the same prefix replaces the first, and lasts until the
+        later of their ends.
         """
         own = self._pins.setdefault(sequence.tenant, {})
         self._num_pinned.pop(sequence.tenant, None)
@@ -80,7 +102,7 @@ class Pins:
         if earlier := own.get(sequence.hashes[-1]):
             until = max(until, earlier.until)
             self._cache.free_blocks(earlier.sequence, earlier.block_ids)
-        own[sequence.hashes[-1]] = _Pin(sequence, block_ids, num_full, until)
+        own[sequence.hashes[-1]] = _Pin(sequence, block_ids, num_full, until, attachment)
 
     def purge(self, tenant: str, scope_id: bytes) -> None:
         """Ends the pins of a scope. An empty `scope_id` means all of the tenant's scopes."""
@@ -102,6 +124,7 @@ class Pins:
         self._unpin([pin for pin in self._all() if pin.until <= now])
         for pin in self._all():
             self._cache.cache_full_blocks(pin.sequence, pin.block_ids, pin.num_full, pin.num_full)
+            pin.attachment.restore()
 
     def _all(self) -> Iterator[_Pin]:
         return (pin for own in self._pins.values() for pin in own.values())

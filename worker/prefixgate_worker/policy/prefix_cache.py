@@ -7,7 +7,8 @@ engine keeps the sequence's block table. The index and the metrics learn of each
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from prefixgate.internal.cache.eviction import Eviction, Usage
@@ -35,14 +36,18 @@ class PrefixCache:
         protection_seconds: float,
         clock: Callable[[], float],
         new_pool: Callable[[int, Callable[[], float], Events], BlockPool] = BlockPool,
+        width: int = 1,
     ) -> None:
-        """Creates an empty cache. A share protects a block for `protection_seconds` after a use."""
+        """Creates an empty cache. A share protects a block for `protection_seconds` after a use.
+
+        `width` is how many of the pool's blocks hold `block_size` tokens in all of the layers.
+        """
         self.clock = clock
         self.block_size = block_size
         self.protection_seconds = protection_seconds
         self.events = Events()
         self.pool = new_pool(num_blocks, clock, self.events)
-        self.quotas = Quotas(self.pool, block_size)
+        self.quotas = Quotas(self.pool, Fraction(block_size, width))
         # What is still to be allocated, for each sequence that has blocks for part of its prompt.
         self._later_needs: dict[TenantSequence, Need] = {}
 
@@ -74,11 +79,14 @@ class PrefixCache:
         self.lease(sequence, len(prefix))
 
     @contextlib.contextmanager
-    def touching(self, sequence: TenantSequence, prefix: list[Block]) -> Iterator[None]:
-        """References a prefix inside a `with` statement, so that an eviction there spares it."""
+    def touching(
+        self, sequence: TenantSequence, prefix: list[Block], pages: Sequence[Block] = ()
+    ) -> Iterator[None]:
+        """References a prefix and its snapshot's pages, so that no eviction takes them."""
+        self.pool.touch(pages)
         self.touch(sequence, prefix)
         yield
-        self.pool.free_blocks(prefix)
+        self.pool.free_blocks([*prefix, *pages])
         self.quotas.recount(sequence.tenant)
 
     def allocate(self, sequence: TenantSequence, count: int, num_later: int = 0) -> list[int]:
@@ -191,7 +199,7 @@ class PrefixCache:
         before = self.pool.num_free
         self._evict_beyond(Protect.SHARES, wanted, need, spares_kept=protect is Protect.SHARES)
         if protect is not Protect.SHARES:  # No share pays while a block is kept outside one.
-            self._evict_beyond(protect, before + wanted - self.pool.num_free, need)
+            self._evict_beyond(protect, max(0, before + wanted - self.pool.num_free), need)
         return self.pool.num_free > before
 
     def _evict_beyond(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from enum import Enum, auto
+from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -74,11 +75,11 @@ class Quotas:
     An absent tenant has no share, so the others can use its space.
     """
 
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
+    def __init__(self, pool: BlockPool, tokens_per_block: Fraction) -> None:
         # This many blocks are kept free, so the index has time to evict before more are needed.
         self.watermark = pool.num_blocks // 100
         self._pool = pool
-        self._block_size = block_size
+        self._tokens_per_block = tokens_per_block
         self._quotas: dict[str, _BlockQuota] = {}
         self._all_reservations = 0
         self._table = UsageTable()
@@ -117,6 +118,11 @@ class Quotas:
             self._table.remove(tenant)
             self._outdated.discard(tenant)
         self._update_totals()
+
+    def tokens_in(self, num_blocks: int) -> int:
+        """Converts blocks of the pool to the tokens in which quotas are set and reported."""
+        size = self._tokens_per_block
+        return num_blocks * size.numerator // size.denominator
 
     def weight(self, tenant: str) -> float:
         return self._quota(tenant).weight
@@ -281,7 +287,8 @@ class Quotas:
         return self._quotas.get(tenant) or self._in_blocks(quota_of_unlisted(tenant))
 
     def _in_blocks(self, quota: Quota) -> _BlockQuota:
-        reserved = -(-quota.reserved_tokens_per_worker // self._block_size)
+        size = self._tokens_per_block
+        reserved = -(-quota.reserved_tokens_per_worker // size)
         limit = quota.max_cached_tokens_per_worker
-        ceiling = _NO_CEILING if limit is None else min(limit // self._block_size, _NO_CEILING)
+        ceiling = _NO_CEILING if limit is None else min(limit // size, _NO_CEILING)
         return _BlockQuota(quota.weight, reserved, ceiling, quota.idle_ttl_seconds or math.inf)

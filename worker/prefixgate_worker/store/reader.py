@@ -186,4 +186,4 @@ class Reader:
 
 
 def _num_tokens(chain: Chain, runs: list[Run]) -> int:
-    return (runs[-1].end - runs[0].start) * chain.request.block_size
+    return ((runs[-1].snapshot or runs[-1].end) - runs[0].start) * chain.request.block_size

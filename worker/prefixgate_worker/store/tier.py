@@ -79,6 +79,11 @@ class StoreTier:
         finally:
             self._threads.shutdown(wait=False)
 
+    def plan_snapshots(self, request: Request) -> None:
+        """Has a request take snapshots for the store. Call it once, if the model keeps a state."""
+        if chain := self._chain(request):
+            chain.plan_snapshots()
+
     def will_load(self, request: Request, depth: int) -> bool:
         """Whether a request that has `depth` blocks should wait for more from the store."""
         runs = self._loadable(request, depth)
@@ -92,9 +97,9 @@ class StoreTier:
         return None
 
     def num_planned(self, request: Request) -> int:
-        """How many of its leading blocks the index believed to be stored."""
+        """How many of its leading blocks the index believed that the store could deliver."""
         chain = self._chains.get(request)
-        return chain.planned[-1].end if chain and chain.planned else 0
+        return chain.num_planned if chain else 0
 
     def save(self, request: Request) -> None:
         """Queues the request's completed runs for writing. Call this after `cache_full_blocks`."""

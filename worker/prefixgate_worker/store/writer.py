@@ -72,9 +72,8 @@ class Writer:
             ending = self._ending(run.name, chain.known_at)
             if run.name in self._pending or (ending and ending.is_written):
                 continue
-            hashes = request.hashes[run.start : run.end]
             sealing_key, scope = chain.owner(run)
-            write = Write(scope, sealing_key, run, hashes, chain.known_at)
+            write = Write(scope, sealing_key, run, chain.hashes_of(run), chain.known_at)
             self._pending[run.name] = write
             self._queued.put(request.tenant, write)
             if len(self._queued) > MAX_QUEUED_RUNS:

@@ -44,6 +44,7 @@ class AcquireRequest(google.protobuf.message.Message):
     CLAIM_FIELD_NUMBER: builtins.int
     GAPS_FIELD_NUMBER: builtins.int
     RUN_GAPS_FIELD_NUMBER: builtins.int
+    NEEDS_SNAPSHOTS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """From the caller's credential."""
     lease_id: builtins.bytes
@@ -76,6 +77,12 @@ class AcquireRequest(google.protobuf.message.Message):
     def run_gaps(self) -> global___Gaps:
         """What each of run_chains leaves out."""
 
+    @property
+    def needs_snapshots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """For each of run_chains, whether its workers can load only as far as a stored snapshot. Empty
+        means that none needs one.
+        """
+
     def __init__(
         self,
         *,
@@ -88,9 +95,10 @@ class AcquireRequest(google.protobuf.message.Message):
         claim: prefixgate.internal.v1.limits_pb2.Claim | None = ...,
         gaps: global___Gaps | None = ...,
         run_gaps: global___Gaps | None = ...,
+        needs_snapshots: collections.abc.Iterable[builtins.bool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "gaps", b"gaps", "run_gaps", b"run_gaps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "claim", b"claim", "gaps", b"gaps", "hashes", b"hashes", "lease_id", b"lease_id", "run_chains", b"run_chains", "run_gaps", b"run_gaps", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "claim", b"claim", "gaps", b"gaps", "hashes", b"hashes", "lease_id", b"lease_id", "needs_snapshots", b"needs_snapshots", "run_chains", b"run_chains", "run_gaps", b"run_gaps", "tenant", b"tenant", "trace", b"trace"]) -> None: ...
 
 global___AcquireRequest = AcquireRequest
 
@@ -148,6 +156,7 @@ class AcquireResponse(google.protobuf.message.Message):
     STORED_RUNS_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
     NEEDS_WHOLE_CHAINS_FIELD_NUMBER: builtins.int
+    RESUMABLE_RUNS_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
     pool_id: builtins.str
     """The candidate with the deepest match, which has the lease."""
@@ -173,6 +182,10 @@ class AcquireResponse(google.protobuf.message.Message):
     def verdict(self) -> prefixgate.internal.v1.limits_pb2.Verdict:
         """The answer to the request's claim. If that is refused, there is nothing else, and no lease."""
 
+    @property
+    def resumable_runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each of stored_runs, how many of those runs a worker can resume after."""
+
     def __init__(
         self,
         *,
@@ -182,10 +195,11 @@ class AcquireResponse(google.protobuf.message.Message):
         stored_runs: collections.abc.Iterable[builtins.int] | None = ...,
         verdict: prefixgate.internal.v1.limits_pb2.Verdict | None = ...,
         needs_whole_chains: builtins.bool = ...,
+        resumable_runs: collections.abc.Iterable[builtins.int] | None = ...,
         protocol: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["needs_whole_chains", b"needs_whole_chains", "plan", b"plan", "plans", b"plans", "pool_id", b"pool_id", "protocol", b"protocol", "stored_runs", b"stored_runs", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["needs_whole_chains", b"needs_whole_chains", "plan", b"plan", "plans", b"plans", "pool_id", b"pool_id", "protocol", b"protocol", "resumable_runs", b"resumable_runs", "stored_runs", b"stored_runs", "verdict", b"verdict"]) -> None: ...
 
 global___AcquireResponse = AcquireResponse
 

@@ -158,6 +158,10 @@ class RunRequest(google.protobuf.message.Message):
     KEEP_SECONDS_FIELD_NUMBER: builtins.int
     IN_MEMORY_FIELD_NUMBER: builtins.int
     KEPT_INSTRUCTIONS_FIELD_NUMBER: builtins.int
+    INSTRUCTION_TOKENS_FIELD_NUMBER: builtins.int
+    HISTORY_TOKENS_FIELD_NUMBER: builtins.int
+    IS_QUESTION_FIELD_NUMBER: builtins.int
+    RESUMABLE_RUNS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """For logs."""
     gateway_id: builtins.str
@@ -208,6 +212,16 @@ class RunRequest(google.protobuf.message.Message):
     """How long to keep the input and its answer after the request ends. A worker may be unable to."""
     in_memory: builtins.bool
     """Keeps the request from writing to the store."""
+    instruction_tokens: builtins.int
+    """The next four are for a worker that uses snapshots. This is the length of a chat's system prompt
+    and tools, or 0.
+    """
+    history_tokens: builtins.int
+    """The length of a chat without the opening of its answer, or 0."""
+    is_question: builtins.bool
+    """That history ends with a user's message."""
+    resumable_runs: builtins.int
+    """How many of stored_runs lead up to the deepest stored snapshot."""
     @property
     def plan(self) -> prefixgate.internal.v1.cache_pb2.Plan:
         """Unset when the index was unavailable."""
@@ -264,9 +278,13 @@ class RunRequest(google.protobuf.message.Message):
         keep_seconds: builtins.int = ...,
         in_memory: builtins.bool = ...,
         kept_instructions: global___Lifetime | None = ...,
+        instruction_tokens: builtins.int = ...,
+        history_tokens: builtins.int = ...,
+        is_question: builtins.bool = ...,
+        resumable_runs: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "elsewhere", b"elsewhere", "kept_instructions", b"kept_instructions", "omitted", b"omitted", "plan", b"plan", "sampling", b"sampling", "stored_runs", b"stored_runs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "elsewhere", b"elsewhere", "gateway_id", b"gateway_id", "in_memory", b"in_memory", "keep_seconds", b"keep_seconds", "kept_instructions", b"kept_instructions", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "num_shared_blocks", b"num_shared_blocks", "omit_logprobs", b"omit_logprobs", "omitted", b"omitted", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "user_key", b"user_key", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_runs", b"_stored_runs", "allowed_tokens", b"allowed_tokens", "elsewhere", b"elsewhere", "gateway_id", b"gateway_id", "history_tokens", b"history_tokens", "in_memory", b"in_memory", "instruction_tokens", b"instruction_tokens", "is_question", b"is_question", "keep_seconds", b"keep_seconds", "kept_instructions", b"kept_instructions", "lease_id", b"lease_id", "max_tokens", b"max_tokens", "may_end_early", b"may_end_early", "namespace_key", b"namespace_key", "num_prompt_tokens", b"num_prompt_tokens", "num_public_blocks", b"num_public_blocks", "num_shared_blocks", b"num_shared_blocks", "omit_logprobs", b"omit_logprobs", "omitted", b"omitted", "pin_seconds", b"pin_seconds", "plan", b"plan", "request_id", b"request_id", "resumable_runs", b"resumable_runs", "resumed", b"resumed", "sampling", b"sampling", "scope_id", b"scope_id", "stored_runs", b"stored_runs", "tenant", b"tenant", "token_ids", b"token_ids", "trace", b"trace", "user_key", b"user_key", "worker_id", b"worker_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_runs", b"_stored_runs"]) -> typing.Literal["stored_runs"] | None: ...
 
 global___RunRequest = RunRequest
@@ -576,6 +594,7 @@ class WatchResponse(google.protobuf.message.Message):
     STORE_FIELD_NUMBER: builtins.int
     WEIGHTS_PROBE_FIELD_NUMBER: builtins.int
     NUM_GATEWAYS_FIELD_NUMBER: builtins.int
+    USES_SNAPSHOTS_FIELD_NUMBER: builtins.int
     worker_id: builtins.str
     """New at each start. It names the pool."""
     problem: builtins.str
@@ -594,6 +613,8 @@ class WatchResponse(google.protobuf.message.Message):
     """Of the prefixes in this call's request."""
     num_gateways: builtins.int
     """How many gateways are watching this worker. Without Redis, each keeps that part of a limit."""
+    uses_snapshots: builtins.bool
+    """The model has recurrent layers or sliding windows, so a prompt resumes only at a snapshot."""
     @property
     def declaration(self) -> global___Declaration:
         """Set from the first message on, while the model loads too."""
@@ -623,9 +644,10 @@ class WatchResponse(google.protobuf.message.Message):
         store: global___Store | None = ...,
         weights_probe: collections.abc.Iterable[builtins.float] | None = ...,
         num_gateways: builtins.int = ...,
+        uses_snapshots: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["declaration", b"declaration", "store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "num_gateways", b"num_gateways", "problem", b"problem", "public_state", b"public_state", "store", b"store", "tokenizer_fingerprint", b"tokenizer_fingerprint", "weights_fingerprint", b"weights_fingerprint", "weights_probe", b"weights_probe", "worker_id", b"worker_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_size", b"block_size", "context_tokens", b"context_tokens", "declaration", b"declaration", "load_tokens", b"load_tokens", "num_gateways", b"num_gateways", "problem", b"problem", "public_state", b"public_state", "store", b"store", "tokenizer_fingerprint", b"tokenizer_fingerprint", "uses_snapshots", b"uses_snapshots", "weights_fingerprint", b"weights_fingerprint", "weights_probe", b"weights_probe", "worker_id", b"worker_id"]) -> None: ...
 
 global___WatchResponse = WatchResponse
 

@@ -55,7 +55,7 @@ def refusal_for(request: Request, last: p.Output, ended: p.Ended | None) -> Refu
     """Returns why a request has failed, from its last output and the engine's last report."""
     if ended and (over := ended.pin_refusal):
         limit = OverLimit(over.unit, over.wanted, over.allowed, over.retry_seconds)
-        return serving.pin_refusal(limit, request.block_size)
+        return serving.pin_refusal(limit, lambda count: count * request.block_size)
     if ended and ended.is_too_large:
         return refusals.does_not_fit(len(request.tokens))
     match last.finish:
