@@ -18,7 +18,8 @@ from benchmarks.model.gpu.timing import median_seconds, ms, print_markdown
 from prefixgate.internal.v1.worker_pb2 import Sampling
 from prefixgate_worker.model.backends.cuda.backend import CudaBackend
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
-from prefixgate_worker.model.kv_memory import KVMemory, block_bytes
+from prefixgate_worker.model.kv_memory import KVMemory
+from prefixgate_worker.model.layout import Layout
 from prefixgate_worker.model.native.config import ModelConfig
 from prefixgate_worker.model.native.decoder import NativeDecoder
 from prefixgate_worker.model.operations import Backend
@@ -100,7 +101,7 @@ def free_the_card() -> None:
 
 
 def bytes_of_a_block(config: ModelConfig) -> int:
-    return block_bytes(config.attention_layers(), BLOCK_SIZE, DTYPE)
+    return Layout(config.attention_layers(), BLOCK_SIZE, DTYPE).block_bytes
 
 
 def _time(size: Size, backend: Backend, cases: list[Case], num_blocks: int) -> list[float]:

@@ -1,22 +1,27 @@
 """The Triton kernels in plain torch, with the same arguments. Triton's interpreter is too slow.
 
 They sum in float64, so that a row's float32 result all but never depends on the other rows.
+Convolutions and scans are the torch backend's, which takes each row by itself.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prefixgate_worker.model.backends.torch.recurrence import TorchRecurrence
+from prefixgate_worker.model.recurrent_layers import ConvLayer, ScanInputs, ScanLayer, ScanShape
+from prefixgate_worker.model.state_plan import StatePlan
 from tests.support.pretend_cuda.machine import card_of
 
 
 def launch(machine, name, grid, args, options):
     """A kernel sees only addresses, on the thread's current card."""
     card, tensors = machine.card(), [each for each in args if isinstance(each, Tensor)]
+    takes_strides = name in _STRIDED_KERNELS
     for position, each in enumerate(args):
         if isinstance(each, Tensor) and card_of(each) is not card:
             raise ValueError(f"{name}: pointer argument {position} is not on {card.device}")
-        if isinstance(each, Tensor) and not each.is_contiguous():
+        if isinstance(each, Tensor) and not (each[0] if takes_strides else each).is_contiguous():
             raise ValueError(f"{name}: argument {position} is not contiguous")
     kernel = _KERNELS[name]
     machine.submit(card, lambda: kernel(grid, *args, **options), tensors, tensors)
@@ -103,11 +108,33 @@ def silu_gate(_grid, gate_up, out, *_):
     out.copy_(F.silu(gate) * up)
 
 
+def convolve(_grid, *args, DILATION, HAS_SILU, **_):
+    recurrence, (offset, out, weight, bias, x, _stride) = _recurrence(*args)
+    out.copy_(recurrence.conv(ConvLayer(offset, weight, bias, DILATION, HAS_SILU), x))
+
+
+def scan(_grid, *args, HEADS, KEY_HEADS, KEY_SIZE, VALUE_SIZE, **flags):
+    recurrence, (offset, out, rates, skip, scale, _eps, *strided) = _recurrence(*args)
+    shape = ScanShape(HEADS, KEY_HEADS, KEY_SIZE, VALUE_SIZE)
+    is_delta, by_key = flags["IS_DELTA"], flags["DECAYS_BY_KEY"]
+    layer = ScanLayer(offset, shape, is_delta, by_key, rates, skip, flags["NORMALIZES"], scale)
+    inputs = (out[..., :0] if x is None else x for x in strided[::2])
+    out.copy_(recurrence.scan(layer, ScanInputs(*inputs)))
+
+
+def _recurrence(plan, first_stop, first_page, planes, _num_planes, _num_pages, _floats, *rest):
+    """Returns what runs the plan, and the kernel's other arguments."""
+    chunks, stops, pages = plan.tensor_split([first_stop, first_page])
+    lists = chunks.view(-1, 4).tolist(), stops.view(-1, 2).tolist(), pages.tolist()
+    return TorchRecurrence(planes, StatePlan(*lists)), rest
+
+
 def _window_start(position, window, slides):
     return (position + 1 - window).clamp(min=0) if slides else position // window * window
 
 
+_STRIDED_KERNELS = {"convolve": convolve, "scan": scan}  # Only their rows must be contiguous.
 _KERNELS = {
     each.__name__: each
     for each in (rotate_and_store, attend, merge_parts, multiply, rms_norm, silu_gate)
-}
+} | _STRIDED_KERNELS

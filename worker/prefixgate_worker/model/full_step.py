@@ -5,17 +5,19 @@ On CUDA the step is run once. On a CPU that would delay the start, so the memory
 
 import contextlib
 import gc
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from prefixgate.internal.v1.worker_pb2 import Sampling
+from prefixgate_worker.model.batch import end_of
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layout import Layout
 from prefixgate_worker.model.operations import Backend, Decoder
 from prefixgate_worker.model.sampling import working_bytes
 from prefixgate_worker.model.torch_runner import TorchRunner
-from prefixgate_worker.runner import Chunk, Steering
+from prefixgate_worker.runner import Chunk, StateShape, StateTable, Steering, Stop
 
 # Only SDPA's memory grows with the context. Beyond this, one of its steps may fail.
 _MAX_CONTEXT_TOKENS = 32_768
@@ -44,8 +46,9 @@ def estimate_on_cpu(step: FullStep, decoder: Decoder, backend: Backend, widest: 
     needed = rows * widest * _WIDEST_ACTIVATIONS_AT_ONCE * itemsize
     if backend.name == "sdpa":  # It makes a mask, and gathers a layer's KV.
         heads = [layer.heads for layer in decoder.layers]
-        per_key = max(2 * rows * each.group_size + 4 * each.num_kv * each.size for each in heads)
+        per_key = max((2 * rows * x.group_size + 4 * x.num_kv * x.size for x in heads), default=0)
         needed += per_key * min(decoder.context_tokens, _MAX_CONTEXT_TOKENS) * itemsize
+        needed += decoder.state_floats * torch.float32.itemsize  # a few copies of one layer's
     return needed + working_bytes(step.sampled_rows, decoder.vocab_size)
 
 
@@ -61,15 +64,16 @@ def rehearse_on_cuda(
     per_token = Layout(decoder.layers, 1, kv_dtype).block_bytes
     longest = torch.cuda.mem_get_info(device)[0] // per_token
     context = max(min(decoder.context_tokens, _MAX_CONTEXT_TOKENS, longest), 1)
-    memory = KVMemory(decoder.layers, 1, block_size, kv_dtype, device)
+    state = decoder.state_floats, not decoder.is_static
+    memory = KVMemory(decoder.layers, 1, block_size, kv_dtype, device, *state)
     before = torch.cuda.memory_reserved(device)
     runner = TorchRunner(decoder, memory, backend, "")
     with contextlib.suppress(ArithmeticError):  # The logits mean nothing, and may overflow.
-        runner.step(_chunks(step, context, block_size))
+        runner.step(_chunks(step, context, memory))
     if not decoder.is_static:
         # In a small step, transformers may give each token a copy of its experts' weights.
         for count in _SMALL_STEP_TOKENS:
-            runner.step(_chunks(FullStep(count, 0), min(count, context), block_size))
+            runner.step(_chunks(FullStep(count, 0), min(count, context), memory))
     # torch keeps what the step has freed, so this is the peak.
     taken = torch.cuda.memory_reserved(device) - before
     free = torch.cuda.mem_get_info(device)[0] + taken + memory.num_bytes
@@ -79,11 +83,21 @@ def rehearse_on_cuda(
     return Rehearsal(taken, free)
 
 
-def _chunks(step: FullStep, context: int, block_size: int) -> list[Chunk]:
-    """Prompts that end at `context`, and decodes. All their blocks are block 0."""
-    table = [0] * -(-context // block_size)
+def _chunks(step: FullStep, context: int, memory: KVMemory) -> list[Chunk]:
+    """Prompts that end at `context`, and decodes. All their blocks and pages are block 0."""
+    table = [0] * -(-context // memory.block_size)
     whole, rest = divmod(step.prompt_tokens, context)
     lengths = [length for length in [*[context] * whole, rest] if length]
     prompts = [Chunk([0] * length, context - length, table, None) for length in lengths]
     decode = Chunk([0], 0, [0], _COSTLIEST_SAMPLING, Steering())
-    return [*prompts, *[decode] * step.sampled_rows]
+    chunks, shape = [*prompts, *[decode] * step.sampled_rows], memory.layout.state_shape
+    return [_with_state(x, shape, memory.block_size) for x in chunks] if any(shape) else chunks
+
+
+def _with_state(chunk: Chunk, shape: StateShape, block_size: int) -> Chunk:
+    pages, end = [0] * shape.state_pages, end_of(chunk)
+    first = max(0, chunk.start // block_size - shape.window_blocks)
+    window = [[0] * shape.window_pages] * (-(-end // block_size) - first)
+    return replace(
+        chunk, state=StateTable(pages, [Stop(end, pages)], window=window, window_start=first)
+    )

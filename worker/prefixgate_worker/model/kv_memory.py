@@ -50,7 +50,8 @@ class KVMemory:
         A state is one flat array. It fills the planes of its first page in turn, and then those of
         its next page.
         """
-        return self.by_block[0].flatten(0, 2).flatten(2).view(torch.float32)
+        planes: Tensor = self.by_block[0].flatten(0, 2).flatten(2)
+        return planes.view(torch.float32)
 
     @property
     def num_bytes(self) -> int:

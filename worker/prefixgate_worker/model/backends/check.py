@@ -29,9 +29,8 @@ TrialStep = list[tuple[int, int]]  # for each chunk, the tokens before it and th
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _MIN_TRIAL_SHARED_TOKENS = 288
 _TRIAL_ROWS = [1, 2, 3, 4, 5, 6, 23]  # Together they reach every size of a CPU product's tile.
-# Its pages cut a state at odd places.
-_TRIAL_ATTENTION = AttentionLayer.plain(0, Heads(3, 3, 22))
-_TRIAL_OFFSET = 5
+# A layer's offset and the KV heads that shape the pages: some cut a state at odd places.
+_TRIAL_PLACES = [(5, Heads(3, 3, 22)), (384, Heads(2, 2, 16))]
 _TRIAL_BLOCK_SIZE = 32
 
 
@@ -101,15 +100,17 @@ def check_attention(
 
 
 def check_recurrence(backend: Backend, layer: RecurrentLayer) -> None:
-    """Raises unless the outputs and the stored states agree with torch's.
+    """Raises unless the outputs and the stored states agree with torch's."""
+    for offset, heads in _TRIAL_PLACES:
+        _check_step(backend, replace(layer, offset=offset), AttentionLayer.plain(0, heads))
 
-    One step has a new chunk, a decode in place, and a chunk that goes on from a snapshot.
-    """
+
+def _check_step(backend: Backend, layer: RecurrentLayer, attention: AttentionLayer) -> None:
+    """The step has a new chunk, a decode in place, and a chunk that goes on from a snapshot."""
     reference, noise = TorchBackend(backend.dtype, backend.device), _noise(backend)
-    layer = replace(layer, offset=_TRIAL_OFFSET)
     floats, device = layer.offset + layer.state_floats, backend.device
     memory, states = trial_memory(
-        [_TRIAL_ATTENTION], 1, _TRIAL_BLOCK_SIZE, backend.dtype, device, floats, num_states=6
+        [attention], 1, _TRIAL_BLOCK_SIZE, backend.dtype, device, floats, num_states=6
     )
     tables = [
         (0, StateTable((), [Stop(2, states[0]), Stop(9, states[1])])),
@@ -151,7 +152,8 @@ def _compare(
 ) -> None:
     """`through` is a type that the numbers were rounded to on their way."""
     tolerance = max(_TOLERANCES[expected.dtype], _TOLERANCES[through or expected.dtype])
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    lengths = expected.float().norm(dim=-1).clamp(min=torch.finfo().tiny)  # A row may be zeros.
+    errors = (actual.float() - expected.float()).norm(dim=-1) / lengths
     if not (error := float(errors.max())) <= tolerance:
         raise ArithmeticError(f"its {what} differs from torch's by {error:.2g}")
 

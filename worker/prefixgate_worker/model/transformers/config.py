@@ -26,7 +26,7 @@ _LAYER_TYPES = {
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-_CONTEXT_WITHOUT_ATTENTION = 131_072  # A pure Mamba has no positions, and states no limit.
+_UNSTATED_CONTEXT = 131_072  # A pure Mamba has no positions, and states no limit.
 
 
 def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
@@ -62,8 +62,9 @@ def read_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
 def context_tokens(config: Any) -> int:
     text = config.get_text_config()
     stated = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
-    if stated is None and (kinds := _layer_types(text)) and kinds <= _RECURRENT_LAYER_TYPES:
-        return _CONTEXT_WITHOUT_ATTENTION
+    kinds = _layer_types(text)
+    if stated is None and kinds & _RECURRENT_LAYER_TYPES and "full_attention" not in kinds:
+        return _UNSTATED_CONTEXT
     if not isinstance(stated, int) or stated < 1:
         raise Unservable(f"config.json has no positive {_CONTEXT_KEYS[0]}")
     # Publishers tell users to add YaRN to config.json, and to leave the stated length as it is.

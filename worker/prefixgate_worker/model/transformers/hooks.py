@@ -47,10 +47,10 @@ def current_hooks() -> Hooks | None:
     return _hooks.get(None)
 
 
-def refuse_unknown(what: str, arguments: dict[str, Any], read: Set[str] = frozenset()) -> None:
+def refuse_unknown(what: str, arguments: dict[str, Any], known: Set[str]) -> None:
     """Raises Unservable if an operation was given an argument that might change its result."""
     given = {name for name, value in arguments.items() if value is not None}
-    if unknown := given - read - _IDLE_ARGUMENTS:
+    if unknown := given - known - _IDLE_ARGUMENTS:
         raise Unservable(f"its {what} takes an unknown {' and '.join(sorted(unknown))}")
 
 

@@ -23,6 +23,7 @@ from prefixgate_worker.model.transformers.evenness import evenly
 from prefixgate_worker.model.transformers.hooks import Hooks, current_hooks, refuse_unknown
 
 _SILU = ("silu", "swish")
+_FOR_ATTENTION = {"position_embeddings"}  # Some families pass it to every kind of layer.
 
 
 def has_mixers(module: ModuleType | None) -> bool:
@@ -59,7 +60,7 @@ def _conv(
     **others: Any,
 ) -> Tensor:
     def describe(offset: int) -> ConvLayer:
-        refuse_unknown("convolution", others)
+        refuse_unknown("convolution", others, _FOR_ATTENTION)
         own_bias = None if bias is None else _kept(bias)
         return ConvLayer(offset, _kept(weight.T), own_bias, dilation, activation in _SILU)
 
@@ -83,7 +84,7 @@ def _delta_rule(
     **others: Any,
 ) -> tuple[Tensor, None]:
     def describe(offset: int) -> ScanLayer:
-        refuse_unknown("scan", others | {"initial_state": initial_state})
+        refuse_unknown("scan", others | {"initial_state": initial_state}, _FOR_ATTENTION)
         shape = _shape(key[0], value[0])
         return ScanLayer(
             offset,
@@ -116,7 +117,7 @@ def _mamba2(
     **others: Any,
 ) -> Tensor | tuple[Tensor, None]:
     def describe(offset: int) -> ScanLayer:
-        refuse_unknown("scan", others | {"initial_states": initial_states})
+        refuse_unknown("scan", others | {"initial_states": initial_states}, _FOR_ATTENTION)
         shape = _shape(B[0], hidden_states[0])
         skip = None if D is None else _kept(D[:, None].expand(-1, shape.value_size))
         return ScanLayer(offset, shape, skip=skip)
@@ -142,12 +143,12 @@ def _mamba1(
     use_mambapy: bool = False,
     use_associative_scan: bool = False,
     **others: Any,
-) -> Tensor | tuple[Tensor, None]:
+) -> Tensor | tuple[Tensor, Tensor]:
     """To a scan, all the channels are the values of one head."""
     q, k, v = (_only(x).T[:, None] for x in (C, B, hidden_states))
 
     def describe(offset: int) -> ScanLayer:
-        refuse_unknown("scan", others)
+        refuse_unknown("scan", others, _FOR_ATTENTION)
         skip = None if D is None else _kept(D[None])
         return ScanLayer(offset, _shape(k, v), rates=_kept(A.T[None]), skip=skip)
 
@@ -155,7 +156,8 @@ def _mamba1(
     out = hooks.scan(describe, ScanInputs(q, k, v, steps[..., :0], steps))[:, 0]
     if z is not None:
         out = out * evenly(F.silu, z[0].T)
-    return (out.T[None], None) if return_last_state else out.T[None]
+    # Only the survey's empty cache asks for the last state, and Zamba stacks what it gets.
+    return (out.T[None], out.new_empty(1, 0)) if return_last_state else out.T[None]
 
 
 def _time_steps(dt: Tensor, bias: Tensor | None, has_softplus: bool) -> Tensor:

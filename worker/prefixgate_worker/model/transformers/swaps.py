@@ -52,7 +52,7 @@ def swap_operations(model: Any, backend: Backend, usage: Usage, unevenness: Unev
             module.forward = Experts(module, backend)
             _drop(module, *matrix_names(module))
         elif type(module).__name__.endswith("RMSNorm"):
-            _swap_norm(module, backend)
+            _swap_norm(module, backend, usage)
         else:
             _swap_swiglu(module, linears, backend)
             _swap_linears(module, linears, backend, usage)
@@ -174,10 +174,12 @@ def _swap_swiglu(module: Any, linears: set[Any], backend: Backend) -> None:
         module.forward = lambda x: output(gate(gate_up(x)))
 
 
-def _swap_norm(module: Any, backend: Backend) -> None:
+def _swap_norm(module: Any, backend: Backend, usage: Usage) -> None:
     weight = getattr(module, "weight", None)
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if weight is None or weight.dim() != 1 or eps is None:
+        return
+    if not usage.takes_only(module, len(weight)):  # Falcon Mamba has norms that ignore theirs.
         return
     for scales in (weight.data, 1 + weight.data):  # Gemma keeps the difference from 1.
         if _computes(module, norm := backend.norm(scales, eps), len(weight)):

@@ -84,11 +84,10 @@ class Trial:
         (start, end), own = _CUTS[prompt][step : step + 2], states[prompt]
         source, stops = own if start else range(0), [Stop(end, own)]
         if prompt == 0 and self._decoder.state_floats and step < 2:
-            snapshot = Stop(_SNAPSHOT_POSITION, states[-1])
             if step == 0:
-                stops.insert(0, snapshot)
+                stops.insert(0, Stop(_SNAPSHOT_POSITION, states[-1]))
             else:
-                start, source = snapshot
+                start, source = _SNAPSHOT_POSITION, states[-1]
         blocks = range(prompt, NUM_PROMPTS * NUM_TOKENS // _BLOCK_SIZE, NUM_PROMPTS)
         token_ids = self._prompts[prompt][start:end]
         return Chunk(token_ids, start, blocks, None, state=StateTable(source, stops))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class Usage:
@@ -14,6 +14,7 @@ class Usage:
         self._model = model
         self._roles: set[str] = set()
         self._inputs: dict[nn.Module, object] = {}  # of each linear layer's first call
+        self._widths: dict[nn.Module, set[int]] = {}
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -33,8 +34,14 @@ class Usage:
     def take_one_input(self, a: nn.Module, b: nn.Module) -> bool:
         return a is b or self._inputs.get(a, a) is self._inputs.get(b, b)
 
+    def takes_only(self, module: nn.Module, width: int) -> bool:
+        """Whether the module's first argument never had rows of another width."""
+        return self._widths.get(module, set()) <= {width}
+
     def _note(self, role: str, module: nn.Module, arguments: tuple[object, ...]) -> None:
         self._roles.add(role)
+        if arguments and isinstance(arguments[0], Tensor):
+            self._widths.setdefault(module, set()).update(arguments[0].shape[-1:])
         if isinstance(module, nn.Linear) and arguments:
             self._inputs.setdefault(module, arguments[0])
 

@@ -67,11 +67,12 @@ static void convolve_columns(const void *job, int64_t task) {
         }
         for (int64_t i = 0; i < history; i++)
             write_state(step, step->stops[stop].target, own + i * conv.channels, width,
-                        (float *)INPUT(row - history + i));
+                        INPUT(row - history + i));
     }
 }
 
 void convolve(Threads *threads, int64_t rows, const Operands *operands) {
+    (void)rows;
     const int64_t parts = parts_of(((const Conv *)operands->fixed)->channels, CONV_COLUMNS);
     const Step *step = operands->step;
     threads->run(threads, convolve_columns, operands, step->num_chunks * parts);
@@ -90,46 +91,57 @@ INLINE floats exp_minus_1(floats x) {
     return fused(fused(sum, rest * rest, rest), power, power - 1);
 }
 
-INLINE float inverse_length(const float *x, int64_t size, float eps) {
-    return 1 / sqrtf(sum_of_squares(x, size) + eps);
-}
-
 /* Some columns of one head's matrix, for one chunk. */
 typedef struct {
     const Chunk *chunk;
-    int64_t head, column, width, offset;
+    int64_t head, key_head, column, width, offset;
 } Place;
+
+/* A band is SUMS consecutive rows of a tile. */
+typedef loose_floats Band[SUMS][TILE_COLUMNS / LANES];
+#define BAND_FLOATS (SUMS * TILE_COLUMNS)
 
 /* A task's memory. Each part has whole vectors of keys, with zeros after the last real one. */
 typedef struct {
-    loose_floats *matrix, *rates;       /* [keys, TILE_COLUMNS / LANES] */
+    Band **from, **to; /* the matrix before and after a row */
+    Band **ahead;      /* the matrix of the next task, to be fetched; or NULL */
+    Band *rates;
     float *q, *k, *changes, *decayed_k; /* [keys], for the current row */
 } Scratch;
 
-INLINE Place place_of(const Scan *scan, const Step *step, int64_t task) {
+INLINE int64_t tiles_of(const Scan *scan) {
+    return scan->heads * parts_of(scan->value_size, TILE_COLUMNS);
+}
+
+static Place place_of(const Scan *scan, const Step *step, int64_t task) {
     const int64_t tiles = parts_of(scan->value_size, TILE_COLUMNS);
     const int64_t head = task / tiles % scan->heads, column = task % tiles * TILE_COLUMNS;
-    return (Place){step->chunks + task / tiles / scan->heads, head, column,
+    return (Place){step->chunks + task / tiles_of(scan),
+                   head,
+                   head / (scan->heads / scan->key_heads),
+                   column,
                    least(TILE_COLUMNS, scan->value_size - column),
                    scan->offset + (head * scan->value_size + column) * scan->key_size};
 }
 
 /* Fills the scratch's parts for one row. Returns the change that the head's decay makes. */
-INLINE floats prepare_row(Decay decay, const Scan *scan, int64_t head, int64_t row, Scratch own) {
-    const int64_t size = scan->key_size, first = head / (scan->heads / scan->key_heads) * size;
-    const float *q = scan->q.data + row * scan->q.stride + first;
-    const float *k = scan->k.data + row * scan->k.stride + first;
+INLINE floats prepare_row(Decay decay, const Scan *scan, Place place, int64_t row, Scratch own) {
+    const int64_t size = scan->key_size;
+    const float *q = scan->q.data + row * scan->q.stride + place.key_head * size;
+    const float *k = scan->k.data + row * scan->k.stride + place.key_head * size;
     const float *logs = scan->log_decay.data + row * scan->log_decay.stride;
     float q_scale = scan->scale, k_scale = 1;
-    if (scan->normalizes)
-        q_scale *= inverse_length(q, size, scan->eps), k_scale = inverse_length(k, size, scan->eps);
-    floats change = decay == BY_HEAD ? exp_minus_1(splat(logs[head])) : splat(0);
+    if (scan->normalizes) {
+        q_scale /= sqrtf(sum_of_squares(q, size) + (float)scan->eps);
+        k_scale /= sqrtf(sum_of_squares(k, size) + (float)scan->eps);
+    }
+    floats change = decay == BY_HEAD ? exp_minus_1(splat(logs[place.head])) : splat(0);
     for (int64_t i = 0; i < size; i += LANES) {
         const floats keys = load(k + i, size - i) * k_scale;
         store(own.q + i, LANES, load(q + i, size - i) * q_scale);
         store(own.k + i, LANES, keys);
         if (decay == BY_KEY) {
-            change = exp_minus_1(load(logs + head * size + i, size - i));
+            change = exp_minus_1(load(logs + place.head * size + i, size - i));
             store(own.changes + i, LANES, change);
         }
         if (scan->is_delta) store(own.decayed_k + i, LANES, fused(change, keys, keys));
@@ -137,43 +149,49 @@ INLINE floats prepare_row(Decay decay, const Scan *scan, int64_t head, int64_t r
     return change;
 }
 
-#define FOR_KEYS(size)                                \
-    for (int64_t base = 0; base < size; base += SUMS) \
-        UNROLL for (int s = 0; s < SUMS; s++)
+#define FOR_BAND UNROLL for (int s = 0; s < SUMS; s++)
 #define FOR_PAIR UNROLL for (int v = 0; v < PAIR; v++)
-#define AT(key, v) ((key) * (TILE_COLUMNS / LANES) + column / LANES + (v))
 #define TOTAL(sums, v) ((sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]))
 
-/* Takes a pair of vectors of the tile's columns through one row. */
-INLINE void advance(Decay decay, const Scan *scan, Place place, int64_t row, int64_t column,
+/* Takes the tile's vectors `left` and `left + 1` through one row. */
+INLINE void advance(Decay decay, const Scan *scan, Place place, int64_t row, int64_t left,
                     Scratch own, floats change, float *out) {
-    const int64_t size = scan->key_size;
-    const int64_t first = place.head * scan->value_size + place.column + column;
+    const int64_t bands = parts_of(scan->key_size, SUMS);
+    const int64_t first = place.head * scan->value_size + place.column + left * LANES;
     const float *given = scan->v.data + row * scan->v.stride + first;
     const float *betas = scan->beta.data + row * scan->beta.stride;
     floats values[PAIR], beta[PAIR], added[PAIR], sums[SUMS][PAIR] = {0};
     int64_t count[PAIR];
     FOR_PAIR {
-        count[v] = most(place.width - column - v * LANES, 0);
+        count[v] = most(place.width - (left + v) * LANES, 0);
         added[v] = values[v] = load(given + v * LANES, count[v]);
         beta[v] = decay == BY_RATES ? load(betas + first + v * LANES, count[v])
                                     : splat(betas[place.head]);
     }
     if (decay != BY_RATES && scan->is_delta) {
         floats known[SUMS][PAIR] = {0};
-        FOR_KEYS(size) FOR_PAIR known[s][v] =
-            fused(splat(own.decayed_k[base + s]), own.matrix[AT(base + s, v)], known[s][v]);
+        for (int64_t band = 0; band < bands; band++) {
+            Band *from = own.from[band];
+            FOR_BAND FOR_PAIR known[s][v] =
+                fused(splat(own.decayed_k[band * SUMS + s]), (*from)[s][left + v], known[s][v]);
+        }
         FOR_PAIR added[v] -= TOTAL(known, v);
     }
     FOR_PAIR added[v] *= beta[v];
-    FOR_KEYS(size) {
-        const floats q = splat(own.q[base + s]), k = splat(own.k[base + s]);
-        if (decay == BY_KEY) change = splat(own.changes[base + s]);
-        FOR_PAIR {
-            if (decay == BY_RATES) change = exp_minus_1(own.rates[AT(base + s, v)] * beta[v]);
-            floats each = own.matrix[AT(base + s, v)];
-            own.matrix[AT(base + s, v)] = each += fused(change, each, k * added[v]);
-            sums[s][v] = fused(q, each, sums[s][v]);
+    for (int64_t band = 0; band < bands; band++) {
+        Band *from = own.from[band], *to = own.to[band];
+        if (own.ahead && left == 0)
+            UNROLL for (size_t i = 0; i < sizeof(Band); i += LINE)
+                __builtin_prefetch((const char *)own.ahead[band] + i, 0, 2);
+        FOR_BAND {
+            const floats q = splat(own.q[band * SUMS + s]), k = splat(own.k[band * SUMS + s]);
+            if (decay == BY_KEY) change = splat(own.changes[band * SUMS + s]);
+            FOR_PAIR {
+                if (decay == BY_RATES) change = exp_minus_1(own.rates[band][s][left + v] * beta[v]);
+                floats each = (*from)[s][left + v];
+                (*to)[s][left + v] = each += fused(change, each, k * added[v]);
+                sums[s][v] = fused(q, each, sums[s][v]);
+            }
         }
     }
     FOR_PAIR {
@@ -183,43 +201,77 @@ INLINE void advance(Decay decay, const Scan *scan, Place place, int64_t row, int
     }
 }
 
-/* Copies the task's tile, whose rows are narrower in the state if it is a head's last. */
-INLINE void copy_tile(Move how, const Scan *scan, const Step *step, Place place, int64_t table,
-                      float *tile) {
-    const int64_t rows = place.width == TILE_COLUMNS ? 1 : scan->key_size;
-    const int64_t count = scan->key_size * place.width / rows;
-    for (int64_t i = 0; i < rows; i++)
-        (how == READ ? read_state : write_state)(step, table, place.offset + i * count, count,
-                                                 tile + i * TILE_COLUMNS);
+/* A decode is bound by memory, so it works on the pages themselves if no band is cut in two. */
+static int works_in_pages(const Scan *scan, const Step *step, Place place) {
+    const Chunk *chunk = place.chunk;
+    const int64_t rows = step->stops[chunk->end_stop - 1].end_row - chunk->first_row;
+    return rows == 1 && chunk->source != ZEROS && place.width == TILE_COLUMNS &&
+           scan->key_size % SUMS == 0 && place.offset % BAND_FLOATS == 0 &&
+           step->piece_floats % BAND_FLOATS == 0;
+}
+
+static void find_bands(const Scan *scan, const Step *step, Place place, int64_t table,
+                       Band **found) {
+    Cursor at = cursor_at(step, table, place.offset);
+    for (int64_t band = 0; band < scan->key_size / SUMS; band++)
+        found[band] = (Band *)take(step, &at, BAND_FLOATS);
+}
+
+typedef enum { FROM_PAGES, TO_PAGES } Direction;
+
+/* A head's last tile may have narrower rows in the state than in the scratch. */
+static void copy_tile(Direction direction, const Scan *scan, const Step *step, Place place,
+                      int64_t table, float *tile) {
+    const int64_t parts = place.width == TILE_COLUMNS ? 1 : scan->key_size;
+    const int64_t count = scan->key_size * place.width / parts;
+    for (int64_t i = 0; i < parts; i++) {
+        const int64_t first = place.offset + i * count;
+        if (direction == FROM_PAGES) read_state(step, table, first, count, tile + i * TILE_COLUMNS);
+        else write_state(step, table, first, count, tile + i * TILE_COLUMNS);
+    }
+}
+
+static void copy_rates(const Scan *scan, Place place, float *tile) {
+    const int64_t size = scan->value_size;
+    const float *first = scan->rates + place.head * scan->key_size * size + place.column;
+    for (int64_t i = 0; i < scan->key_size; i++)
+        memcpy(tile + i * TILE_COLUMNS, first + i * size, place.width * sizeof(float));
 }
 
 INLINE void scan_tile(Decay decay, const Operands *operands, int64_t task) {
     const Scan scan = *(const Scan *)operands->fixed;
     const Step *step = operands->step;
     const Place place = place_of(&scan, step, task);
-    const int64_t keys = parts_of(scan.key_size, STRANDS) * STRANDS;
-    ALIGNED float matrix[keys][TILE_COLUMNS], rates[decay == BY_RATES ? keys : 1][TILE_COLUMNS];
+    const int64_t keys = parts_of(scan.key_size, STRANDS) * STRANDS, bands = keys / SUMS;
+    ALIGNED Band matrix[bands], rates[decay == BY_RATES ? bands : 1];
     ALIGNED float q[keys], k[keys], changes[keys], decayed_k[keys];
-    const Scratch own = {(loose_floats *)matrix, (loose_floats *)rates, q, k, changes, decayed_k};
-    if (place.width < TILE_COLUMNS || keys > scan.key_size) memset(matrix, 0, sizeof matrix);
-    if (decay == BY_RATES) {
-        const float *of_head = scan.rates + place.head * scan.key_size * scan.value_size;
-        memset(rates, 0, sizeof rates);
-        for (int64_t i = 0; i < scan.key_size; i++)
-            memcpy(rates[i], of_head + i * scan.value_size + place.column,
-                   place.width * sizeof(float));
+    Band *from[bands], *to[bands], *ahead[bands];
+    Scratch own = {from, to, NULL, rates, q, k, changes, decayed_k};
+    if (decay == BY_RATES) copy_rates(&scan, place, memset(rates, 0, sizeof rates));
+
+    const int is_in_pages = works_in_pages(&scan, step, place);
+    if (is_in_pages) {
+        find_bands(&scan, step, place, place.chunk->source, from);
+        find_bands(&scan, step, place, step->stops[place.chunk->first_stop].target, to);
+        const Place next = place_of(&scan, step, (task + 1) % (step->num_chunks * tiles_of(&scan)));
+        if (works_in_pages(&scan, step, next))
+            find_bands(&scan, step, next, next.chunk->source, own.ahead = ahead);
+    } else {
+        for (int64_t band = 0; band < bands; band++) from[band] = to[band] = matrix + band;
+        if (place.width < TILE_COLUMNS || keys > scan.key_size) memset(matrix, 0, sizeof matrix);
+        copy_tile(FROM_PAGES, &scan, step, place, place.chunk->source, (float *)matrix);
     }
-    copy_tile(READ, &scan, step, place, place.chunk->source, *matrix);
 
     int64_t row = place.chunk->first_row;
     for (int64_t stop = place.chunk->first_stop; stop < place.chunk->end_stop; stop++) {
         for (; row < step->stops[stop].end_row; row++) {
-            const floats change = prepare_row(decay, &scan, place.head, row, own);
+            const floats change = prepare_row(decay, &scan, place, row, own);
             float *out = operands->out + row * scan.heads * scan.value_size;
-            for (int64_t column = 0; column < place.width; column += PAIR * LANES)
-                advance(decay, &scan, place, row, column, own, change, out);
+            for (int64_t left = 0; left * LANES < place.width; left += PAIR)
+                advance(decay, &scan, place, row, left, own, change, out);
         }
-        copy_tile(WRITE, &scan, step, place, step->stops[stop].target, *matrix);
+        if (!is_in_pages)
+            copy_tile(TO_PAGES, &scan, step, place, step->stops[stop].target, (float *)matrix);
     }
 }
 
@@ -231,8 +283,8 @@ static void scan_by_rates(const void *job, int64_t task) { scan_tile(BY_RATES, j
 
 void scan(Threads *threads, int64_t rows, const Operands *operands) {
     static Work *const works[] = {scan_by_head, scan_by_key, scan_by_rates};
+    (void)rows;
     const Scan *scan = operands->fixed;
-    const int64_t tiles = scan->heads * parts_of(scan->value_size, TILE_COLUMNS);
     const Step *step = operands->step;
-    threads->run(threads, works[scan->decay], operands, step->num_chunks * tiles);
+    threads->run(threads, works[scan->decay], operands, step->num_chunks * tiles_of(scan));
 }

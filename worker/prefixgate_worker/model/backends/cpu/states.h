@@ -1,4 +1,4 @@
-/* Copies parts of a recurrent state from and to its pages in the KV memory. */
+/* Finds parts of a recurrent state in its pages of the KV memory, and copies them. */
 
 #include "simd.h"
 
@@ -21,36 +21,47 @@ typedef struct {
     const int64_t *pages;
 } Step;
 
-typedef enum { READ, WRITE, FETCH } Move;
+/* A place in a state. A piece is the part of one page that lies in one plane. */
+typedef struct {
+    const int64_t *page;
+    int64_t plane, within;
+} Cursor;
 
-/* Moves `count` floats, from index `first` of the state whose table starts at `table`. */
-INLINE void move(Move how, const Step *step, int64_t table, int64_t first, int64_t count,
-                 float *own) {
-    if (table == ZEROS) {
-        if (how == READ) memset(own, 0, count * sizeof(float));
-        return;
+/* Returns the place of float `index`, in the state whose table starts at `table`. */
+INLINE Cursor cursor_at(const Step *step, int64_t table, int64_t index) {
+    const int64_t piece = index / step->piece_floats;
+    return (Cursor){step->pages + table + piece / step->num_planes, piece % step->num_planes,
+                    index % step->piece_floats};
+}
+
+/* Returns the address of the next `count` floats, which must lie in one piece, and passes them. */
+INLINE float *take(const Step *step, Cursor *at, int64_t count) {
+    const int64_t piece = at->plane * step->num_pages + *at->page;
+    float *found = step->planes + piece * step->piece_floats + at->within;
+    if ((at->within += count) == step->piece_floats) {
+        at->within = 0;
+        if (++at->plane == step->num_planes) at->plane = 0, at->page++;
     }
-    const int64_t size = step->piece_floats, piece = first / size;
-    const int64_t *page = step->pages + table + piece / step->num_planes;
-    for (int64_t done = 0, skipped = first % size, plane = piece % step->num_planes; done < count;
-         skipped = 0) {
-        float *held = step->planes + (plane * step->num_pages + *page) * size + skipped;
-        const int64_t length = least(size - skipped, count - done);
-        for (int64_t i = 0; i < length; i += how == FETCH ? LINE / sizeof(float) : LANES) {
-            if (how == READ) store(own + done + i, length - i, load(held + i, length - i));
-            if (how == WRITE) store(held + i, length - i, load(own + done + i, length - i));
-            if (how == FETCH) __builtin_prefetch(held + i, 0, 2);
-        }
-        done += length;
-        if (++plane == step->num_planes) plane = 0, page++;
-    }
+    return found;
 }
 
 static void read_state(const Step *step, int64_t table, int64_t first, int64_t count, float *to) {
-    move(READ, step, table, first, count, to);
+    if (table == ZEROS) {
+        memset(to, 0, count * sizeof(float));
+        return;
+    }
+    Cursor at = cursor_at(step, table, first);
+    for (int64_t length; count; count -= length, to += length) {
+        length = least(step->piece_floats - at.within, count);
+        memcpy(to, take(step, &at, length), length * sizeof(float));
+    }
 }
 
 static void write_state(const Step *step, int64_t table, int64_t first, int64_t count,
-                        float *from) {
-    move(WRITE, step, table, first, count, from);
+                        const float *from) {
+    Cursor at = cursor_at(step, table, first);
+    for (int64_t length; count; count -= length, from += length) {
+        length = least(step->piece_floats - at.within, count);
+        memcpy(take(step, &at, length), from, length * sizeof(float));
+    }
 }

@@ -8,12 +8,21 @@ from torch import Tensor
 from prefixgate_worker.model.backends.cuda import dense
 from prefixgate_worker.model.backends.cuda.attention import TritonAttention, upload_waves
 from prefixgate_worker.model.backends.cuda.graphs import GraphedForward, graph_shapes
+from prefixgate_worker.model.backends.cuda.recurrence import TritonRecurrence
 from prefixgate_worker.model.backends.cuda.tiling import Tiling
 from prefixgate_worker.model.backends.torch.backend import TorchBackend
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import Heads
-from prefixgate_worker.model.operations import Attention, Decoder, Forward, HeadNorm, Linear, Norm
+from prefixgate_worker.model.operations import (
+    Attention,
+    Decoder,
+    Forward,
+    HeadNorm,
+    Linear,
+    Norm,
+    Recurrence,
+)
 
 
 class CudaBackend(TorchBackend):
@@ -55,6 +64,9 @@ class CudaBackend(TorchBackend):
         return TritonAttention(
             memory, lambda heads: upload_waves(batch, self._tiling(heads, memory), self.device)
         )
+
+    def recurrence(self, memory: KVMemory, batch: Batch) -> Recurrence:
+        return TritonRecurrence(memory, batch)
 
     def prepare(self, decoder: Decoder, memory: KVMemory) -> Forward:
         if not decoder.is_static:

@@ -20,6 +20,7 @@ from prefixgate_worker.model.operations import (
     Recurrence,
     Stack,
 )
+from prefixgate_worker.model.state_plan import plan_states
 from prefixgate_worker.model.windows import WindowedAttention
 
 
@@ -62,7 +63,7 @@ class TorchBackend:
         return SdpaAttention(memory, batch)
 
     def recurrence(self, memory: KVMemory, batch: Batch) -> Recurrence:
-        return TorchRecurrence(memory, batch)
+        return TorchRecurrence(memory.state_planes, plan_states(batch, memory))
 
     def stack(self, layers: Stack) -> Stack:
         return layers

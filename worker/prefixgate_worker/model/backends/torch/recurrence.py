@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixgate_worker.model.batch import Batch
-from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.recurrent_layers import (
     NORM_EPS,
     TILE_COLUMNS,
@@ -19,16 +17,16 @@ from prefixgate_worker.model.recurrent_layers import (
     ScanInputs,
     ScanLayer,
 )
-from prefixgate_worker.model.state_plan import ZEROS, plan_states
+from prefixgate_worker.model.state_plan import ZEROS, StatePlan
 
 # Takes a layer's flat state and some rows. Returns their output, and the state after them.
 _Advance = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
 
 class TorchRecurrence:
-    def __init__(self, memory: KVMemory, batch: Batch) -> None:
-        self._planes, self._plan = memory.state_planes, plan_states(batch, memory)
-        self._pages = torch.tensor(self._plan.pages, device=memory.device)
+    def __init__(self, planes: Tensor, plan: StatePlan) -> None:
+        self._planes, self._plan = planes, plan
+        self._pages = torch.tensor(plan.pages, device=planes.device)
 
     def conv(self, layer: ConvLayer, x: Tensor) -> Tensor:
         return self._run(layer, lambda state, rows: convolve(layer, state, x[rows]))
