@@ -1,9 +1,10 @@
-"""Routing and eviction on Mooncake's conversation trace, through `prefixgate replay`'s code."""
+"""Routing, eviction and snapshots on Mooncake's conversation trace, through `replay`'s code."""
 
 import argparse
 import itertools
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import uvloop
@@ -18,6 +19,8 @@ from prefixgate_cli.replay.trace import Row, parse_row
 
 _FLOOD_FACTOR = 10
 _NUM_TENANTS = 20
+_ROOMY_BLOCKS = 300_000
+_SNAPSHOT_TOKENS = 1600
 
 
 def run(rows: Iterable[Row], *shapes: Shape) -> list[Outcome]:
@@ -87,8 +90,26 @@ def zipf(rows: list[Row], targets: Targets) -> None:
     targets.at_least("hits with shares / global LRU", hits[0] / hits[1], 0.97)
 
 
+def snapshots(rows: list[Row], targets: Targets) -> None:
+    roomy = Shape(_ROOMY_BLOCKS)
+    dense, hybrid = run(rows, roomy, replace(roomy, snapshot_tokens=_SNAPSHOT_TOKENS))
+    offered, hits = (outcome.cached_tokens.total() for outcome in (dense, hybrid))
+    in_blocks, in_snapshots = (
+        hybrid.num_blocks * roomy.block_size,
+        hybrid.num_snapshots * _SNAPSHOT_TOKENS,
+    )
+    # So the dense model holds the same blocks.
+    assert hybrid.num_blocks == len({each for row in rows for each in row.block_ids}), "it evicted"
+    print_table(
+        ("offered hits", "hits at snapshots", "tokens in blocks", "tokens in snapshots"),
+        [(offered, hits, in_blocks, in_snapshots)],
+    )
+    targets.at_least("hits at snapshots / offered", hits / offered, 0.95)
+    targets.at_most("memory in snapshots / in blocks", in_snapshots / in_blocks, 0.25)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (routing, flood, zipf)}
+    parts = {part.__name__: part for part in (routing, flood, zipf, snapshots)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="conversation_trace.jsonl")
     parser.add_argument("--only", choices=parts)

@@ -1,13 +1,24 @@
 import socket
+from functools import partial
 
 import pytest
 
 from prefixgate.internal.config import tenants
 from prefixgate.internal.rpc import discovery
 from prefixgate_cli.local.processes import ProcessGroup
+from prefixgate_worker.engine import native
 from prefixgate_worker.index_sync import checks
+from prefixgate_worker.model_free import ModelFreeRunner
+from prefixgate_worker.runner import StateShape
 from tests.support.databases import PostgresServer, Sqlite
 from tests.support.load import Gate
+
+# Each snapshot is larger than one object of the store.
+_STATE_SHAPES = {
+    "recurrent": StateShape(state_pages=20),
+    "windows": StateShape(window_pages=2, window_blocks=20),
+    "both": StateShape(state_pages=5, window_pages=1, window_blocks=12),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +57,13 @@ def gate(start):
     yield gate
     for each in gates:
         each.open()
+
+
+@pytest.fixture(params=_STATE_SHAPES)
+def state_shape(request, monkeypatch):
+    """Model-free workers in this process keep a state: recurrent, windows, and both in turn."""
+    runner = partial(ModelFreeRunner, state_shape=_STATE_SHAPES[request.param])
+    monkeypatch.setattr(native, "ModelFreeRunner", runner)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
 from pydantic import ByteSize, Field, ValidationError
@@ -18,6 +18,15 @@ from prefixgate.internal.config.per_model import flag_of, problem_of
 from prefixgate.internal.settings.fields import INTERNAL, Options
 
 ExtraFor = Callable[[Mapping[str, Any]], str]  # by the options, before they are checked
+
+SnapshotTokens = Annotated[
+    int | None,
+    Field(
+        gt=0,
+        description="For a model with recurrent layers: the size of one snapshot, in tokens of KV. "
+        "A worker logs it at start. A prompt then resumes only at a snapshot.",
+    ),
+]
 
 _POSITIONAL: dict[str, Any] = {"positional": True}
 

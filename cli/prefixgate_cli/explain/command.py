@@ -14,7 +14,7 @@ from prefixgate.internal.settings.fields import Repeated
 from prefixgate.internal.settings.gateway import ServedModelOptions
 from prefixgate.internal.settings.worker import ModelOptions
 from prefixgate_cli.common.lookalikes import warn_of_lookalikes
-from prefixgate_cli.common.options import argument
+from prefixgate_cli.common.options import SnapshotTokens, argument
 from prefixgate_cli.common.output import printable, stderr, stdout
 from prefixgate_cli.services import keep_torch_out
 
@@ -40,6 +40,7 @@ class ExplainOptions(ModelOptions):
     share_between_users: bool = Field(
         False, description="Ignore the requests' end users, as the tenant's setting does."
     )
+    snapshot_tokens: SnapshotTokens = None
     repaired: Path | None = Field(
         None, description="Write the requests here, changed as the findings advise."
     )
@@ -76,7 +77,12 @@ def explain(options: ExplainOptions) -> None:
     for warning in tokenizer.template.option_warnings:
         stderr.print(printable(f"warning: {warning}"))
     report = explain_file(
-        options.file, tokenizer, options.block_size, options.repaired, options.share_between_users
+        options.file,
+        tokenizer,
+        options.block_size,
+        options.repaired,
+        options.share_between_users,
+        options.snapshot_tokens or 0,
     )
     _print_notes(report, options.repaired)
     if options.json_:
@@ -92,6 +98,7 @@ def explain_file(
     block_size: int,
     repaired: Path | None = None,
     share_between_users: bool = False,
+    snapshot_tokens: int = 0,
 ) -> dict[str, Any]:
     """Returns the report that --json prints."""
     from prefixgate_cli.explain.analysis import analyse, without_users
@@ -101,7 +108,7 @@ def explain_file(
     from prefixgate_cli.explain.simulation import Simulator
     from prefixgate_cli.explain.writer import write
 
-    simulator = Simulator(tokenizer, block_size)
+    simulator = Simulator(tokenizer, block_size, snapshot_tokens)
     log = read_log(
         path, simulator, keep_rows=repaired is not None, ignore_users=share_between_users
     )

@@ -62,6 +62,8 @@ def describe(entries: Sequence[Entry], analysis: Analysis, shared: Totals, decod
         "requests": len(entries),
         "prompt_tokens": analysis.actual.prompt_tokens,
         "cached_tokens": analysis.actual.cached_tokens,
+        "tokens_in_blocks": analysis.actual.tokens_in_blocks,
+        "tokens_in_snapshots": analysis.actual.tokens_in_snapshots,
         "namespaces": len({(e.tenant, e.cache_scope) for e in entries if not e.bypass_cache}),
         "end_users": len({(e.tenant, e.user) for e in entries if any(e.user)}),
         "hit_rate_if_users_share": shared.hit_rate,
@@ -81,6 +83,9 @@ def as_text(report: Json) -> str:
         ]
     if report["bypassed_requests"]:
         lines.append(f"{report['bypassed_requests']:,} bypass the cache, and count as misses")
+    if in_snapshots := report["tokens_in_snapshots"]:
+        blocks = f"{report['tokens_in_blocks']:,} tokens in blocks"
+        lines.append(f"the cache would hold {blocks}, and snapshots worth {in_snapshots:,} more")
     lines += ["", f"hit rate    {report['hit_rate']:6.1%}"]
     if not report["findings"]:
         return "\n".join([*lines, "", "Found nothing that varies in front of shared text."])

@@ -14,7 +14,7 @@ from prefixgate.internal.settings.fields import Options, Positive
 from prefixgate_cli.common import jsonl
 from prefixgate_cli.common.formats import Format
 from prefixgate_cli.common.lookalikes import warn_of_lookalikes
-from prefixgate_cli.common.options import argument, require
+from prefixgate_cli.common.options import SnapshotTokens, argument, require
 from prefixgate_cli.common.output import percent, print_table, stderr
 from prefixgate_cli.local.private_redis import start_redis
 from prefixgate_cli.local.processes import ProcessGroup, writing_temporary_files
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from prefixgate_cli.replay.fleet import Outcome, Shape
 
 _SIZES = {"kv_blocks": "blocks per worker", "store_blocks": "blocks in the store"}
+_OPTIONAL_COLUMNS = (
+    *("store_blocks", "loaded_tokens", "written_tokens"),
+    *("tokens_in_blocks", "tokens_in_snapshots"),
+)
 
 
 class ReplayOptions(Options):
@@ -40,6 +44,7 @@ class ReplayOptions(Options):
         description="Tokens in each of the trace's blocks. By default, 16 for Bailian and "
         "RAGPulse, and otherwise 512.",
     )
+    snapshot_tokens: SnapshotTokens = None
     routing: Literal["cache-aware", "round-robin", "both"] = Field(
         "both", description="With several workers, how to route."
     )
@@ -96,8 +101,9 @@ def _shapes(options: ReplayOptions, block_size: int) -> list["Shape"]:
     from prefixgate_cli.replay.fleet import Shape
 
     routings = {"cache-aware": [False], "round-robin": [True], "both": [False, True]}
+    speed, snapshot_tokens = options.tokens_per_second, options.snapshot_tokens or 0
     return [
-        Shape(size, options.workers, round_robin, block_size, options.tokens_per_second, store)
+        Shape(size, options.workers, round_robin, block_size, speed, store, snapshot_tokens)
         for round_robin in (routings[options.routing] if options.workers > 1 else [False])
         for store in options.store_blocks or [0]
         for size in options.kv_blocks
@@ -118,6 +124,10 @@ def _describe(outcome: "Outcome") -> dict[str, Any]:
         "requests_too_long": outcome.num_too_long,
         "tenants": {t: {"prompt_tokens": prompt[t], "cached_tokens": cached[t]} for t in prompt},
     }
+    if outcome.shape.snapshot_tokens:
+        run["snapshots"] = outcome.num_snapshots
+        run["tokens_in_snapshots"] = outcome.num_snapshots * outcome.shape.snapshot_tokens
+        run["tokens_in_blocks"] = outcome.num_blocks * outcome.shape.block_size
     if outcome.shape.store_blocks:
         run["store_blocks"] = outcome.shape.store_blocks
         run["loaded_tokens"] = outcome.loaded_tokens.total()
@@ -128,9 +138,7 @@ def _describe(outcome: "Outcome") -> dict[str, Any]:
 
 
 def _print(runs: Sequence[dict[str, Any]]) -> None:
-    of_store = [
-        key for key in ("store_blocks", "loaded_tokens", "written_tokens") if key in runs[0]
-    ]
+    optional = [key for key in _OPTIONAL_COLUMNS if key in runs[0]]
     print_table(
         (
             "blocks",
@@ -140,7 +148,7 @@ def _print(runs: Sequence[dict[str, Any]]) -> None:
             "cached tokens",
             "hit rate",
             "busiest/mean",
-            *(key.replace("_", " ") for key in of_store),
+            *(key.replace("_", " ") for key in optional),
         ),
         [
             (
@@ -148,7 +156,7 @@ def _print(runs: Sequence[dict[str, Any]]) -> None:
                 *(run["prompt_tokens"], run["cached_tokens"]),
                 f"{run['hit_rate']:.1%}",
                 f"{run['busiest_over_mean']:.2f}",
-                *(run[key] for key in of_store),
+                *(run[key] for key in optional),
             )
             for run in runs
         ],

@@ -1,10 +1,14 @@
-"""A store with the real index and eviction, and no objects. A run is one block, of one byte."""
+"""A store with the real index and eviction, and no objects.
+
+A run is one block, of one byte. A snapshot is one object, with a byte for each of its pages.
+"""
 
 import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from prefixgate.internal.cache.runs import snapshot_run_name
 from prefixgate.internal.settings.store import StoreLimitOptions
 from prefixgate.internal.store.paths import ObjectPath
 from prefixgate_cache.index import Index
@@ -23,12 +27,21 @@ class ObjectFreeStore:
         self._trimmer = Trimmer(self._index, self._ledger, lambda *_: None, _give_up)
         self.id = self._index.id
 
-    async def write(self, tenant: str, hashes: Sequence[bytes], num_stored: int) -> None:
-        """Adds the rest of a chain, and then makes room. A trace's tenants have no TTL."""
+    async def write(
+        self, tenant: str, hashes: Sequence[bytes], num_stored: int, snapshots: Mapping[int, int]
+    ) -> None:
+        """Adds the rest of a chain, and then makes room. A trace's tenants have no TTL.
+
+        `snapshots` maps the depth of each new snapshot to its size.
+        """
         now, parents = self._index.clock(), [b"", *hashes]
+        objects = [(hashes[n], parents[n], 1) for n in range(num_stored, len(hashes))]
+        objects += [
+            (snapshot_run_name(parents[n]), parents[n], size) for n, size in snapshots.items()
+        ]
         runs = [
-            Stored(ObjectPath(tenant, _SCOPE_ID, _SECRET_ID, hashes[n], parents[n]), 1, now)
-            for n in range(num_stored, len(hashes))
+            Stored(ObjectPath(tenant, _SCOPE_ID, _SECRET_ID, name, parent), size, now)
+            for name, parent, size in objects
         ]
         if runs:
             await self._index.publish(tenant, runs)

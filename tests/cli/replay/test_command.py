@@ -165,3 +165,24 @@ def test_a_store_gives_small_pools_nearly_all_hits_of_the_mooncake_trace(redis_u
     fleet = ("--workers", 8, "--kv-blocks", 1000, "--routing", "cache-aware")
     report = replay(trace, *fleet, "--store-blocks", 100_000, "--redis-url", redis_url)
     assert 0.95 <= report["cached_tokens"] / 54_063_104 <= 1
+
+
+def write_branches(path):
+    """Three prompts that share two blocks, and then a next turn of the first."""
+    chains = [[1, 2, 3], [1, 2, 4], [1, 2, 5], [1, 2, 3, 6]]
+    rows = [{"input_length": len(ids) * SIZE + 9, "hash_ids": ids} for ids in chains]
+    return write(path, [row | {"timestamp": n} for n, row in enumerate(rows)])
+
+
+@pytest.mark.slow
+@PICKS_OWN_PORTS
+def test_with_snapshots_a_branch_misses_once_and_the_pool_holds_fewer_prompts(tmp_path):
+    trace, snapshots = write_branches(tmp_path / "t.jsonl"), ("--snapshot-tokens", "1600")
+    assert replay(trace, "--kv-blocks", "12")["cached_tokens"] == (2 + 2 + 3) * SIZE
+    roomy, tight = replay(trace, "--kv-blocks", "99,12", *snapshots)["runs"]
+    assert tight["cached_tokens"] < roomy["cached_tokens"] == (2 + 3) * SIZE
+    assert (roomy["tokens_in_blocks"], roomy["tokens_in_snapshots"]) == (6 * SIZE, 5 * 1600)
+
+    stored = replay(trace, "--kv-blocks", "12", "--store-blocks", "99", *snapshots)
+    assert stored["cached_tokens"] == roomy["cached_tokens"]
+    assert stored["written_tokens"] == 6 * SIZE + 5 * 1600

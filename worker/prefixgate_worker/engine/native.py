@@ -144,8 +144,12 @@ async def open_engine(settings: WorkerSettings, link: Link) -> AsyncIterator[Nat
         if host.has_own_memory_limit():
             jobs.append(grammars.guard_memory(host.free_memory_bytes))
         async with background(*jobs, *([engine.store.run()] if engine.store else [])):
-            kv_blocks = runner.num_blocks // engine.kv.width
-            log.info("loaded", kv_blocks=kv_blocks, speculative_tokens=engine.max_drafted)
+            log.info(
+                "loaded",
+                kv_blocks=runner.num_blocks // engine.kv.width,
+                snapshot_tokens=engine.kv.quotas.tokens_in(runner.state_shape.state_pages),
+                speculative_tokens=engine.max_drafted,
+            )
             yield NativeEngine(engine, fingerprint)
 
 

@@ -19,6 +19,8 @@ from prefixgate_worker.policy.pins import Attachment
 from prefixgate_worker.request import Request
 from prefixgate_worker.runner import StateShape, StateTable, Stop
 
+_FREE_SLOTS = 3
+
 
 class StatefulKVManager(KVManager):
     new_pool = SnapshotPool
@@ -39,6 +41,9 @@ class StatefulKVManager(KVManager):
         self.shape = shape
         self.interval = max(1, INTERVAL_TOKENS // block_size)  # in blocks
         self._snapshots = Snapshots(self.cache)
+        # A request's first step takes several slots, before the index could evict for them.
+        ahead = min(_FREE_SLOTS * shape.state_pages, self.pool.num_blocks // 10)
+        self.quotas.watermark = max(self.quotas.watermark, ahead)
         # A step's tokens may start inside a block. A load brings a whole window.
         step_blocks = -(-step_tokens // block_size) + 1
         self._max_new_blocks = max(step_blocks, shape.window_blocks if has_store else 0)
