@@ -24,7 +24,7 @@ class SimulatedSnapshots:
         if num_cached > depth:
             plan.add_branch(num_cached, before.get(depth))
         if depth:
-            before[depth].use()
+            before[depth].use(hints.is_question)
         for planned, role in plan.items():
             if planned >= depth:
                 snapshot = self._by_hash.setdefault(hashes[planned - 1], Snapshot(role))

@@ -57,7 +57,7 @@ async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed, s
     ]
     tenants = {name: rng.choice(quotas) for name in "abcde"}
     engine = make_engine(
-        100 if state else 40,
+        50 * (1 + SHAPES[state].window_pages) if state else 40,
         tenants,
         shape=SHAPES.get(state, NO_STATE),
         host_blocks=rng.choice([0, 0, 40]),

@@ -114,7 +114,7 @@ async def test_a_chat_hits_each_turn_and_holds_only_its_latest_snapshots(shape):
         assert request.cached_tokens == before
         chat = [*request.tokens]
         counts.append(len(engine.kv.pool.snapshots))
-    assert max(counts) <= 6
+    assert max(counts) <= 5
     await engine.step()
     assert engine.stats.dropped_blocks["a"][Cause.SUPERSEDED]
     edited = chat[: before + 2] + question("edited")
@@ -129,6 +129,16 @@ async def test_a_new_question_resumes_before_the_thinking_that_its_template_drop
         request = await ask(engine, chat + opening, 3 * B, **hints)
         chat = [*request.tokens, *tokens(2 * B, f"result {call}")]
     assert await hit(engine, history + question(1)) == len(history) // B * B
+
+
+async def test_an_edit_of_the_last_question_hits_after_its_tool_loop(shape):
+    engine = make_engine(shape=shape)
+    chat = before = [*(await ask(engine, SYSTEM, 5 * B)).tokens]
+    for call in range(6):
+        chat = chat + question(call)
+        request = await ask(engine, chat, 3 * B, history_tokens=len(chat), is_question=not call)
+        chat = [*request.tokens]
+    assert await hit(engine, before + question("edited")) == len(before) // B * B
 
 
 async def test_a_snapshot_where_conversations_fork_outlasts_their_turns(shape):

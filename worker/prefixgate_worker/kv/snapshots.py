@@ -75,7 +75,7 @@ class Snapshots:
     def use(self, request: Request, prefix: Sequence[Block]) -> None:
         """Notes that a request first starts after `prefix`."""
         if len(prefix) > request.num_public and (snapshot := self._pool.snapshots.get(prefix[-1])):
-            snapshot.use()
+            snapshot.use(request.spec.is_question)
 
     def plan_branch(self, table: PageTable, prefix: Sequence[Block], num_matched: int) -> None:
         """Plans a snapshot at the end of a cached chain that a request could not resume from."""

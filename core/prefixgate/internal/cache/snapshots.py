@@ -13,15 +13,16 @@ from typing import NamedTuple
 from prefixgate.internal.cache.hashing import reusable_blocks
 
 INTERVAL_TOKENS = 16_384  # An edit in a long prompt recomputes at most this much before the edit.
-_KEPT_QUESTIONS = 2
+_KEPT_QUESTIONS = 2  # before and after the latest
 
 
 class Role(IntEnum):
     """Why a snapshot is taken. A snapshot with several roles has the greatest."""
 
     TURN = auto()  # The conversation's next request will probably resume here.
-    # Likewise, after a user's message. Many templates keep the model's thinking during a tool loop,
-    # and drop it at the user's next message. That request resumes here, many requests later.
+    # It is just before or after a user's message, and must outlast the tool loop that follows. An
+    # edit of the message resumes before it. The next message resumes after it, if the template then
+    # drops the loop's thinking.
     QUESTION = auto()
     LASTING = auto()  # Other conversations may resume here.
 
@@ -39,11 +40,13 @@ class Snapshot:
     role: Role
     num_uses: int = 0
 
-    def use(self) -> None:
+    def use(self, is_question: bool) -> None:
         """Counts a request that resumes here. A second one shows that conversations fork here."""
         self.num_uses += 1
         if self.num_uses > 1:
             self.role = Role.LASTING
+        elif is_question:
+            self.role = max(self.role, Role.QUESTION)
 
 
 class Plan(dict[int, Role]):
@@ -76,7 +79,7 @@ def superseded(snapshots: Mapping[int, Snapshot], resumed: int) -> list[int]:
     """Returns the depths of a chain's snapshots that its conversation has left behind.
 
     The latest request resumed at depth `resumed`. That snapshot stays, for an edit of the last
-    message. Without this, a chat would hold two or three snapshots for each of its turns.
+    message. If none were dropped, a chat would hold two or three snapshots for each of its turns.
     """
     questions = sorted(depth for depth, each in snapshots.items() if each.role is Role.QUESTION)
     return [
