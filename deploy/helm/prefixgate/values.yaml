@@ -27,23 +27,31 @@ model:
 #     name: granite
 #     group: granite  # in its workers' names; by default, made from the name
 #     worker: {replicas: 2, options: {kv-memory-fraction: 0.8}}
+# An entry inherits blockSize, tokenSecret and existingClaim, and all models share one token and one claim.
+# In its `worker`, the keys image, options, autoscaling, rollingUpdate, disruptionBudget and vllm merge
+# field by field, and null drops an option. Any other key replaces the top-level one whole. An Object or
+# External autoscaling metric is not inherited. With several models, no id, name or revision may contain =.
+# To give a template, put --set-file 'extraModels[0].chatTemplate=FILE' after the -f that has this list.
 extraModels: []
 
 modelAliases: {}  # other names for the models, as in {gpt-4o-mini: granite}
 
 # Give at most one. With neither, the chart makes the tenant `starter` and a key for it.
 tenants:
+  # Give `file` at every upgrade, or pass --reset-then-reuse-values.
   file: ""  # the file's content: --set-file tenants.file=tenants.yaml
   existingSecret: ""  # with the key tenants.yaml, and no other
 
 credentials:
   # With the keys secret, internal-token and, for the bundled Redis, redis-password.
   # Without one they are generated at install, and kept through upgrades.
+  # redis-password takes only letters and digits.
   existingSecret: ""
 
 # A PostgreSQL of your own, for usage and for tenants made through the API. Only gateways get it.
 # Give url, urlSecret or neither.
 database:
+  # `url` stays in the release's history. To stop giving it, first delete the Secret NAME-database.
   url: ""  # postgresql://USER:PASSWORD@HOST/NAME. The chart puts it in a Secret.
   urlSecret: {name: "", key: url}
   tlsSecret: ""  # mounted at /etc/prefixgate/database, for the URL's sslrootcert
@@ -65,12 +73,16 @@ store:
     ignoreVersionIds: false  # for a server that gives version ids, but keeps no old versions
     # Give one of these two. Only workers and cache services get it.
     existingSecret: ""  # with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
+    # An account belongs to the whole pod, so a worker's vLLM gets its cloud role too. Put any other
+    # AWS_* variable in the extraEnv of both worker and cacheService.
     serviceAccount:
       create: false
       name: ""  # with create, NAME-store by default; without it, an account that exists
       annotations: {}  # as in {eks.amazonaws.com/role-arn: ...}
   existingClaim: ""  # a ReadWriteMany claim that the pods' user or fsGroup may write to
 
+# Both take Secrets as cert-manager writes them, and either works alone. A serverName needs no DNS record.
+# Probes and metrics move to HTTPS with their service. The bundled Redis has no TLS.
 tls:
   gateway:  # between callers and gateways
     secretName: ""  # with tls.crt and tls.key
@@ -79,7 +91,7 @@ tls:
   internal:  # between the services, which share one certificate
     secretName: ""  # with tls.crt, tls.key and ca.crt
     serverName: ""  # a name in that certificate
-    mutual: false
+    mutual: false  # needs both Secrets, and an internal certificate for client and server use
 
 # The services find each other through the cluster's DNS.
 dns:
@@ -152,6 +164,7 @@ worker:
     tag: ""
     pullPolicy: IfNotPresent
   replicas: 1
+  # With vLLM on other hardware, or on a MIG slice in vllm.resources, set gpus to 0.
   gpus: 1  # of each worker: 1, or 0 to run on the CPU. With vLLM, any number
   runtimeClassName: ""
   modelCache:
@@ -184,7 +197,7 @@ worker:
   # are then for the worker's container alone.
   vllm:
     enabled: false
-    image:
+    image:  # Another image needs sh, and a python3 that can import vLLM.
       repository: vllm/vllm-openai
       tag: v0.36.0
       pullPolicy: IfNotPresent
@@ -194,6 +207,7 @@ worker:
     store: true  # with the plug-in: false keeps a model that it cannot store out of `store`
     events: true  # without the plug-in: whether vLLM tells the worker which blocks it keeps and drops
     extraArgs: []  # flags of `vllm serve`, as in [--max-model-len=32768]
+    # With a modelCache claim, VLLM_CACHE_ROOT=/cache/vllm here keeps what vLLM compiles between pods.
     extraEnv: []
     resources:
       requests: {cpu: "4", memory: 16Gi}
@@ -231,12 +245,14 @@ check:
   podAnnotations: {linkerd.io/inject: disabled}
 
 # `helm test`. Its pod, and the Job that pins revisions, take the resources, labels and annotations of `check`.
+# The test's pod stays until the next test, and `helm uninstall` does not delete it.
 test:
   keySecret: {name: "", key: api-key}  # a tenant's API key; by default, that of `starter`
   waitSeconds: 120  # for a model whose workers are still starting
 
 # Two Roles. One lets the services watch the tenants' Secret, and one lets a hook record the models'
 # commits. Without them, a tenants edit takes a minute or two, and a branch is not pinned.
+# Pods that watch run under the account NAME-services, or under store.s3.serviceAccount.
 rbac:
   enabled: true
 
