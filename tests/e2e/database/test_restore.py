@@ -35,9 +35,9 @@ def sqlite(tmp_path):
 
 @pytest.fixture
 def manual(database, tmp_path):
-    """Runs the command that docs/database.md marks with the comment `action`."""
+    """Runs the command that docs/running.md marks with the comment `action`."""
     programs = ["sqlite3"] if isinstance(database, Sqlite) else ["pg_dump", "pg_restore"]
-    page = (ROOT / "docs/database.md").read_text()
+    page = (ROOT / "docs/running.md").read_text()
     env = os.environ | {"PREFIXGATE_DATABASE_URL": database.url}
 
     async def run(action, *, succeeds=True):
