@@ -17,6 +17,11 @@ PAGES = [
 ]
 
 
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 25_500
+
+
 def test_the_reference_is_current():
     committed = {page.name: page.read_text(encoding="utf-8") for page in REFERENCE.iterdir()}
     assert committed == render_pages(), "run `make reference`"
