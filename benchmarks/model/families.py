@@ -2,8 +2,10 @@
 
     python -m benchmarks.model.families [--record | FAMILY ...]
 
-A family is right if cold, warm, chunked and batched requests, longer than any window, are within
-1e-3 of eager transformers in float32. The command exits with 1 if any family is wrong.
+A family is right if its answers are within 1e-3 of one eager pass of transformers in float32: cold,
+warm, at a branch, chunked, batched and preempted, with prompts longer than any window. A family
+with a recurrent state must also be right after 4,096 tokens, with decays that last so long. The
+command exits with 1 if any family is wrong.
 
 families.json is the record of the results, from which docs/reference/families.md is made. It has
 each family's reason for refusal, or null if the family is right.
@@ -21,12 +23,15 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from prefixgate.internal.config.errors import ConfigError
+from prefixgate_worker.model.torch_runner import TorchRunner
 from tests.support.checkpoints import make_tiny
 from tests.support.reference import Reference
 from tests.worker.model.driver import largest_error, poisoned_runner, varied_requests
+from tests.worker.model.served import answers_after, varied_answers
 
 RECORD = Path(__file__).with_suffix(".json")
 RIGHT, WRONG, REFUSED, UNTRIED = "Right", "WRONG", "Refused", "UNTRIED"
+_LONG_TOKENS = 4096
 
 
 def try_family(family: str) -> tuple[str, str]:
@@ -37,14 +42,28 @@ def try_family(family: str) -> tuple[str, str]:
         except Exception as error:
             return UNTRIED, f"no tiny checkpoint could be made: {error!r}"
         try:
-            runner = poisoned_runner(folder, decoder="transformers", num_blocks=64, threads=1)
+            runner = _load(folder)
         except ConfigError as error:
             return REFUSED, str(error).split("cannot be served: ")[-1]
         try:
-            error = largest_error(Reference(folder), varied_requests(runner))
+            requests = [*varied_requests(runner), *varied_answers(runner)]
+            errors = [largest_error(Reference(folder), requests)]
+            if runner.state_shape.state_pages:
+                errors.append(_error_after_a_long_prompt(Path(name) / "long", family))
         except Exception as failure:
             return WRONG, f"it loaded, and then raised {failure!r}"
-    return (RIGHT, "") if error <= 1e-3 else (WRONG, f"a log-probability is off by {error:.2g}")
+    if wrong := [each for each in errors if not each <= 1e-3]:
+        return WRONG, f"a log-probability is off by {wrong[0]:.2g}"
+    return RIGHT, ""
+
+
+def _load(folder: Path) -> TorchRunner:
+    return poisoned_runner(folder, decoder="transformers", num_blocks=1024, threads=1)
+
+
+def _error_after_a_long_prompt(folder: Path, family: str) -> float:
+    make_tiny(folder, family, context_tokens=2 * _LONG_TOKENS)
+    return largest_error(Reference(folder), answers_after(_load(folder), _LONG_TOKENS))
 
 
 def main() -> None:

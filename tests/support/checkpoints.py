@@ -76,7 +76,7 @@ def make_checkpoint(
     return save_random(folder, config, seed=seed, sharded=sharded, dtype=dtype)
 
 
-def make_tiny(folder: Path, model_type: str, **overrides) -> Path:
+def make_tiny(folder: Path, model_type: str, context_tokens=None, **overrides) -> Path:
     """The same for any family that transformers has."""
     from tests.support.tiny_configs import tiny_config
 
@@ -86,6 +86,8 @@ def make_tiny(folder: Path, model_type: str, **overrides) -> Path:
         AutoConfig.for_model(model_type).save_pretrained(folder)
         return folder
     config = tiny_config(model_type, **overrides)
+    if context_tokens:
+        config.get_text_config().max_position_embeddings = context_tokens
     if model_type == "gemma3n":
         return _save_without_towers(folder, config)
     return save_random(folder, config)

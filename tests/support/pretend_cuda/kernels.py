@@ -110,7 +110,8 @@ def silu_gate(_grid, gate_up, out, *_):
 
 def convolve(_grid, *args, DILATION, HAS_SILU, **_):
     recurrence, (offset, out, weight, bias, x, _stride) = _recurrence(*args)
-    out.copy_(recurrence.conv(ConvLayer(offset, weight, bias, DILATION, HAS_SILU), x))
+    sums = recurrence.conv(ConvLayer(offset, weight, bias, DILATION), x.double())
+    out.copy_(F.silu(sums) if HAS_SILU else sums)
 
 
 def scan(_grid, *args, HEADS, KEY_HEADS, KEY_SIZE, VALUE_SIZE, **flags):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import pytest
 
@@ -101,3 +102,19 @@ def test_a_worker_gives_the_sizes_before_it_passes_a_low_limit(real_model, limit
 def test_a_full_pool_and_a_full_step_fit_the_limit(real_model, limit, least_pool):
     result = under_a_limit(real_model, limit)
     assert result["pool"] > least_pool and result["peak"] < limit - 128 * MIB
+
+
+def test_kv_blocks_counts_blocks_of_tokens_with_their_windows_pages(tiny_of):
+    runner = load_runner(Checkpoint(tiny_of("gemma2")), block_size=16, num_blocks=5, device="cpu")
+    assert (runner.state_shape.window_pages, runner.num_blocks) == (1, 10)
+
+
+def test_a_pool_too_small_for_one_requests_state_is_refused(tiny_of, monkeypatch):
+    load = partial(load_runner, Checkpoint(tiny_of("mamba")), block_size=16, device="cpu")
+    least = 1 + 2 * load().state_shape.state_pages
+    assert load(num_blocks=least).num_blocks == least
+    with pytest.raises(ConfigError, match=f"--kv-blocks must be at least {least}"):
+        load(num_blocks=least - 1)
+    monkeypatch.setattr(host, "free_memory_bytes", lambda: GIB)
+    with pytest.raises(ConfigError, match=r"a request's state of \d+ bytes does not fit"):
+        load(memory_fraction=1e-5)

@@ -58,9 +58,10 @@ def test_the_tiny_checkpoints_have_what_they_are_meant_to_test(tiny_of):
     assert all(layer.sinks is not None for layer in gpt_oss)
 
 
-def test_a_block_holds_shared_kv_once_and_is_erased_in_every_shape(tiny_of):
-    runner = load(tiny_of("gemma4"))
-    assert runner.memory.num_bytes == 64 * 16 * (2 * 2 * 16 + 2 * 2 * 32) * 4
+def test_a_block_holds_shared_kv_once_and_is_erased_in_every_shape(tmp_path):
+    """A window that spans the context is no window, so these layers' KV is all in blocks."""
+    runner = load(make_tiny(tmp_path, "gemma4_text", sliding_window=256))
+    assert runner.block_bytes == 16 * (2 * 2 * 16 + 2 * 2 * 32) * 4
     run(runner, Request(random_tokens(32), [0, 1], max_tokens=1))
     runner.zero([1])
     held = [[bool(part.any()) for part in runner.tiers.block(i)] for i in (0, 1)]

@@ -1,16 +1,20 @@
 """A model that the cache would make wrong is refused at load, with the reason."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.lfm2 import modeling_lfm2
 from transformers.models.llama import modeling_llama
 
 from prefixgate.internal.config.errors import ConfigError
-from prefixgate_worker.model.transformers import config, survey, swaps
+from prefixgate_worker.model.backends.torch.recurrence import TorchRecurrence
+from prefixgate_worker.model.transformers import mixers, survey, swaps
 from tests.support.checkpoints import make_tiny
 from tests.worker.model.driver import poisoned_runner
 
-RECURRENT = "recurrent or convolutional state"
+HIDDEN_STATE = "by another way than attention .* a state that the cache does not hold"
 PHIMOE_ROPE = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 200}
 
 
@@ -22,8 +26,9 @@ def assert_refused(folder, reason, **settings):
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
-        ("qwen3_next", {}, f"its linear_attention layers keep a {RECURRENT}"),
-        ("lfm2", {}, f"its conv layers keep a {RECURRENT}"),
+        ("minimax", {}, HIDDEN_STATE),
+        ("recurrent_gemma", {}, HIDDEN_STATE),
+        ("zaya", {}, HIDDEN_STATE),
         ("deepseek_v32", {}, "its indexed_attention layers are of an unknown kind"),
         ("bloom", {}, "no attention that goes through transformers' AttentionInterface"),
         ("paligemma", {}, "attend in both directions"),
@@ -44,9 +49,36 @@ def test_a_family_is_refused_by_name(tmp_path, family, overrides, reason):
     assert_refused(folder, f"^model type {family} cannot be served: .*{reason}")
 
 
-def test_a_state_that_config_json_does_not_show_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(config, "_check_layers", lambda text: None)
-    assert_refused(make_tiny(tmp_path, "lfm2"), f"by another way than attention.*{RECURRENT}")
+def test_a_convolution_that_bypasses_the_hooks_is_found(tiny_of, monkeypatch):
+    monkeypatch.setattr(mixers, "current_hooks", lambda: None)
+    assert_refused(tiny_of("lfm2"), HIDDEN_STATE)
+
+
+def test_an_unknown_argument_of_a_convolution_is_refused(tiny_of, monkeypatch):
+    forward = partial(modeling_lfm2.causal_conv1d_forward, stride=2)
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_forward", forward)
+    assert_refused(tiny_of("lfm2"), "its convolution takes an unknown stride")
+
+
+def test_the_trial_finds_a_scan_that_forgets_too_fast(tiny_of, monkeypatch):
+    """No row alone shows it, and the kernels agree with the torch backend's."""
+    inputs = mixers.ScanInputs
+    monkeypatch.setattr(
+        mixers, "ScanInputs", lambda q, k, v, log, beta: inputs(q, k, v, 1.5 * log, beta)
+    )
+    assert_refused(tiny_of("qwen3_5_text"), "in a trial in float32")
+
+
+def test_the_trial_resumes_from_a_snapshot(tiny_of, monkeypatch):
+    write = TorchRecurrence._write
+
+    def skip_snapshots(recurrence, layer, table, state):
+        plan = recurrence._plan
+        if table in [plan.stops[chunk[-1] - 1].target for chunk in plan.chunks]:
+            write(recurrence, layer, table, state)
+
+    monkeypatch.setattr(TorchRecurrence, "_write", skip_snapshots)
+    assert_refused(tiny_of("qwen3_5_text"), "in a trial in float32")
 
 
 def test_an_unknown_argument_of_attention_is_refused(folder_of, monkeypatch):

@@ -28,8 +28,8 @@ def evenly(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Applies an elementwise function, with every element in a whole vector."""
     flat, count = x.contiguous().view(-1), x.numel()
     if count % _VECTOR_FLOATS == 0:
-        return function(flat).view(x.shape)
-    return function(F.pad(flat, (0, -count % _VECTOR_FLOATS)))[:count].view(x.shape)
+        return function(flat).view_as(x)
+    return function(F.pad(flat, (0, -count % _VECTOR_FLOATS)))[:count].view_as(x)
 
 
 class Unevenness(TorchFunctionMode):

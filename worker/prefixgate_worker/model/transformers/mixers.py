@@ -122,8 +122,10 @@ def _mamba2(
         skip = None if D is None else _kept(D[:, None].expand(-1, shape.value_size))
         return ScanLayer(offset, shape, skip=skip)
 
-    steps = _time_steps(dt[0], dt_bias, dt_softplus).clamp(*dt_limit)
-    inputs = ScanInputs(C[0], B[0], _only(hidden_states), (steps * A)[..., None], steps[..., None])
+    steps = _time_steps(dt, dt_bias, dt_softplus).reshape(-1, A.shape[0], 1)
+    if not dt_softplus or dt_limit[0] > 0 or dt_limit[1] < math.inf:
+        steps = steps.clamp(*dt_limit)
+    inputs = ScanInputs(C[0], B[0], _only(hidden_states), steps * A.view(-1, 1), steps)
     out = hooks.scan(describe, inputs)[None]
     return (out, None) if return_final_states else out
 
@@ -177,7 +179,7 @@ def _only(batch: Tensor) -> Tensor:
 
 def _kept(parameter: Tensor) -> Tensor:
     """Returns a copy for a layer's description, since the parameter may still lie in its file."""
-    return parameter.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return parameter.float().clone(memory_format=torch.contiguous_format)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {

@@ -23,7 +23,7 @@ _CUTS = [(0, 5, 19, 20), (0, 9, 10, 20), (0, 13, 17, 20)]
 NUM_PROMPTS, NUM_TOKENS = len(_CUTS), _CUTS[0][-1]
 
 _WINDOW = 6  # Any window is shrunk to this, so that the prompts outgrow it.
-_BLOCK_SIZE = _SNAPSHOT_POSITION = 4
+_BLOCK_SIZE = 4
 _LOGITS = 4096  # of each row, that are compared
 _TOLERANCE = 1e-3  # of a row's logits, relative to their spread
 _HALF_PRECISION_TOLERANCE = 0.5  # Only float32 tells rounding from a small fault.
@@ -80,17 +80,16 @@ class Trial:
         return logits
 
     def _chunk(self, prompt: int, step: int, states: list[range]) -> Chunk:
-        """With a recurrent state, the first prompt's second chunk resumes from a snapshot."""
+        """With a recurrent state, a prompt's second chunk resumes from a snapshot in its first."""
         (start, end), own = _CUTS[prompt][step : step + 2], states[prompt]
-        source, stops = own if start else range(0), [Stop(end, own)]
-        if prompt == 0 and self._decoder.state_floats and step < 2:
-            if step == 0:
-                stops.insert(0, Stop(_SNAPSHOT_POSITION, states[-1]))
-            else:
-                start, source = _SNAPSHOT_POSITION, states[-1]
+        stops = [Stop(end, own)]
+        if self._decoder.state_floats and step == 0:
+            stops = [Stop(end - 1, own), Stop(end, states[-1])]  # Nothing reads the last state.
+        if self._decoder.state_floats and step == 1:
+            start -= 1
         blocks = range(prompt, NUM_PROMPTS * NUM_TOKENS // _BLOCK_SIZE, NUM_PROMPTS)
         token_ids = self._prompts[prompt][start:end]
-        return Chunk(token_ids, start, blocks, None, state=StateTable(source, stops))
+        return Chunk(token_ids, start, blocks, None, state=StateTable(own if start else (), stops))
 
 
 def _centred(logits: Tensor) -> Tensor:

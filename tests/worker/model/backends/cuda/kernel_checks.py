@@ -6,12 +6,14 @@ from unittest import mock
 
 import torch
 
+from prefixgate_worker.model import windows
 from prefixgate_worker.model.backends import check, pick
 from prefixgate_worker.model.backends.cuda import inputs
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.runner import Chunk
+from tests.worker.model.backends import recurrence_checks
 from tests.worker.model.driver import (
     Request,
     check_overflow_is_contained,
@@ -64,6 +66,12 @@ def check_attention(shape, dtype, device, steps=STEPS, exact=False, kv_dtype=Non
         AttentionLayer.plain(0, Heads(*shape[:3])),
     )
     check.check_attention(backend, layer, shape[3], steps, kv_dtype=kv_dtype)
+
+
+def check_recurrence(kind, dtype, device, shape=recurrence_checks.AWKWARD):
+    backend, layer = backend_of(dtype, device), recurrence_checks.layer_of(kind, device, shape)
+    check.check_recurrence(backend, layer)
+    recurrence_checks.check_bits(backend, layer)
 
 
 def check_varieties(shape, dtype, device, steps=STEPS, exact=False, which=slice(None)):
@@ -122,6 +130,15 @@ def _on_triton(graphs=False):
         mock.patch.dict(pick._TRIAL_STEPS, cpu=[[(20, 2)]]),  # The interpreter is slow.
     ):
         yield
+
+
+def answers_past_a_shift(folder):
+    """The windows move by 32 positions here, since the interpreter is slow."""
+    with _on_triton():
+        runner = poisoned_runner(folder)
+    assert runner.backend.name == "triton" and runner.state_shape.window_pages
+    with mock.patch.object(windows, "SHIFT_TOKENS", 32):
+        return run(runner, Request(random_tokens(70), range(5), max_tokens=2), chunk_tokens=25)
 
 
 def replayed_answers(folder):

@@ -13,10 +13,12 @@ from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.model.load import load_runner
+from prefixgate_worker.model.recurrent_layers import ScanShape
 from prefixgate_worker.runner import Chunk
-from tests.support.checkpoints import CURRENT_FAMILIES, FAMILIES
+from tests.support.checkpoints import CURRENT_FAMILIES, FAMILIES, HYBRIDS
 from tests.support.reference import Reference
 from tests.worker.model.backends.cuda import exact_checks, kernel_checks
+from tests.worker.model.backends.recurrence_checks import KINDS
 from tests.worker.model.driver import (
     GREEDY,
     Request,
@@ -177,6 +179,22 @@ def test_the_transformers_decoder_matches_transformers(tiny_of, family):
     assert runner.backend.name == "triton"
     assert largest_error(Reference(tiny_of(family)), varied_requests(runner)) <= 1e-3
     assert poisoned_runner(tiny_of(family), device="cuda").backend.name == "triton"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_convolutions_and_scans_match_torch_however_cut(is_pretend, kind, dtype):
+    kernel_checks.check_recurrence(kind, dtype, "cuda")
+    if not is_pretend:
+        kernel_checks.check_recurrence(kind, dtype, "cuda", ScanShape(32, 16, 128, 128))
+
+
+@pytest.mark.parametrize("kind", HYBRIDS)
+def test_hybrids_match_transformers(tmp_path, kind):
+    runner = poisoned_runner(HYBRIDS[kind](tmp_path), device="cuda", dtype="float32")
+    assert runner.backend.name == "triton"
+    assert largest_error(Reference(tmp_path), varied_requests(runner)) <= 1e-3
+    assert poisoned_runner(tmp_path, device="cuda").backend.name == "triton"
 
 
 def test_the_defaults_are_cuda_bfloat16_and_a_kv_memory_from_free_memory(folder_of):

@@ -20,6 +20,7 @@ from tests.support.checkpoints import make_checkpoint, make_tiny
 from tests.support.models import twin
 from tests.support.pretend_cuda import pretend_cuda
 from tests.worker.model.backends.cuda.stand_ins import few_graphs
+from tests.worker.model.driver import Request, random_tokens, run
 
 pytestmark = pytest.mark.slow
 
@@ -111,3 +112,13 @@ def test_it_leaves_room_for_the_experts_that_transformers_copies_in_a_small_step
     with pretend_cuda(card_bytes=128 * MIB):
         runner = load_runner(checkpoint, block_size=16, step_tokens=64, max_running=1)
         assert runner.step([Chunk([7] * 40, 0, range(3), Sampling())])[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba", "gemma3_text"])
+def test_it_leaves_room_for_a_step_with_state(tiny_of, family):
+    settings = {"block_size": 16, "dtype": "float32", "step_tokens": 64, "max_running": 4}
+    with pretend_cuda(card_bytes=32 * MIB):
+        runner = load_runner(Checkpoint(tiny_of(family)), **settings, speculative_tokens=0)
+        assert runner.backend.name == "triton" and any(runner.state_shape)
+        (request,) = run(runner, Request(random_tokens(64), range(5), max_tokens=2))
+    assert len(request.token_ids) == 2 and runner.memory.num_bytes > 4 * MIB

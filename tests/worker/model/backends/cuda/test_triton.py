@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +12,18 @@ from prefixgate_worker.model.backends.cuda.tiling import Shape
 from prefixgate_worker.model.batch import Batch
 from prefixgate_worker.model.kv_memory import KVMemory
 from prefixgate_worker.model.layers import AttentionLayer, Heads, Window
-from prefixgate_worker.runner import Chunk
+from prefixgate_worker.model.recurrent_layers import ConvLayer, ScanShape
+from prefixgate_worker.runner import Chunk, Stop
 from tests.support.reference import Reference
 from tests.worker.model.backends.cuda import exact_checks, kernel_checks
 from tests.worker.model.backends.cuda.stand_ins import in_miniature
+from tests.worker.model.backends.recurrence_checks import (
+    KINDS,
+    apply,
+    chunk_of,
+    layer_of,
+    poisoned_memory,
+)
 from tests.worker.model.driver import assert_answers_match, largest_error
 
 triton = pytest.importorskip("triton")
@@ -56,10 +65,22 @@ def test_interpreted_windows_caps_and_sinks_match_torch(interpreted):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "qwen3_5_text", "jamba"])
 def test_the_transformers_decoder_runs_on_them(interpreted, tiny_of, family):
     requests = interpreted(kernel_checks.interpreted_answers, tiny_of(family))
     assert largest_error(Reference(tiny_of(family)), requests) <= 1e-3
+
+
+@pytest.mark.long
+def test_windows_in_pages_run_on_them(interpreted, tiny_of):
+    requests = interpreted(kernel_checks.answers_past_a_shift, tiny_of("gemma3_text"))
+    assert largest_error(Reference(tiny_of("gemma3_text")), requests) <= 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_interpreted_convolutions_and_scans_match_torch_however_cut(interpreted, kind):
+    interpreted(kernel_checks.check_recurrence, kind, torch.float32, "cpu")
 
 
 @pytest.mark.long
@@ -139,6 +160,31 @@ def test_the_kernels_compile(capability):
         assert kernel.metadata.shared <= SHARED_MEMORY_BYTES[capability]
         if kernel.name in ("attend", "multiply") and "bf16" in kernel.asm["ttir"]:
             assert "mma" in kernel.asm["ptx"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
+def test_the_convolutions_and_scans_compile(capability):
+    from tests.worker.model.backends.cuda.compiling import compiling
+
+    backend = kernel_checks.backend_of(torch.bfloat16, "cpu")
+    with compiling(capability) as kernels:
+        for kind in KINDS:
+            shape = ScanShape(1, 1, 16, 1536) if kind == "mamba1" else ScanShape(32, 16, 128, 128)
+            for offset, rows in [(16, 1), (77, 40)]:
+                launch_recurrence(
+                    backend, replace(layer_of(kind, shape=shape), offset=offset), rows
+                )
+    assert len(kernels) == len(KINDS)  # No offset, step or pool needs a kernel of its own.
+    for kernel in kernels:
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY_BYTES[capability]
+
+
+def launch_recurrence(backend, layer, rows):
+    memory, (pages,) = poisoned_memory(backend, layer, 1)
+    shapes = [(rows, layer.channels)] if isinstance(layer, ConvLayer) else layer.input_shapes(rows)
+    inputs = [torch.empty(shape, dtype=backend.dtype) for shape in shapes]
+    apply(backend, memory, [chunk_of(0, rows, (), Stop(rows, pages))], layer, inputs)
 
 
 def launch_attention(layer, dtype, kv_dtype, chunk_rows, exact=False):

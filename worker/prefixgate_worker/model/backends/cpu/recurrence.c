@@ -9,9 +9,11 @@
 #include "states.h"
 #include "threads.h"
 
-#define CONV_COLUMNS 512 /* in a task */
+#define CONV_COLUMNS 256 /* in a task */
+#define USUAL_TAPS 4
 #define SUMS 4           /* A sum over keys adds every 4th, since each has to wait for the last. */
 #define PAIR 2           /* vectors of columns that go through the keys together */
+#define ROWS_AHEAD 2     /* of the current one, that a task fetches */
 #define ALIGNED _Alignas(LINE)
 
 typedef struct {
@@ -33,6 +35,19 @@ typedef struct {
     double scale, eps;
     Rows q, k, v, log_decay, beta;
 } Scan;
+
+/* Computes `width` channels of a row, from the input of each tap. */
+INLINE void convolve_row(const Conv *conv, int64_t taps, int64_t first, int64_t width,
+                         const float *const *inputs, float *out) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        const int64_t count = width == CONV_COLUMNS ? LANES : width - i;
+        floats sum = conv->bias ? load(conv->bias + first + i, count) : splat(0);
+        _Pragma("GCC unroll 4") for (int64_t tap = 0; tap < taps; tap++)
+            sum = fused(load(conv->weight + tap * conv->channels + first + i, count),
+                        load(inputs[tap] + i, count), sum);
+        store(out + i, count, conv->has_silu ? silu(sum) : sum);
+    }
+}
 
 static void convolve_columns(const void *job, int64_t task) {
     const Operands *operands = job;
@@ -57,13 +72,14 @@ static void convolve_columns(const void *job, int64_t task) {
             for (int64_t tap = 0; tap < conv.taps; tap++)
                 inputs[tap] = INPUT(row - history + tap * conv.dilation);
             float *out = operands->out + row * conv.channels + first;
-            for (int64_t i = 0; i < width; i += LANES) {
-                floats sum = conv.bias ? load(conv.bias + first + i, width - i) : splat(0);
-                for (int64_t tap = 0; tap < conv.taps; tap++)
-                    sum = fused(load(conv.weight + tap * conv.channels + first + i, width - i),
-                                load(inputs[tap] + i, width - i), sum);
-                store(out + i, width - i, conv.has_silu ? silu(sum) : sum);
-            }
+            if (row + ROWS_AHEAD < step->stops[stop].end_row)
+                for (int64_t i = 0; i < width; i += LINE / sizeof(float)) {
+                    __builtin_prefetch(INPUT(row + ROWS_AHEAD) + i);
+                    __builtin_prefetch(out + ROWS_AHEAD * conv.channels + i, 1);
+                }
+            if (conv.taps == USUAL_TAPS && width == CONV_COLUMNS) /* with constant bounds */
+                convolve_row(&conv, USUAL_TAPS, first, CONV_COLUMNS, inputs, out);
+            else convolve_row(&conv, conv.taps, first, width, inputs, out);
         }
         for (int64_t i = 0; i < history; i++)
             write_state(step, step->stops[stop].target, own + i * conv.channels, width,
@@ -124,8 +140,31 @@ static Place place_of(const Scan *scan, const Step *step, int64_t task) {
                    scan->offset + (head * scan->value_size + column) * scan->key_size};
 }
 
-/* Fills the scratch's parts for one row. Returns the change that the head's decay makes. */
-INLINE floats prepare_row(Decay decay, const Scan *scan, Place place, int64_t row, Scratch own) {
+/* Returns the change that a head's decay makes, for each of the next rows up to `end`. */
+INLINE floats head_changes(const Scan *scan, Place place, int64_t row, int64_t end) {
+    float logs[LANES] = {0};
+    for (int64_t i = 0; i < least(LANES, end - row); i++)
+        logs[i] = scan->log_decay.data[(row + i) * scan->log_decay.stride + place.head];
+    return exp_minus_1(load(logs, LANES));
+}
+
+/* A task's part of each row is far from the last row's, which the processor does not foresee. */
+INLINE void fetch_row(const Scan *scan, Place place, int64_t row, const float *out) {
+    const int64_t first = place.head * scan->value_size + place.column;
+    const int64_t first_key = place.key_head * scan->key_size, line = LINE / sizeof(float);
+    for (int64_t i = 0; i < TILE_COLUMNS; i += line) {
+        __builtin_prefetch(scan->v.data + row * scan->v.stride + first + i);
+        __builtin_prefetch(out + row * scan->heads * scan->value_size + first + i, 1);
+    }
+    for (int64_t i = 0; i < scan->key_size; i += line) {
+        __builtin_prefetch(scan->q.data + row * scan->q.stride + first_key + i);
+        __builtin_prefetch(scan->k.data + row * scan->k.stride + first_key + i);
+    }
+}
+
+/* Fills the scratch's parts for one row. `change` is the head's, if it has one decay. */
+INLINE void prepare_row(Decay decay, const Scan *scan, Place place, int64_t row, Scratch own,
+                        floats change) {
     const int64_t size = scan->key_size;
     const float *q = scan->q.data + row * scan->q.stride + place.key_head * size;
     const float *k = scan->k.data + row * scan->k.stride + place.key_head * size;
@@ -135,7 +174,6 @@ INLINE floats prepare_row(Decay decay, const Scan *scan, Place place, int64_t ro
         q_scale /= sqrtf(sum_of_squares(q, size) + (float)scan->eps);
         k_scale /= sqrtf(sum_of_squares(k, size) + (float)scan->eps);
     }
-    floats change = decay == BY_HEAD ? exp_minus_1(splat(logs[place.head])) : splat(0);
     for (int64_t i = 0; i < size; i += LANES) {
         const floats keys = load(k + i, size - i) * k_scale;
         store(own.q + i, LANES, load(q + i, size - i) * q_scale);
@@ -146,7 +184,6 @@ INLINE floats prepare_row(Decay decay, const Scan *scan, Place place, int64_t ro
         }
         if (scan->is_delta) store(own.decayed_k + i, LANES, fused(change, keys, keys));
     }
-    return change;
 }
 
 #define FOR_BAND UNROLL for (int s = 0; s < SUMS; s++)
@@ -188,7 +225,7 @@ INLINE void advance(Decay decay, const Scan *scan, Place place, int64_t row, int
             if (decay == BY_KEY) change = splat(own.changes[band * SUMS + s]);
             FOR_PAIR {
                 if (decay == BY_RATES) change = exp_minus_1(own.rates[band][s][left + v] * beta[v]);
-                floats each = (*from)[s][left + v];
+                floats each = in_register((*from)[s][left + v]);
                 (*to)[s][left + v] = each += fused(change, each, k * added[v]);
                 sums[s][v] = fused(q, each, sums[s][v]);
             }
@@ -264,8 +301,14 @@ INLINE void scan_tile(Decay decay, const Operands *operands, int64_t task) {
 
     int64_t row = place.chunk->first_row;
     for (int64_t stop = place.chunk->first_stop; stop < place.chunk->end_stop; stop++) {
-        for (; row < step->stops[stop].end_row; row++) {
-            const floats change = prepare_row(decay, &scan, place, row, own);
+        const int64_t end = step->stops[stop].end_row;
+        float by_row[LANES] = {0};
+        for (int64_t lane = 0; row < end; row++, lane = (lane + 1) % LANES) {
+            if (decay == BY_HEAD && lane == 0)
+                store(by_row, LANES, head_changes(&scan, place, row, end));
+            if (row + ROWS_AHEAD < end) fetch_row(&scan, place, row + ROWS_AHEAD, operands->out);
+            const floats change = splat(by_row[lane]);
+            prepare_row(decay, &scan, place, row, own, change);
             float *out = operands->out + row * scan.heads * scan.value_size;
             for (int64_t left = 0; left * LANES < place.width; left += PAIR)
                 advance(decay, &scan, place, row, left, own, change, out);

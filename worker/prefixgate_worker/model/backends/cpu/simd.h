@@ -138,6 +138,14 @@ INLINE void store_halves(half *to, int64_t count, floats x) {
     if (count < LANES) memcpy(to, part, count * sizeof(half));
 }
 
+/* GCC would load a vector again for each use, which costs a loop that is bound by its loads. */
+INLINE floats in_register(floats x) {
+#ifdef __AVX__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE floats splat(float x) { return x - (floats){0}; }
 
 INLINE floats where(ints condition, floats yes, floats no) {
