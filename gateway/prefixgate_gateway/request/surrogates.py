@@ -26,6 +26,7 @@ _ID_FIELD = re.compile(
     rf'"(?:{"|".join(_CACHE_IDS + _CALL_IDS)})"\s*+:\s*+'
     rf'("(?={_DIGEST_PREFIX}|[^"\\]*+\\)[^"]*+")'.encode()
 )
+_TEMPLATE_VARIABLES = re.compile(rb'"chat_template_kwargs"\s*+:\s*+(?=\{)')
 _HALF = re.compile(r"[\ud800-\udfff]")
 _ESCAPE_BYTES = len(r"\ud83d")
 _REPLACEMENT = np.frombuffer(rb"\ufffd", np.uint8)
@@ -79,14 +80,29 @@ def _as_id(given: str) -> str:
 def _find_ids(plain: bytes) -> Iterator[tuple[int, int]]:
     """Yields the span of each id that may need a digest, with its quotes."""
     outside_strings, depth, at = b"", 0, 0
+    variables = range(0)
     for field in _ID_FIELD.finditer(plain):
         inline.spend(_ID_COST_IN_BYTES)
-        outside_strings = outside_strings or _blank_strings(plain)
+        if not outside_strings:
+            outside_strings = _blank_strings(plain)
+            variables = _find_variables(plain, outside_strings)
         start = field.start()
         depth += outside_strings.count(b"{", at, start) - outside_strings.count(b"}", at, start)
         at = start
-        if depth <= _MAX_ID_DEPTH:
+        if depth <= _MAX_ID_DEPTH and start not in variables:
             yield field.span(1)
+
+
+def _find_variables(plain: bytes, outside_strings: bytes) -> range:
+    """Returns where the template's variables lie. Those are text, whatever their names."""
+    if not (found := _TEMPLATE_VARIABLES.search(plain)):
+        return range(0)
+    octets = np.frombuffer(outside_strings, np.uint8, offset=found.end())
+    braces = np.flatnonzero((octets == ord("{")) | (octets == ord("}")))
+    inline.spend(len(braces) // _BYTES_PER_BYTE)
+    depths = np.where(octets[braces] == ord("{"), 1, -1).cumsum()
+    ends = braces[depths == 0]
+    return range(found.end(), found.end() + int(ends[0])) if len(ends) else range(0)
 
 
 def _blank_strings(plain: bytes) -> bytes:

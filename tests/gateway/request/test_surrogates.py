@@ -78,3 +78,14 @@ def test_a_long_chat_with_a_half_in_its_history_is_still_read_on_the_event_loop(
 def test_a_body_with_another_fault_is_still_refused(body):
     with pytest.raises(Refusal, match="the body is not JSON"):
         parse_json(body)
+
+
+def test_a_templates_variable_is_text_whatever_its_name():
+    variables = {"user": "a \ud83d", "documents": [{"id": "b \ud83d", "text": "}"}]}
+    body = {"chat_template_kwargs": variables, "user": "a \ud83d"}
+    mended = parse_json(json.dumps(body).encode())
+    assert mended["chat_template_kwargs"] == {
+        "user": "a \ufffd",
+        "documents": [{"id": "b \ufffd", "text": "}"}],
+    }
+    assert mended["user"].startswith("lone-surrogate:")
