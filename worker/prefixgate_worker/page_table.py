@@ -45,8 +45,9 @@ class PageTable:
 
     @property
     def num_held(self) -> int:
-        in_slots = len(self.slots) * self.shape.state_pages
-        return len(self.checkpoint) + in_slots + len(self.window) * self.shape.window_pages
+        """How many of `num_needed` it has. The slots for inner stops come on top of those."""
+        num_copies = min(2, bool(self.checkpoint) + len(self.slots))
+        return num_copies * self.shape.state_pages + len(self.window) * self.shape.window_pages
 
     def ids(self) -> list[int]:
         parts = self.checkpoint, *self.slots, *self.window.values()

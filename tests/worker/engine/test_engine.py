@@ -72,6 +72,7 @@ async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed, s
             stem = tokens(rng.randrange(60), rng.randrange(3))
             prompt = stem + tokens(rng.randrange(1, 40), rng.random())
             fields = of_user(rng.choice(USERS), len(stem) // B) | any_lifetimes(rng)
+            fields |= {"instruction_tokens": len(stem), "history_tokens": max(0, len(prompt) - 5)}
             if action < 0.7:
                 fields |= {"allowed_tokens": 2} if rng.random() < 0.1 else {}  # It will pause.
                 requests.append(submit(engine, tenant, prompt, rng.randrange(1, 60), **fields))

@@ -98,9 +98,16 @@ def bits(request):
     return request.tokens, request.logprobs, request.top_logprobs, request.finish_reason
 
 
-def disturb(runner, rng):
-    """Some batches fail after they have written everything, and some masks come too late."""
-    step, ready, counts = runner.step, verification._ready, Counter()
+def disturb(engine, rng):
+    """Makes some batches fail after all their writes, some masks late, and some requests yield."""
+    runner, scheduler, counts = engine.runner, engine.scheduler, Counter()
+    step, ready, schedule_decodes = runner.step, verification._ready, scheduler._schedule_decodes
+
+    def preempting():
+        schedule_decodes()
+        if (running := engine.queues.running()) and rng.random() < 0.03:
+            scheduler._preempt(rng.choice(running))
+            engine.wake()
 
     def some_ready(draws, deadline):
         late = [d for d in draws if d.steering and d.steering.mask and rng.random() < 0.3]
@@ -115,7 +122,7 @@ def disturb(runner, rng):
             raise MemoryError
         return sampled
 
-    runner.step = failing
+    runner.step, scheduler._schedule_decodes = failing, preempting
     return counts
 
 
@@ -137,12 +144,14 @@ async def check(folder, kv_dtype, seed, tmp_path):
         drawn = {"threads": rng.choice([1, 2, 3, 5]), "step_tokens": rng.choice([7, 64, 333])}
         async with Worker(folder, kv_dtype=kv_dtype, **drawn | settings) as worker:
             served = []
-            counts = disturb(worker.engine.runner, random.Random(seed)) if is_disturbed else None
+            counts = disturb(worker.engine, random.Random(seed)) if is_disturbed else None
             for turn in (firsts, seconds):
                 answers = [worker.answer(*each, **fields or {}) for each in turn]
                 served += await asyncio.gather(*answers) if together else [await a for a in answers]
         assert [*map(bits, served)] == [*map(bits, expected)]
-        assert not is_disturbed or (counts["late masks"] and counts["failed steps"])
+        if is_disturbed:
+            assert counts["late masks"] and counts["failed steps"]
+            assert worker.engine.stats.preemptions
         return worker.engine, served
 
     engine, served = await serve(together=True, block_size=rng.choice([1, 5, 16, 48]), room=4000)
@@ -150,11 +159,11 @@ async def check(folder, kv_dtype, seed, tmp_path):
     assert any(b.cached_tokens > a.num_input for a, b in zip(served, served[6:], strict=False))
     tight = {"room": 752}
     _, window_pages, window_blocks = engine.runner.state_shape
-    if window_pages:  # Its requests would not collide in that much room.
+    if window_pages:  # Its requests need less room, and wait for it where others are preempted.
         in_window = (window_blocks * engine.block_size + 96) * window_pages
         tight = {"room": (752 + in_window) // (1 + window_pages), "step_tokens": 64}
     engine, _ = await serve(together=True, speculative_tokens=15, **tight)
-    assert engine.stats.preemptions
+    assert engine.stats.preemptions or window_pages
     engine, _ = await serve(together=False, host=3000, **tight)
     assert engine.stats.reused_tokens["_other"]["host"]
     if not engine.runner.state_shape.state_pages:

@@ -244,6 +244,7 @@ async def test_a_public_prefix_hits_for_all_and_no_tenant_adds_to_it(shape):
     part = {"num_public_blocks": 6, "instruction_tokens": 6 * B}
     hits = [await hit(engine, SYSTEM[: 6 * B] + question(n), tenant="c", **part) for n in range(3)]
     assert hits == [0 if shape.state_pages else 6 * B] * 3
+    await ask(engine, SYSTEM[: 6 * B], 0, "c", pin_seconds=60, **part)
     assert engine.kv.quotas.held(PUBLIC) == held
 
 

@@ -96,7 +96,8 @@ class EngineCollector(Collector):
         )
         evicted = CounterMetricFamily(
             "prefixgate_evicted_blocks",
-            "Blocks dropped: for space by the `index` or the `worker`, or by `ttl` or `purge`.",
+            "Blocks dropped: for space by the `index` or the `worker`, by `ttl` or `purge`, or as "
+            "part of a `superseded` snapshot.",
             labels=["tenant", "cause"],
         )
         for label, causes in stats.dropped_blocks.items():

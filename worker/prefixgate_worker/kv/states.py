@@ -118,7 +118,7 @@ class StatefulKVManager(KVManager):
         """
         table, size = request.page_table, self.block_size
         start, end = request.num_computed, request.num_computed + num_tokens
-        if not (self.shape.state_pages and num_tokens):
+        if not self.shape.state_pages:
             return num_tokens
         last_full = end // size * size
         if start < last_full and end < len(request.tokens):
@@ -126,14 +126,14 @@ class StatefulKVManager(KVManager):
         inner = (
             each for each in {last_full, *(d * size for d in table.plan)} if start < each < end
         )
-        table.stops = [*sorted(inner), end] if num_tokens > 1 else [end]
+        table.stops = [*sorted(inner), end]
         return end - start
 
     def num_pages_missing(self, request: Request, num_tokens: int) -> int:
         """Counts the pages without which the request cannot compute `num_tokens`."""
         table, shape = request.page_table, self.shape
         in_window = len(self._new_window(request, num_tokens)) * shape.window_pages
-        return in_window + (shape.state_pages if num_tokens and not table.slots else 0)
+        return in_window + (shape.state_pages if not table.slots else 0)
 
     def allocate_pages(self, request: Request, num_tokens: int) -> None:
         """Allocates what `num_pages_missing` has counted. That many blocks must be free."""
@@ -222,7 +222,8 @@ class StatefulKVManager(KVManager):
         table, depth = request.page_table, request.num_cached_blocks
         self._leave_snapshot(request)
         chain = self.cache.match(request, depth)
-        pages = self.pages_of(request, chain) if len(chain) == depth else []
+        is_resumable = self._snapshots.resumable_depth(table, chain) == depth
+        pages = self.pages_of(request, chain) if is_resumable else []
         state, window = self._ids_at(table, chain) if pages else ([], {})
         self.pool.touch(pages)
         self._free_table(request)
@@ -301,7 +302,7 @@ class StatefulKVManager(KVManager):
 
     def _new_window(self, request: Request, num_tokens: int) -> list[int]:
         table, end = request.page_table, request.num_computed + num_tokens
-        filled = range(table.depth, -(-end // self.block_size)) if num_tokens else ()
+        filled = range(table.depth, -(-end // self.block_size))
         return [i for i in filled if i not in table.window] if self.shape.window_pages else []
 
     def _loaded_window(self, table: PageTable) -> list[int]:
