@@ -57,7 +57,7 @@ class DeviceOptions(Options):
         ge=0,
         le=64,
         description="Most tokens that a step guesses from a request's own context; 0 is off. "
-        "By default 7 where answers are identical, and otherwise 0.",
+        "By default 7 where answers are identical, and otherwise 0. Recurrent layers turn it off.",
     )
     decoder: Literal["auto", "native", "transformers"] = Field(
         "auto", description="Whose code runs the model. auto prefers the native decoder."
