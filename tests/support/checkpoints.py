@@ -152,7 +152,7 @@ def _scaled(name, noise):
     """With the usual small weights attention is a plain average, and wrong KV goes unnoticed."""
     if name.endswith("bias"):
         return 0.3 * noise
-    if noise.dim() < 2 or "norm" in name:
+    if noise.dim() < 2 or "norm" in name.replace("norm_attn_norm", ""):  # as DBRX calls a layer
         return 1 + 0.2 * noise
     gain = 2.0 if any(part in name for part in ("embed", "lm_head")) else 1.5
     return gain * noise / noise.shape[1] ** 0.5
