@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from prefixgate.internal.cache import snapshots
+from prefixgate.internal.cache.hashing import reusable_blocks
 from prefixgate.internal.cache.snapshots import Hints, Role, Snapshot
 
 
 class SimulatedSnapshots:
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._interval = max(1, snapshots.INTERVAL_TOKENS // block_size)
+        self._interval = snapshots.interval_blocks(block_size)
         self._by_hash: dict[bytes, Snapshot] = {}
 
     def __len__(self) -> int:
@@ -23,7 +24,7 @@ class SimulatedSnapshots:
         plan.add(len(hashes), Role.TURN)  # It stands for the answer's, which a log does not have.
         if num_cached > depth:
             plan.add_branch(num_cached, before.get(depth))
-        if depth:
+        if 0 < depth < reusable_blocks(num_tokens, self._block_size):
             before[depth].use(hints.is_question)
         for planned, role in plan.items():
             if planned >= depth:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from prefixgate.internal.cache.hashing import namespace_key
 from prefixgate.internal.cache.routing import cheapest, rendezvous
-from prefixgate.internal.cache.snapshots import INTERVAL_TOKENS, Role
+from prefixgate.internal.cache.snapshots import Role, interval_blocks
 from prefixgate.internal.config.errors import ConfigError
 from prefixgate.internal.rpc.refusals import Refusal
 from prefixgate.internal.runtime.serving import background
@@ -93,7 +93,7 @@ def _new_engine(shape: Shape, index: Index) -> Engine:
     runner = ModelFreeRunner(shape.kv_blocks, _BLOCK_TOKENS, 2**32, state_shape=state)
     engine = Engine(runner, _BLOCK_TOKENS, ComputeOptions(), clock=index.clock)
     if isinstance(engine.kv, StatefulKVManager):
-        engine.kv.interval = max(1, INTERVAL_TOKENS // shape.block_size)
+        engine.kv.interval = interval_blocks(shape.block_size)
     return engine
 
 

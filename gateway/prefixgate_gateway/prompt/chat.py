@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 from prefixgate.v1 import gateway_pb2 as pb
 from prefixgate_gateway.model.chat_template import Rendering, TemplateError, Turn
 from prefixgate_gateway.model.template_values import size_of
 from prefixgate_gateway.model.tokenizer import Tokenizer
+from prefixgate_gateway.prompt.encoding import common_length
 from prefixgate_gateway.prompt.history import History, HistoryReader
 from prefixgate_gateway.prompt.template_fit import fit_to_template
 from prefixgate_gateway.request import validation
@@ -17,6 +19,9 @@ from prefixgate_gateway.request.refusals import bad_field
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _CONTINUE_HERE = "\udc02"  # a lone surrogate, which no request can hold
+_SAMPLE_CHAT = [Turn("user", "Why?")]
+_BULKY = ("tools", "documents")  # variables that the sample chat does without
+_MAX_CHARS_AFTER_OPENING = 64  # for the end of a thought that `text` may add
 
 
 def uses_tools(request: pb.GenerateRequest | pb.WarmRequest) -> bool:
@@ -108,6 +113,21 @@ class Chat:
             if text.rstrip().endswith(opening):  # The template has no switch, and always thinks.
                 return f"{text}\n{closing}\n\n"
         return text
+
+    def opening_in(self, text: str) -> str:
+        """Returns the end of the chat's `text` that opens the answer, or nothing if there is none.
+
+        A sample chat shows what the opening is, so that a long chat need not be rendered twice.
+        """
+        variables = {name: each for name, each in self.variables.items() if name not in _BULKY}
+        render = partial(self._template.render_marked, _SAMPLE_CHAT, variables=variables)
+        try:
+            closed, opened = (render(add_generation_prompt=each).text for each in (False, True))
+        except TemplateError:
+            return ""
+        opening = opened[common_length(closed, opened) :]
+        start = text.rfind(opening, max(0, len(text) - len(opening) - _MAX_CHARS_AFTER_OPENING))
+        return text[start:] if opening and start >= 0 else ""
 
     def render(
         self, turns: list[Turn], *, add_generation_prompt: bool, now: datetime | None = None

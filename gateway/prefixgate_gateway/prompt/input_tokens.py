@@ -6,7 +6,7 @@ import numpy as np
 
 from prefixgate.internal.cache.hashing import TOKEN_BYTES
 from prefixgate.v1 import gateway_pb2 as pb
-from prefixgate_gateway.model.chat_template import TemplateError, TooCostly
+from prefixgate_gateway.model.chat_template import TemplateError
 from prefixgate_gateway.model.encoders import Encoder, TooManyTokens
 from prefixgate_gateway.model.tokenizer import Tokenizer
 from prefixgate_gateway.prompt.chat import Chat, EarlierChat
@@ -99,9 +99,10 @@ class InputTokens:
         num_shared_messages = num_shared - bool(request.tools)
         self._chat = chat = Chat(request, self._tokenizer, earlier, num_shared_messages)
         if isinstance(request, pb.GenerateRequest):
-            history = self._history(chat, encoder, limit) if self._finds_history else b""
-            tokens = self._encode(encoder, chat.text(request), limit)
-            self.history_tokens = common_length(tokens, history) // TOKEN_BYTES
+            tokens = self._encode(encoder, text := chat.text(request), limit)
+            if self._finds_history and (opening := chat.opening_in(text)):
+                num_bytes = len(tokens) - len(encode(encoder, opening, EncodedText(), None).tokens)
+                self.history_tokens = max(0, num_bytes // TOKEN_BYTES)
             return tokens
         # A warm caches the tokens that every continuation starts with. It compares tokens and not
         # text, because the last token may merge with what follows.
@@ -112,17 +113,6 @@ class InputTokens:
         for other in others:
             tokens = tokens[: common_length(tokens, other) // TOKEN_BYTES * TOKEN_BYTES]
         return tokens
-
-    def _history(self, chat: Chat, encoder: Encoder, limit: int) -> bytes:
-        """Returns the chat's tokens without an answer's opening, if the template allows that."""
-        try:
-            return self._encode(
-                encoder, chat.render(chat.turns, add_generation_prompt=False), limit
-            )
-        except TooCostly:
-            raise
-        except TemplateError:
-            return b""
 
     def _recall_raw(self, kind: bytes, data: str | bytes) -> None:
         """Finds an earlier raw prompt. Hashes will do, since its tokens are compared later."""

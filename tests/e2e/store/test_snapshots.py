@@ -98,3 +98,26 @@ async def test_a_new_worker_loads_a_public_prefix_and_a_chat_after_it(folder_sto
     assert system.engine.stats.computed_tokens == 3 * B
     loaded = await system.client().generate(**chat, **GREEDY)
     assert (loaded.token_ids, loaded.usage.cached_tokens) == (cold.token_ids, WHOLE)
+
+
+async def test_a_new_worker_resumes_in_a_long_answer(system, folder_store):
+    first = await ask(client := system.client(), PROMPT, 3 * RUN)
+    await restart(system)
+    assert await reuse(client, [*PROMPT, *first.token_ids, 5]) == (2 * WHOLE, 2 * WHOLE)
+    assert len(snapshot_ends(folder_store)) == 2, "only the prompt's and the answer's last"
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+async def test_a_chat_with_a_part_of_a_public_prefix_loads(folder_store, start, is_damaged):
+    public = [{"name": "rules", "messages": RULES}]
+    system = await start(**folder_store.settings(kv_blocks=600), public_prefixes=public)
+    text = RULES[0]["content"][:100] + "But not always. " * 44
+    chat = {"messages": [{"role": "system", "content": text}], "max_tokens": 9} | GREEDY
+    cold = await system.client().generate(**chat)
+    await restart(system)
+    if is_damaged:
+        folder_store.write(dict.fromkeys(snapshot_ends(folder_store, "a"), b"spoilt"))
+    again = await system.client().generate(**chat)
+    assert again.token_ids == cold.token_ids
+    assert again.usage.cached_tokens == (cold.usage.cached_tokens if is_damaged else WHOLE)
+    await system.settled()

@@ -73,6 +73,7 @@ async def test_under_any_mix_every_request_ends_right_and_no_block_leaks(seed, s
             prompt = stem + tokens(rng.randrange(1, 40), rng.random())
             fields = of_user(rng.choice(USERS), len(stem) // B) | any_lifetimes(rng)
             fields |= {"instruction_tokens": len(stem), "history_tokens": max(0, len(prompt) - 5)}
+            fields |= {"may_end_early": len(prompt) % 2, "is_question": len(stem) % 2}
             if action < 0.7:
                 fields |= {"allowed_tokens": 2} if rng.random() < 0.1 else {}  # It will pause.
                 requests.append(submit(engine, tenant, prompt, rng.randrange(1, 60), **fields))

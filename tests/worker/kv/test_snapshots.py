@@ -6,7 +6,11 @@ import pytest
 
 from prefixgate.internal.cache.hashing import PUBLIC, PUBLIC_KEY
 from prefixgate.internal.rpc.refusals import Refusal
-from prefixgate.v1.gateway_pb2 import MISS_REASON_NONE, MISS_REASON_NOT_RESUMABLE
+from prefixgate.v1.gateway_pb2 import (
+    MISS_REASON_EVICTED,
+    MISS_REASON_NONE,
+    MISS_REASON_NOT_RESUMABLE,
+)
 from prefixgate_worker.engine import erasure, status
 from prefixgate_worker.policy.events import Cause
 from prefixgate_worker.runner import StateShape
@@ -121,6 +125,50 @@ async def test_a_chat_hits_each_turn_and_holds_only_its_latest_snapshots(shape):
     assert await hit(engine, edited) == before
 
 
+@pytest.mark.parametrize("habit", ["drops thinking", "has lifetimes", "asks for two answers"])
+async def test_no_kind_of_chat_piles_up_snapshots(shape, habit):
+    engine, chat = make_engine(shape=shape), [*SYSTEM]
+    for turn in range(20):
+        chat += question(turn)
+        fields = {"history_tokens": len(chat), "is_question": True}
+        fields["keep_seconds"] = 3600 * (habit == "has lifetimes")
+        if habit == "asks for two answers":
+            submit(engine, "a", [*chat, 1], 5 * B, sampling={"temperature": 1, "seed": 5}, **fields)
+        request = await ask(engine, [*chat, 1], 5 * B, **fields)
+        await steps(engine, 3)
+        chat = [*chat, 1, *tokens(9, "shown")] if habit == "drops thinking" else [*request.tokens]
+    assert len(engine.kv.pool.snapshots) <= 7
+
+
+@pytest.mark.parametrize("num_cut", range(1, B + 1))
+async def test_an_answer_that_is_cut_at_a_stop_string_still_hits(shape, num_cut):
+    engine = make_engine(shape=shape)
+    request = submit(engine, "a", SYSTEM, 100, may_end_early=True)
+    await steps(engine, 10 * B)
+    engine.end(request)
+    kept = request.tokens[:-num_cut]
+    assert await hit(engine, [*kept, *question(0)]) == len(kept) // B * B
+
+
+async def test_a_shared_snapshot_outlasts_the_blocks_after_it(shape):
+    size = shape.state_pages + shape.window_blocks * shape.window_pages
+    ceiling = (14 + size) * B // (1 + shape.window_pages)
+    engine = make_engine(shape=shape, tenants={"a": {"max_cached_tokens_per_worker": ceiling}})
+    for n in range(3):
+        assert await hit(engine, SYSTEM + question(n), instruction_tokens=10 * B) == 10 * B * bool(
+            n
+        )
+        erasure.sweep(engine)
+
+
+async def test_a_miss_for_an_evicted_snapshot_says_so(shape):
+    engine = make_engine(shape=shape)
+    await ask(engine, SYSTEM)
+    (block,) = engine.kv.pool.snapshots
+    engine.kv.cache.drop("a", engine.kv.pool.parts_of(block)[-1].pages, Cause.INDEX)
+    assert (await ask(engine, SYSTEM)).miss_reason == MISS_REASON_EVICTED
+
+
 async def test_a_new_question_resumes_before_the_thinking_that_its_template_drops(shape):
     engine, history = make_engine(shape=shape), SYSTEM + question(0)
     chat, opening = [*history], tokens(B + 1, "thinking starts")
@@ -208,8 +256,8 @@ async def test_a_lifetime_keeps_the_snapshots_that_a_next_turn_needs(shape):
     engine = make_engine(160, shape=shape, step_tokens=16)
     first = await ask(engine, SYSTEM, 3 * B, keep_seconds=600, history_tokens=9 * B)
     await flood(engine)
-    assert await hit(engine, [*first.tokens, *question(0)]) == 13 * B
     assert await hit(engine, SYSTEM[: 9 * B] + question(0)) == 9 * B
+    assert await hit(engine, [*first.tokens, *question(0)]) == 13 * B
 
 
 async def test_a_pin_holds_its_snapshot_and_no_second_copy_of_its_blocks(shape):
@@ -218,6 +266,7 @@ async def test_a_pin_holds_its_snapshot_and_no_second_copy_of_its_blocks(shape):
     await pin(engine, "a", SYSTEM)
     size = 10 + shape.state_pages + shape.window_blocks * shape.window_pages
     assert engine.kv.pins.num_pinned("a") == engine.kv.quotas.referenced("a") == size
+    assert not engine.kv.cache._later_needs
     await flood(engine)
     assert await hit(engine, SYSTEM + question(1)) == 10 * B
 
@@ -244,6 +293,9 @@ async def test_a_public_prefix_hits_for_all_and_no_tenant_adds_to_it(shape):
     part = {"num_public_blocks": 6, "instruction_tokens": 6 * B}
     hits = [await hit(engine, SYSTEM[: 6 * B] + question(n), tenant="c", **part) for n in range(3)]
     assert hits == [0 if shape.state_pages else 6 * B] * 3
+    burst = [submit(engine, "d", SYSTEM[: 6 * B] + question(0) + [n], **part) for n in range(3)]
+    await steps(engine, 5)
+    assert [each.cached_tokens for each in burst[1:]] == [14 * B] * 2
     await ask(engine, SYSTEM[: 6 * B], 0, "c", pin_seconds=60, **part)
     assert engine.kv.quotas.held(PUBLIC) == held
 

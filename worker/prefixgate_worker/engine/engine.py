@@ -151,6 +151,8 @@ class Engine:
             request.constraint.close()
         self._transfers.cancel(request)
         if self.store:
+            if request.pages and self.kv.quotas.may_cache(request.tenant):
+                self.store.save_answer(request)
             self.store.forget(request)
         self.stats.ended(request)
         if request.finish_reason and request.spec.pin_seconds and not refusal:
@@ -252,8 +254,9 @@ class Engine:
         if not request.record_hit(num_blocks * self.block_size):
             return
         num_stored = self.store.num_planned(request) if self.store else 0
-        num_cached = request.pages.num_matched if request.pages else 0
-        request.miss_reason = self.misses.explain(request, num_blocks, num_stored, num_cached)
+        table = request.pages
+        cached = (table.num_matched, table.lost_to) if table else (0, None)
+        request.miss_reason = self.misses.explain(request, num_blocks, num_stored, *cached)
         self.stats.admitted(request, hit.reused, hit.num_from_host)
 
     # Run

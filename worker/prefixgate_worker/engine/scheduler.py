@@ -43,6 +43,7 @@ class Scheduler(FairScheduler[Request]):
         self._step_tokens = step_tokens
         self._will_load = will_load
         self._prefix: list[Block] = []  # the latest result of `_match`
+        self._depth = 0  # and what it returned
 
     def schedule(self) -> SchedulerOutput:
         """Gives each decoding request one token, and divides the rest of the step among prompts."""
@@ -87,15 +88,16 @@ class Scheduler(FairScheduler[Request]):
         table = request.page_table
         if request.num_uncomputed > 1:
             kv.plan_for_followers(request, self._queues.of(request).waiting)
-        num_tokens = kv.plan_chunk(request, num_tokens)
-        if missing := kv.num_pages_missing(request, num_tokens):
+        pages, slot_pages = kv.pages, kv.shape.state_pages
+        num_tokens = pages.plan_chunk(request, num_tokens)
+        if table.previous and not table.slots and not self._evict_for(request, slot_pages):
+            pages.free_previous(request)
+        if missing := pages.num_missing(request, num_tokens):
             if not (self._fit_device(request, []) and self._fit_pool(request, missing)):
                 return False
-            kv.allocate_pages(request, num_tokens)
-        while len(table.slots) < len(table.stops) and self._evict_for(
-            request, kv.shape.state_pages
-        ):
-            kv.allocate_slot(request)
+            pages.allocate(request, num_tokens)
+        while len(table.slots) < len(table.stops) and self._evict_for(request, slot_pages):
+            pages.allocate_slot(request)
         if len(table.slots) < len(table.stops):
             del table.stops[len(table.slots) :]
             num_tokens = table.stops[-1] - request.num_computed
@@ -112,12 +114,21 @@ class Scheduler(FairScheduler[Request]):
         return count <= kv.pool.num_free
 
     def _match(self, request: Request) -> int:
+        """Counts the cached public blocks too, even if no snapshot lies at their end.
+
+        Another request's snapshot, or the store's, lets the request reuse those blocks after all.
+        """
         self._prefix = self._kv.match(request)
-        return len(self._prefix)
+        num_public = min(request.pages.num_cached, request.num_public) if request.pages else 0
+        self._depth = max(len(self._prefix), num_public)
+        return self._depth
 
     def _admit(self, request: Request, queue: TenantQueue[Request]) -> bool:
-        kv, prefix = self._kv, self._prefix
-        pages = kv.pages_of(request, prefix)
+        kv, resumable = self._kv, self._prefix
+        will_load = bool(self._will_load and self._will_load(request, self._depth))
+        prefix, pages = resumable, kv.pages_of(request, resumable)
+        if will_load and self._depth > len(resumable):
+            prefix = kv.cache.match(request, self._depth)
         reused = [block.id for block in (*prefix, *pages)]
         missing = request.num_blocks_needed - len(prefix)
         missing_pages = max(0, request.num_pages_needed - len(pages))
@@ -133,7 +144,6 @@ class Scheduler(FairScheduler[Request]):
             return False
         if not self._fit_device(request, reused):
             return False
-        will_load = bool(self._will_load and self._will_load(request, len(prefix)))
         if missing + missing_pages > kv.pool.num_free:
             with kv.cache.touching(request, prefix, pages):
                 if not will_load and self._fits_share(request, num_wanted()):
@@ -141,10 +151,12 @@ class Scheduler(FairScheduler[Request]):
                     missing = min(missing, kv.pool.num_free)
                 elif not self._fit_pool(request, missing + missing_pages):
                     return False
-        kv.reuse(request, prefix)
+        kv.reuse(request, resumable)
+        kv.pool.touch(public := prefix[len(resumable) :])
+        request.blocks += [block.id for block in public]
         kv.allocate(request, missing)
         if will_load and self._states:
-            self._states.allocate_for_load(request)
+            self._states.pages.allocate_for_load(request)
         request.state = State.RUNNING
         request.awaits_kv = will_load or kv.block_map.num_on_host(reused) > 0
         self._queues.start(request)

@@ -82,7 +82,7 @@ class Transfers:
         if not request.awaits_kv:
             return hit
         if self._states:
-            hit.awaited_pages = self._states.pages_to_load(request) if load else []
+            hit.awaited_pages = self._states.pages.to_load(request) if load else []
             hit.cached_pages = [*set(request.page_table.ids()).difference(hit.awaited_pages)]
         if not (request.loading_at or request.prefill_at):
             request.loading_at = time.monotonic()
@@ -176,7 +176,7 @@ class Transfers:
     def _finish_snapshot(self, kv: StatefulKVManager, hit: PrefixHit) -> None:
         """Ends the load of a model that keeps a state. It counts only with the whole snapshot."""
         if hit.awaited_pages:
-            hit.num_loaded = 0
+            hit.reused, hit.num_loaded = hit.reused[: hit.request.page_table.depth], 0
         self._count_loaded(hit.request, hit.num_loaded)
         kv.finish_load(hit.request, hit.num_loaded and len(hit.reused) + hit.num_loaded)
 

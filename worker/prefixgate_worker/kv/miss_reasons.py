@@ -61,14 +61,19 @@ class MissMemory:
             _remember(memory.purged_at, scope_id, self._clock(), _MAX_PURGES)
 
     def explain(
-        self, request: Request, num_reused: int, num_stored: int = 0, num_cached: int = 0
+        self,
+        request: Request,
+        num_reused: int,
+        num_stored: int = 0,
+        num_cached: int = 0,
+        lost_to: Cause | None = None,
     ) -> "public.MissReason.ValueType":
         """Returns the miss reason of a request that reuses its first `num_reused` blocks.
 
         `num_stored` is how many of its blocks the index believed to be in the store. `num_cached`
         is the length of its cached chain, for an engine that can resume only at some blocks. All
-        three counts include the public blocks. The call also remembers the request's new content,
-        to explain later misses.
+        three counts include the public blocks. `lost_to` is why a snapshot on that chain was
+        dropped. The call also remembers the request's new content, to explain later misses.
         """
         if not request.caches:
             return public.MISS_REASON_BYPASSED
@@ -80,9 +85,9 @@ class MissMemory:
         num_moved = _note_passages(memory, request, num_reused)
         if num_stored > num_reused:
             return public.MISS_REASON_NOT_LOADED
-        if num_cached > num_reused:
+        if num_cached > num_reused and not lost_to:
             return public.MISS_REASON_NOT_RESUMABLE
-        if cause := memory.evicted.get(request.hashes[num_reused]):
+        if cause := lost_to or memory.evicted.get(request.hashes[num_reused]):
             expired = cause is Cause.TTL
             return public.MISS_REASON_EXPIRED_OR_PURGED if expired else public.MISS_REASON_EVICTED
         if num_moved >= _PASSAGES_FOR_DIVERGENCE:

@@ -36,6 +36,7 @@ class SnapshotPool(BlockPool):
     def __init__(self, num_blocks: int, clock: Callable[[], float], events: Events) -> None:
         super().__init__(num_blocks, clock, events)
         self.snapshots: dict[Block, Snapshot] = {}
+        self.lost: dict[Block, Cause] = {}  # the cached blocks whose snapshots were evicted
         self._parts_of_snapshot: dict[Block, Sequence[Part]] = {}
         self._parts: dict[tuple[Block, PartKind], Part] = {}
         self._by_last_page: dict[Block, Part] = {}
@@ -64,17 +65,23 @@ class SnapshotPool(BlockPool):
         self.snapshots[block], self._parts_of_snapshot[block] = Snapshot(role), parts
         for part in parts:
             part.users.add(block)
+        self.lost.pop(block, None)
         self.mark(block, True)
 
+    def refresh(self, block: Block, lead_seconds: float = 0) -> None:
+        """Counts the idle parts of a block's snapshot as used, `lead_seconds` from now."""
+        used = self._clock() + lead_seconds
+        for part in self._parts_of_snapshot[block]:
+            last = part.pages[-1]
+            if last.tenant == block.tenant and not last.ref_count and last.last_used < used:
+                last.last_used = used  # The earlier pages inherit it.
+                self.keep(last, last.kept_until)
+
     def supersede(self, block: Block) -> None:
-        """Drops the block's snapshot, except for what is in use, kept, or in another snapshot."""
-        if self._parts_of_snapshot[block][-1].pages[-1].kept_until:
-            return
+        """Drops the block's snapshot, except for what is in use or in another snapshot."""
         for part in self._remove_snapshot(block):
             last = part.pages[-1]
-            if last.tenant == block.tenant and not (
-                part.users or last.ref_count or last.kept_until
-            ):
+            if last.tenant == block.tenant and not (part.users or last.ref_count):
                 self.drop(part.pages[0], Cause.SUPERSEDED)
 
     def cache_block(self, block: Block, block_hash: bytes, parent: Block | None) -> None:
@@ -98,8 +105,10 @@ class SnapshotPool(BlockPool):
             del self._parts[part.block, part.kind]
             for user in [*part.users]:
                 self._remove_snapshot(user)
+                self.lost[user] = cause
             if block.ref_count:
                 self._events.emit(Released(block.tenant, block.hash))
+        self.lost.pop(block, None)
         super()._on_dropped(holding, block, cause)
 
     def _remove_snapshot(self, block: Block) -> Sequence[Part]:

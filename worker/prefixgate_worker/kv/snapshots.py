@@ -1,6 +1,7 @@
 """Finds, takes and retires the snapshots on a request's chain of blocks."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from prefixgate.internal.cache.hashing import PUBLIC
 from prefixgate.internal.cache.snapshots import Role, superseded
@@ -9,6 +10,9 @@ from prefixgate_worker.page_table import PageTable, PartKind
 from prefixgate_worker.policy.blocks import Block
 from prefixgate_worker.policy.prefix_cache import PrefixCache
 from prefixgate_worker.request import Request
+
+# The index counts a request's blocks as used when it hears of the request's end, a little later.
+_LEAD_SECONDS = 0.5
 
 
 class Snapshots:
@@ -27,10 +31,10 @@ class Snapshots:
             if table.shape.state_pages:
                 depth -= 1
                 continue
-            window = reversed(table.window_at(depth))
-            if (
-                gap := next((i for i in window if not pool.part(chain[i], b"window")), None)
-            ) is None:
+            gaps = (
+                i for i in reversed(table.window_at(depth)) if not pool.part(chain[i], b"window")
+            )
+            if (gap := next(gaps, None)) is None:
                 break
             depth = gap
         return depth
@@ -68,30 +72,65 @@ class Snapshots:
         parts = [self._find_or_cache(request, *each) for each in wanted]
         if is_whole := all(parts):
             pool.add_snapshot(block, [*filter(None, parts)], role)
+            pool.refresh(block)
             request.has_added_to_cache = True
         self._cache.quotas.recount(request.tenant)
         return is_whole
 
-    def use(self, request: Request, prefix: Sequence[Block]) -> None:
-        """Notes that a request first starts after `prefix`."""
-        if len(prefix) > request.num_public and (snapshot := self._pool.snapshots.get(prefix[-1])):
-            snapshot.use(request.spec.is_question)
+    def start(self, request: Request, prefix: Sequence[Block]) -> None:
+        """Notes that a request first starts after `prefix`, which its latest match returned.
 
-    def plan_branch(self, table: PageTable, prefix: Sequence[Block], num_matched: int) -> None:
-        """Plans a snapshot at the end of a cached chain that a request could not resume from."""
-        resumed = self._pool.snapshots.get(prefix[-1]) if prefix else None
-        if num_matched > len(prefix) or not resumed:
-            table.plan.add_branch(num_matched, resumed)
+        If more of its blocks are cached, it plans a snapshot at their end.
+        """
+        pool, table = self._pool, request.page_table
+        table.resumed, table.num_matched = len(prefix), max(table.num_matched, table.num_cached)
+        resumed = pool.snapshots.get(prefix[-1]) if prefix else None
+        if table.num_cached > len(prefix) or not resumed:
+            table.plan.add_branch(table.num_cached, resumed)
+        if resumed and request.num_public < len(prefix) < request.num_reusable:
+            resumed.use(request.spec.is_question)
+        missed = (self._block(request, i) for i in range(len(prefix), table.num_cached))
+        table.lost_to = next((pool.lost[each] for each in missed if each in pool.lost), None)
+
+    def refresh(self, request: Request, blocks: Sequence[Block]) -> None:
+        """Counts the tenant's snapshots at these blocks of a chain as just used.
+
+        A later snapshot is of no use without the blocks between, and costs more to keep. So the
+        earliest counts as the latest used, and all of them as later than any block.
+        """
+        own = [each for each in blocks if each.tenant == request.tenant]
+        for number, block in enumerate(reversed(own)):
+            if block in self._pool.snapshots:
+                self._pool.refresh(block, _LEAD_SECONDS * (1 + number / len(own)))
+        self._cache.quotas.recount(request.tenant)
 
     def retire(self, request: Request) -> None:
-        """Drops the snapshots that an ended request's conversation has left behind."""
+        """Drops the snapshots that an ended request's chat has left behind. Refreshes the rest."""
         pool, chain = self._pool, self._cache.match(request, len(request.hashes))
-        first = max(request.num_public, request.num_shared)
-        own = enumerate(chain[first:], first + 1)
-        found = {depth: pool.snapshots[block] for depth, block in own if block in pool.snapshots}
-        for depth in superseded(found, request.page_table.resumed or 0):
+        first, resumed = (
+            max(request.num_public, request.num_shared),
+            request.page_table.resumed or 0,
+        )
+        found = {
+            n: pool.snapshots[each] for n, each in enumerate(chain, 1) if each in pool.snapshots
+        }
+        private = {depth: each for depth, each in found.items() if depth > first}
+        for depth in superseded(private, resumed):
+            if found[depth].role is Role.QUESTION:
+                later = (n for n, each in found.items() if n > depth and each.role > Role.TURN)
+                end = min(later, default=len(chain))
+                self._drop_dead_ends(chain[depth - 1 : end])
             pool.supersede(chain[depth - 1])
-        self._cache.quotas.recount(request.tenant)
+        needed = (n for n, each in found.items() if n >= resumed or each.role is Role.QUESTION)
+        self.refresh(request, [chain[depth - 1] for depth in needed])
+
+    def drop_unused(self, request: Request, depth: int) -> None:
+        """Drops a snapshot that the request has taken, unless another request has wanted it."""
+        block = self._block(request, depth - 1)
+        snapshot = self._pool.snapshots.get(block) if block else None
+        if block and snapshot and snapshot.role is Role.TURN and not snapshot.num_uses:
+            self._pool.supersede(block)
+            self._cache.quotas.recount(request.tenant)
 
     def last_pages(self, tenant: str, blocks: Sequence[Block]) -> list[Block]:
         """Returns the last page of each of the tenant's parts in the snapshots of these blocks."""
@@ -100,6 +139,23 @@ class Snapshots:
             part for block in blocks if block in pool.snapshots for part in pool.parts_of(block)
         )
         return [*dict.fromkeys(part.pages[-1] for part in parts if part.block.tenant == tenant)]
+
+    def _drop_dead_ends(self, stretch: Sequence[Block]) -> None:
+        """Drops the snapshots of answers that branch off a stretch of a chat, and led nowhere.
+
+        Thinking that the template has dropped is such an answer. A branch with a question or a
+        lasting snapshot may be a conversation of its own, and is left alone.
+        """
+        pool = self._pool
+        for block, following in pairwise(stretch):
+            for first in [each for each in block.children if each is not following]:
+                branch = [first]
+                for each in branch:
+                    branch.extend(each.children)
+                ends = [each for each in branch if each in pool.snapshots]
+                if all(pool.snapshots[each].role is Role.TURN for each in ends):
+                    for each in ends:
+                        pool.supersede(each)
 
     def _block(self, request: Request, index: int) -> Block | None:
         owner = PUBLIC if index < request.num_public else request.tenant
@@ -111,9 +167,6 @@ class Snapshots:
         if not block:
             return None
         if part := self._pool.part(block, kind):
-            if not part.pages[-1].ref_count:  # It must not be evicted before the rest.
-                self._pool.touch(part.pages)
-                self._pool.free_blocks(part.pages)
             return part
         if page_ids and block.tenant == request.tenant:
             return self._pool.cache_part(block, kind, page_ids)

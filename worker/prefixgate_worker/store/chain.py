@@ -41,6 +41,12 @@ class Chain:
         self._snapshot_depths = {depth // size * size for depth in [*wanted, table.stored_depth]}
         for depth in self._snapshot_depths:
             plan.add(depth, Role.TURN)
+        table.store_interval = 0 if request.spec.in_memory else size
+
+    def add_answers_snapshot(self) -> None:
+        table = self.request.page_table
+        self._snapshot_depths.add(table.answer_depth)
+        table.unstored.append(table.answer_depth)
 
     def owner(self, run: Run) -> tuple[bytes, SecretPath]:
         """Returns a run's sealing key and scope. A run with a block of an end user's is theirs."""
@@ -60,7 +66,7 @@ class Chain:
             ]
         if table.stored_depth <= depth:
             return []
-        num_held = table.num_common_pages(depth, table.stored_depth)
+        num_held = table.num_common_pages(table.num_resumable, table.stored_depth)
         pages = [run for run in self._snapshot_runs(table.stored_depth) if run.end > num_held]
         return [*(run for run in stored if depth < run.end <= table.stored_depth), *pages]
 

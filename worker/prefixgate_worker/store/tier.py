@@ -106,6 +106,12 @@ class StoreTier:
         if not request.spec.in_memory and (chain := self._chain(request)):
             self.writer.offer(chain)
 
+    def save_answer(self, request: Request) -> None:
+        """Queues the last snapshot in an ended request's answer that lies at the end of a run."""
+        if request.page_table.answer_depth and (chain := self._chain(request)):
+            chain.add_answers_snapshot()
+            self.save(request)
+
     def forget(self, request: Request) -> None:
         self._chains.pop(request, None)
 

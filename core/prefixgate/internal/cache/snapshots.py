@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from prefixgate.internal.cache.hashing import reusable_blocks
 
-INTERVAL_TOKENS = 16_384  # An edit in a long prompt recomputes at most this much before the edit.
+_INTERVAL_TOKENS = 16_384  # An edit in a long prompt recomputes at most this much before the edit.
 _KEPT_QUESTIONS = 2  # before and after the latest
 
 
@@ -41,7 +41,10 @@ class Snapshot:
     num_uses: int = 0
 
     def use(self, is_question: bool) -> None:
-        """Counts a request that resumes here. A second one shows that conversations fork here."""
+        """Counts a request that resumes here. A second one shows that conversations fork here.
+
+        Do not count a request that only repeats a prompt.
+        """
         self.num_uses += 1
         if self.num_uses > 1:
             self.role = Role.LASTING
@@ -62,6 +65,10 @@ class Plan(dict[int, Role]):
         After a conversation's own snapshot, the cause is usually an answer that came back changed.
         """
         self.add(depth, Role.TURN if resumed and resumed.role < Role.LASTING else Role.LASTING)
+
+
+def interval_blocks(block_size: int) -> int:
+    return max(1, _INTERVAL_TOKENS // block_size)
 
 
 def plan_for(num_tokens: int, block_size: int, hints: Hints, interval: int, is_warm: bool) -> Plan:
