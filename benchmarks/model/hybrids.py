@@ -70,7 +70,8 @@ def judge(name: str, folder: Path, rounds: int, targets: Targets) -> None:
         Client(system.address, "a") as client,
     ):
         samples = time_in_turns(client, folder, rounds)
-        run_a_full_batch(client)
+        for _ in range(2):  # Their snapshots fill the pool, which leaves none of it untouched.
+            run_a_full_batch(client)
         targets.at_most(f"{name}: peak / (weights + pool + 1 GB)", judge_memory(system, folder), 1)
     prefill, decodes, is_exact = measure_shares(folder)
     assert is_exact

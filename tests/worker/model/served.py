@@ -65,11 +65,13 @@ def answers_after(runner, num_tokens):
 
 
 def _preempted_answers(runner):
-    """Shrinks the pool until two requests can start together, but not end together."""
+    """Looks for a pool in which two requests can start together, but not end together."""
     prompts = random_tokens(30, 5), random_tokens(30, 6)
     sample = _submit(engine_on(runner, 32), prompts[0], 1)
-    for num_blocks in range(2 * (sample.num_blocks_needed + sample.num_pages_needed) + 2, 0, -1):
-        engine = engine_on(runner, 32, num_blocks)
+    least = 2 * (sample.num_blocks_needed + sample.num_pages_needed)
+    for num_blocks in range(least, 2 * least):
+        if (engine := engine_on(runner, 32, num_blocks)).context_tokens < 30 + 40:
+            continue
         result = answers(engine, *prompts, max_tokens=40)
         if engine.stats.preemptions:
             return result

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from prefixgate_worker.model.backends.torch import recurrence
+from prefixgate_worker.model import recurrent_math
 from prefixgate_worker.model.layers import AttentionLayer, Heads
 from prefixgate_worker.model.recurrent_layers import (
     ConvLayer,
@@ -72,7 +72,7 @@ class _Alone:
     def conv(self, describe: Callable[[int], ConvLayer], x: Tensor) -> Tensor:
         layer = describe(total_floats(self.recurrent_layers))
         zeros = self._note(layer, [x])
-        return torch.cat([recurrence.convolve(layer, zeros, row)[0] for row in x.split(1)])
+        return torch.cat([recurrent_math.convolve(layer, zeros, row)[0] for row in x.split(1)])
 
     def scan(self, describe: Callable[[int], ScanLayer], inputs: ScanInputs) -> Tensor:
         layer = describe(total_floats(self.recurrent_layers))
@@ -80,7 +80,7 @@ class _Alone:
         if [x.shape for x in inputs] != layer.input_shapes(self._num_rows):
             raise Unservable("its scan takes inputs of unknown shapes")
         rows = map(ScanInputs._make, zip(*(x.split(1) for x in inputs), strict=True))
-        return torch.cat([recurrence.scan(layer, zeros, row)[0] for row in rows])
+        return torch.cat([recurrent_math.scan(layer, zeros, row)[0] for row in rows])
 
     def _note(self, layer: RecurrentLayer, inputs: Sequence[Tensor]) -> Tensor:
         """Returns the layer's state at position 0."""

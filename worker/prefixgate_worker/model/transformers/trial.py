@@ -24,6 +24,7 @@ NUM_PROMPTS, NUM_TOKENS = len(_CUTS), _CUTS[0][-1]
 
 _WINDOW = 6  # Any window is shrunk to this, so that the prompts outgrow it.
 _BLOCK_SIZE = 4
+_SCAN_CHUNK_TOKENS = 8
 _LOGITS = 4096  # of each row, that are compared
 _TOLERANCE = 1e-3  # of a row's logits, relative to their spread
 _HALF_PRECISION_TOLERANCE = 0.5  # Only float32 tells rounding from a small fault.
@@ -33,7 +34,7 @@ class Trial:
     def __init__(self, caller: Caller, survey: Survey, prompts: Tensor) -> None:
         """Takes transformers' answers to `prompts`, before any part of the model is replaced."""
         model = caller.model
-        with _eager(model, survey.context_tokens):
+        with _eager(model, survey.context_tokens), _short_scan_chunks(model):
             self._expected = _centred(model(input_ids=prompts, use_cache=False).logits)
         self._prompts: list[list[int]] = prompts.tolist()
         layers = [layer.narrowed(_WINDOW) for layer in survey.layers]
@@ -97,6 +98,20 @@ def _centred(logits: Tensor) -> Tensor:
     logits = logits[..., :: -(-logits.shape[-1] // _LOGITS)].float()
     logits = logits.masked_fill(logits < -1e4, 0)
     return logits - logits.mean(dim=-1, keepdim=True)
+
+
+@contextmanager
+def _short_scan_chunks(model: Any) -> Iterator[None]:
+    """transformers pads a prompt to Mamba 2's chunk size, and takes memory by that size squared."""
+    mixers = (each for each in model.modules() if hasattr(each, "A_log"))
+    sizes = {each: each.chunk_size for each in mixers if hasattr(each, "chunk_size")}
+    for mixer in sizes:
+        mixer.chunk_size = _SCAN_CHUNK_TOKENS
+    try:
+        yield
+    finally:
+        for mixer, size in sizes.items():
+            mixer.chunk_size = size
 
 
 @contextmanager
