@@ -10,7 +10,7 @@ from benchmarks.model import families
 
 pytestmark = pytest.mark.slow
 
-IN_CI = ("llama", "mamba")  # one that is right, and one that is refused
+IN_CI = ("llama", "granitemoehybrid", "minimax")  # two that are right, and one that is refused
 
 RECORD = json.loads(families.RECORD.read_text())
 REFUSALS = RECORD["refusals"]
@@ -19,7 +19,7 @@ REFUSALS = RECORD["refusals"]
 def test_the_record_is_of_the_installed_release():
     assert RECORD["transformers"] == transformers.__version__
     assert REFUSALS.keys() == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
-    assert list(REFUSALS.values()).count(None) >= 80
+    assert list(REFUSALS.values()).count(None) >= 158
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """What the host tier and the store keep, who gets it back, and what is said about it."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from prefixgate.internal.cache.hashing import PUBLIC, TOKEN_BYTES
-from tests.support.checkpoints import make_tiny
+from tests.support.checkpoints import HYBRIDS, make_tiny
 from tests.support.load import ask
+from tests.support.reference import Reference
 from tests.support.stores import (
     POOL,
     PROMPT,
@@ -42,18 +44,9 @@ async def held(system, tenant="a"):
     return [await worker.metric(name, tenant=tenant, tier=tier) for tier in ("device", "host")]
 
 
-@pytest.mark.parametrize(
-    ("decoder", "family"), [("native", None), ("transformers", None), ("transformers", "gemma2")]
-)
-async def test_every_tier_gives_the_cold_answer(
-    folder_store, start, tiny_model, tmp_path, decoder, family
-):
-    model = (
-        make_tiny(tmp_path / "model", family, max_position_embeddings=2048)
-        if family
-        else tiny_model
-    )
-    options = {"model": model, "model_free": False, "threads": 1, "decoder": decoder}
+@pytest.mark.parametrize("decoder", ["native", "transformers"])
+async def test_every_tier_gives_the_cold_answer(folder_store, start, tiny_model, decoder):
+    options = {"model": tiny_model, "model_free": False, "threads": 1, "decoder": decoder}
     system = await start(**folder_store.settings(kv_host_bytes="8MiB", **options))
 
     async def answer():
@@ -75,6 +68,35 @@ async def test_every_tier_gives_the_cold_answer(
         assert each.token_ids == cold.token_ids
         assert each.logprobs == pytest.approx(cold.logprobs, abs=1e-4)
         assert each.logprobs == from_device.logprobs, "the same steps on the same KV"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [HYBRIDS["gated_delta"], partial(make_tiny, model_type="gemma2", max_position_embeddings=2048)],
+    ids=["recurrent", "windows"],
+)
+async def test_every_tier_keeps_a_models_state(folder_store, start, tmp_path, make):
+    options = {"model": make(tmp_path / "model"), "model_free": False, "threads": 1}
+    system = await start(**folder_store.settings(kv_host_bytes="8MiB", **options))
+    client = system.client()
+
+    async def answer():
+        reply = await client.generate(token_ids=PROMPT, max_tokens=8, logprobs=True, **GREEDY)
+        return reply.token_ids, reply.logprobs
+
+    token_ids, logprobs = cold = await answer()
+    expected = Reference(options["model"]).logprobs(PROMPT + token_ids[:-1])[-8:]
+    assert logprobs == pytest.approx(expected.amax(dim=1).tolist(), abs=1e-3)
+    assert await answer() == cold
+    await written(system)
+    filling = tokens(system.engine.context_tokens - 1, "all of the device")
+    await client.generate(token_ids=filling, max_tokens=1, bypass_cache=True)
+    assert await answer() == cold
+    on_device, on_host, _ = await reused(system)
+    assert on_device + on_host == 2 * WHOLE and on_host
+    await replace_worker(system)
+    assert await answer() == cold
+    assert await reused(system) == [0, 0, WHOLE]
 
 
 async def test_usage_reasons_and_metrics_tell_what_was_loaded(store, start):
