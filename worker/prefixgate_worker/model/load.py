@@ -111,8 +111,6 @@ def load_runner(
     except torch.OutOfMemoryError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"the model and its KV memory do not fit on {device}: {reason}") from None
-    state_pages, window_pages, window_blocks = runner.state_shape
-    snapshot_pages = state_pages + window_pages * window_blocks
     log.info(
         "model loaded",
         device=str(torch_device),
@@ -125,7 +123,6 @@ def load_runner(
         num_blocks=memory.num_blocks,
         host_blocks=runner.num_host_blocks,
         pool_gib=round(memory.num_bytes / _GIB, 2),
-        snapshot_mib=round(snapshot_pages * runner.block_bytes / (1 << 20), 1),
         seconds=round(time.monotonic() - started, 1),
     )
     if inexact:
