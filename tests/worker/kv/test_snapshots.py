@@ -233,6 +233,12 @@ async def test_a_branch_holds_no_second_copy_of_the_blocks_that_it_computes_agai
     assert_right(branch)
 
 
+async def test_an_answer_that_may_be_cut_still_fills_the_context(shape):
+    engine = make_engine(60, shape=shape, step_tokens=16)
+    request = await ask(engine, SYSTEM[:9], engine.context_tokens - 9, may_end_early=True)
+    assert len(request.tokens) == engine.context_tokens
+
+
 async def test_snapshots_count_against_a_ceiling():
     engine = make_engine(shape=RECURRENT, tenants={"a": {"max_cached_tokens_per_worker": 13 * B}})
     await ask(engine, SYSTEM)

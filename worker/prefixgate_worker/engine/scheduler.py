@@ -71,7 +71,7 @@ class Scheduler(FairScheduler[Request]):
         total = self._plan.num_tokens.get(request, 0) + count
         missing = -(-(request.num_computed + total) // request.block_size) - len(request.blocks)
         if missing > 0:
-            if not (self._fit_device(request, []) and self._fit_pool(request, missing)):
+            if not self._fit(request, missing):
                 return False
             self._kv.allocate(request, missing)
         if self._states and total:
@@ -90,10 +90,8 @@ class Scheduler(FairScheduler[Request]):
             kv.plan_for_followers(request, self._queues.of(request).waiting)
         pages, slot_pages = kv.pages, kv.shape.state_pages
         num_tokens = pages.plan_chunk(request, num_tokens)
-        if table.previous and not table.slots and not self._evict_for(request, slot_pages):
-            pages.free_previous(request)
         if missing := pages.num_missing(request, num_tokens):
-            if not (self._fit_device(request, []) and self._fit_pool(request, missing)):
+            if not self._fit(request, missing):
                 return False
             pages.allocate(request, num_tokens)
         while len(table.slots) < len(table.stops) and self._evict_for(request, slot_pages):
@@ -103,6 +101,12 @@ class Scheduler(FairScheduler[Request]):
             num_tokens = table.stops[-1] - request.num_computed
         self._plan.num_tokens[request] = num_tokens
         return True
+
+    def _fit(self, request: Request, count: int) -> bool:
+        """Makes room for `count` more of a running request's blocks, or returns False."""
+        if self._states and request.page_table.previous and not self._evict_for(request, count):
+            self._states.pages.free_previous(request)
+        return self._fit_device(request, []) and self._fit_pool(request, count)
 
     def _evict_for(self, request: Request, count: int) -> bool:
         """Frees `count` blocks for the request if ordinary eviction can. Returns whether it did."""
