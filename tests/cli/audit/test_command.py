@@ -149,8 +149,9 @@ async def test_end_users_share_only_their_instructions_unless_their_tenant_says_
 async def test_end_users_are_audited_in_the_store_and_unshared_instructions_are_no_leak(
     start, folder_store, monkeypatch
 ):
+    # The loaded instructions save only four steps, which must stand out on a busy machine.
     system = await start(
-        **folder_store.settings() | {"kv_blocks": 96}, step_tokens=64, model_free_step_seconds=0.015
+        **folder_store.settings() | {"kv_blocks": 96}, step_tokens=64, model_free_step_seconds=0.03
     )
     options = ("audit", "--probe", "users", "--words", 200, "--rounds", 16)
     passed = await run_against(system, key_of("a"), *options, "--displace-words", 600, "--json")
