@@ -57,7 +57,9 @@ class Index(cache_pb2_grpc.CacheServiceServicer):
         self.acquires.append(request)
         counts = [] if self._stored_runs is None else [self._stored_runs] * len(request.run_chains)
         plans = [cache_pb2.Plan() for _ in request.candidates]
-        return cache_pb2.AcquireResponse(plans=plans, stored_runs=counts, protocol=PROTOCOL)
+        return cache_pb2.AcquireResponse(
+            plans=plans, stored_runs=counts, resumable_runs=counts, protocol=PROTOCOL
+        )
 
     async def EraseObjects(self, request, context):
         self.erasures.append((request.tenant, request.scope_id))

@@ -95,8 +95,8 @@ class Snapshots:
     def refresh(self, request: Request, blocks: Sequence[Block]) -> None:
         """Counts the tenant's snapshots at these blocks of a chain as just used.
 
-        A later snapshot is of no use without the blocks between, and costs more to keep. So the
-        earliest counts as the latest used, and all of them as later than any block.
+        A block is of no use without a snapshot after it, so snapshots are evicted after the chain's
+        last blocks. The earliest snapshot goes last, because it needs the fewest blocks.
         """
         own = [each for each in blocks if each.tenant == request.tenant]
         for number, block in enumerate(reversed(own)):
@@ -107,10 +107,8 @@ class Snapshots:
     def retire(self, request: Request) -> None:
         """Drops the snapshots that an ended request's chat has left behind. Refreshes the rest."""
         pool, chain = self._pool, self._cache.match(request, len(request.hashes))
-        first, resumed = (
-            max(request.num_public, request.num_shared),
-            request.page_table.resumed or 0,
-        )
+        first = max(request.num_public, request.num_shared)
+        resumed = request.page_table.resumed or 0
         found = {
             n: pool.snapshots[each] for n, each in enumerate(chain, 1) if each in pool.snapshots
         }
@@ -149,10 +147,7 @@ class Snapshots:
         pool = self._pool
         for block, following in pairwise(stretch):
             for first in [each for each in block.children if each is not following]:
-                branch = [first]
-                for each in branch:
-                    branch.extend(each.children)
-                ends = [each for each in branch if each in pool.snapshots]
+                ends = [each for each in first.subtree() if each in pool.snapshots]
                 if all(pool.snapshots[each].role is Role.TURN for each in ends):
                     for each in ends:
                         pool.supersede(each)

@@ -38,6 +38,13 @@ class Block:
         """Its place in the order of eviction. A lifetime counts as a use in the future."""
         return self.kept_until or self.last_used
 
+    def subtree(self) -> list["Block"]:
+        """Returns this block and its descendants, parents before children."""
+        blocks = [self]
+        for each in blocks:
+            blocks.extend(each.children)
+        return blocks
+
     def cached_event(self) -> Cached:
         parent = self.parent.hash if self.parent else b""
         return Cached(self.tenant, self.hash, parent, self.id, self.rank, self.resumable)
@@ -201,10 +208,7 @@ class BlockPool:
 
         A block that is still referenced becomes free when its last reference goes.
         """
-        subtree = [block]
-        for each in subtree:
-            subtree.extend(each.children)
-        for each in reversed(subtree):
+        for each in reversed(block.subtree()):
             if leaf := self._drop_leaf(each, cause):
                 self._add_leaf(leaf)
 
