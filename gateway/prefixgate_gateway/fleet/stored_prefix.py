@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
 from prefixgate.internal.cache.runs import run_ends, run_name
@@ -59,10 +60,12 @@ class RunChains:
         if not self._chains or len(reply.stored_runs) != len(self._chains):
             return {}
         found = {}
-        answers = zip(self._chains, reply.stored_runs, reply.resumable_runs, strict=True)
-        for fingerprint, num_runs, num_resumable in answers:
-            end = self._ends[num_resumable - 1] if num_resumable else 0
-            if fingerprint in self._needing_snapshots and end > len(self._prompt.hashes):
+        for fingerprint, num_runs, num_resumable in zip_longest(
+            self._chains, reply.stored_runs, reply.resumable_runs, fillvalue=0
+        ):
+            if fingerprint not in self._needing_snapshots:
+                num_resumable = num_runs
+            elif num_resumable and self._ends[num_resumable - 1] > len(self._prompt.hashes):
                 num_resumable = 0  # That snapshot is past the last token, which must be computed.
             found[fingerprint] = Stored(num_runs, num_resumable, self._num_tokens(num_resumable))
         return {i: found[fingerprint] for i, fingerprint in self._fingerprints.items()}
