@@ -68,7 +68,9 @@ async def test_the_worker_takes_vllms_sizes_and_a_gateway_with_another_says_so(s
     await system.add("gateways")
 
     async def listed():
-        [worker] = (await system.admin("ListWorkers")).workers
+        if not (workers := (await system.admin("ListWorkers")).workers):
+            return None  # The new gateway has yet to find it.
+        [worker] = workers
         return "incompatible" in str(worker.problem) and worker
 
     worker = await eventually(listed)
